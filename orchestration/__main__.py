@@ -1,0 +1,4 @@
+from orchestration.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""Runs an experiment from its file to its result."""
+
+import os
+import signal
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from orchestration.config import keys
+from orchestration.config.experiment import Experiment
+from orchestration.config.validation import validate
+from orchestration.config.document import Overrides
+from orchestration.console import text
+from orchestration.console.progress import Progress, choose_progress
+from orchestration.data import files
+from orchestration.errors import ExperimentError, InputError
+from orchestration.planning.outline import read_outline
+from orchestration.records import lock
+from orchestration.records.folder import Folder, find_folder, in_ray_job
+from orchestration.records.identity import choose_folder, require_resumable
+from orchestration.records.provenance import describe_experiment
+from orchestration.records.recorder import Recorder
+from orchestration.records.summary import Result
+from orchestration.records.tracking import mirroring
+from orchestration.search.signals import StopSignal
+
+if TYPE_CHECKING:
+    from orchestration.planning.plan import Plan
+
+DEBUG_STEPS = 5
+DEBUG_TRIALS = 2
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command's flags, which `run` and `sweep` take as keywords."""
+
+    local: bool = False
+    debug: bool = False
+    address: str | None = None
+    resume: str | os.PathLike[str] | None = None
+    fresh: bool = False
+    retry_failed: bool = False
+
+
+def run(experiment: str | os.PathLike[str], overrides: Overrides = (), **options: Any) -> Result:
+    """Trains one configuration, or carries on where it stopped. `search` is ignored.
+
+    `overrides` is a dict of dotted keys, or a list of "KEY=VALUE". The keywords are those of `Options`.
+    Bad input raises InputError; a failure in training gives a Result whose state is "failed".
+    """
+    return _unless_stopped(*conduct(experiment, overrides, False, Options(**options)))
+
+
+def sweep(experiment: str | os.PathLike[str], overrides: Overrides = (), **options: Any) -> Result:
+    """Runs the search, or carries on where it stopped. The arguments are those of `run`."""
+    return _unless_stopped(*conduct(experiment, overrides, True, Options(**options)))
+
+
+def _unless_stopped(result: Result, stopped_by: int | None) -> Result:
+    if stopped_by:
+        signal.raise_signal(stopped_by)  # the work is saved; now the caller's own handler gets its turn
+    return result
+
+
+def conduct(
+    experiment: str | os.PathLike[str], overrides: Overrides, searching: bool, options: Options
+) -> tuple[Result, int | None]:
+    """Returns the result, and the signal that stopped the experiment if one did."""
+    for first, second in [("resume", "fresh"), ("resume", "debug"), ("address", "local"), ("address", "debug")]:
+        if getattr(options, first) and getattr(options, second):
+            raise InputError(f"--{first} and --{second} can't be used together.")
+    document, outline = read_outline(experiment, overrides, searching)
+    if options.debug:
+        fewer: dict[str, Any] = {"trainer.val_batches": 2} | ({"search.trials": DEBUG_TRIALS} if searching else {})
+        fewer |= {"search.algorithm": outline.search.algorithm} if outline.search else {}
+        document = replace(document, values=keys.with_values(document.values, fewer))
+        outline = validate(Experiment, document.values)
+    progress = choose_progress(plain=options.debug)
+    from orchestration.planning.plan import make_plan  # imports torch, so only after the quick checks
+
+    with ExitStack() as stack:
+        plan = make_plan(document, outline)
+        if options.debug:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-debug-"))
+            plan = replace(plan, storage=scratch, job=replace(plan.job, step_limit=DEBUG_STEPS))
+            progress.say(f"Debugging: {DEBUG_STEPS} steps, no MLflow, and a folder that is deleted afterwards.")
+        folder = _folder_for(plan, options, progress)
+        stop = stack.enter_context(StopSignal())
+        try:
+            stack.enter_context(lock.hold(folder))
+            project = document.origin("trainable" if plan.project.source.files else "").folder
+            describe_experiment(folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint)
+        except OSError as error:
+            raise InputError(files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")) from None
+        recorder = Recorder(folder, plan.experiment.checkpoint.keep)
+        _train(plan, recorder, progress, stop, options)
+        result = recorder.publish_summary()
+        if searching and result.best:
+            progress.show(text.leaderboard(recorder.ledger, 5))
+        progress.say(text.conclusion(result, recorder.ledger))
+        return result, stop.number
+
+
+def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
+    if options.resume:
+        folder = find_folder(os.fspath(options.resume), plan.storage)
+        require_resumable(folder, plan.identity)
+    else:
+        folder, why_new = choose_folder(files.join(plan.storage, plan.experiment.name), plan.identity, options.fresh)
+        if why_new:
+            progress.say(why_new)
+    if in_ray_job():
+        progress.say(f"A Ray job's own folder is temporary, so results go to {plan.storage}.")
+    if not plan.job.data_is_repeatable:
+        progress.say(
+            "The data set draws from a random generator of its own, so a resumed run won't repeat it exactly. "
+            "The global generators of random, numpy and torch are seeded for each sample."
+        )
+    progress.say(f"{'Carrying on in' if folder.exists() else 'Starting'} {folder}")
+    return folder
+
+
+def _train(plan: "Plan", recorder: Recorder, progress: Progress, stop: StopSignal, options: Options) -> None:
+    from orchestration.search.coordinator import Coordinator
+
+    job = replace(plan.job, folder=recorder.folder.location)
+    coordinator = Coordinator(plan, recorder, progress, stop, options.retry_failed or bool(options.resume))
+    with ExitStack() as stack:
+        if not options.debug:
+            stack.enter_context(mirroring(recorder.folder, plan.mlflow_uri, progress.warn))
+        crash = None
+        try:
+            with progress.watching(recorder.ledger, bool(plan.experiment.search), coordinator.time_budget):
+                if coordinator.is_done:
+                    progress.say("There is nothing left to train. --fresh starts again.")
+                elif options.local or options.debug:
+                    from orchestration.search.local import drive_locally
+
+                    drive_locally(coordinator, job)
+                else:
+                    from orchestration.cluster.driver import drive_on_ray
+
+                    drive_on_ray(coordinator, job, options.address)
+        except ExperimentError as error:
+            crash = str(error)
+        except KeyboardInterrupt:
+            stop.number = stop.number or signal.SIGINT
+        except BaseException as error:
+            crash = str(error) or type(error).__name__
+            raise
+        finally:
+            with files.storage_errors():
+                coordinator.close(crash)
+                recorder.publish()

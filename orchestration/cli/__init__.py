@@ -1,0 +1,1 @@
+"""The `orchestrate` command: parse, call, print."""

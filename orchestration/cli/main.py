@@ -1,0 +1,156 @@
+"""The commands. Each imports what it needs only when called, so that `--help` comes at once."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Annotated, Any
+
+import typer
+
+from orchestration.errors import ExperimentError, InputError, describe
+
+app = typer.Typer(
+    help="Trains, sweeps and records PyTorch experiments from one YAML file, in this process or on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Experiment = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped one.", metavar="EXPERIMENT")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Dotted keys with YAML values.", metavar="[KEY=VALUE]...")]
+FolderName = Annotated[str, typer.Argument(help="An experiment's folder, or its name for the latest.", metavar="FOLDER")]
+Storage = Annotated[str | None, typer.Option(help="Where experiments are. Default: ORCHESTRATION_STORAGE, else ./runs.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+
+
+def _training_command(searching: bool) -> Any:
+    def command(
+        experiment: Experiment,
+        overrides: Overrides = None,
+        local: Annotated[bool, typer.Option("--local", help="Train in this process, with no Ray cluster.")] = False,
+        debug: Annotated[bool, typer.Option("--debug", help="--local, with a few batches and a throwaway folder.")] = False,
+        address: Annotated[str | None, typer.Option(help="The Ray cluster to join.")] = None,
+        resume: Annotated[str | None, typer.Option(help="Carry on in this folder after a fix to the code.", metavar="FOLDER")] = None,
+        fresh: Annotated[bool, typer.Option("--fresh", help="Start again in a new folder.")] = False,
+        retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run failed trials again.")] = False,
+        json: Json = False,
+    ) -> None:
+        from orchestration.api import Options, conduct
+
+        options = Options(local, debug, address, resume, fresh, retry_failed)
+        with _stdout_to_stderr() if json else nullcontext():
+            result, stopped_by = conduct(experiment, overrides or (), searching, options)
+        if json:
+            print(result.model_dump_json(indent=2))
+        raise typer.Exit(128 + stopped_by if result.state == "stopped" and stopped_by else int(result.state != "finished"))
+
+    return command
+
+
+app.command("run", help="Train one configuration; the same command again carries on.")(_training_command(False))
+app.command("sweep", help="Run the search; the same command again carries on.")(_training_command(True))
+
+
+@app.command()
+def check(experiment: Experiment, overrides: Overrides = None) -> None:
+    """Validate the file, read the data, train one batch, and print the plan."""
+    from orchestration.planning.outline import read_outline
+
+    document, outline = read_outline(experiment, overrides or (), searching=None)
+    from orchestration.planning.preview import preview
+
+    print(preview(document, outline))
+
+
+@app.command()
+def init(example: Annotated[str, typer.Argument(help="A shipped example.")] = "own_model") -> None:
+    """Copy an example into this folder; by default, a starter for your own model."""
+    from orchestration.cli.examples import copy_example
+
+    copied = copy_example(example)
+    print(f"Wrote {' and '.join(copied)}. Next: orchestrate check {copied[0]}")
+
+
+@app.command("list")
+def list_experiments(storage: Storage = None, json: Json = False) -> None:
+    """List all experiments."""
+    from orchestration.console import text
+    from orchestration.records.folder import all_folders, storage_root
+    from orchestration.records.summary import inspect, summarise
+
+    root = storage_root(storage)
+    ledgers = {folder: inspect(folder) for folder in all_folders(root)}
+    found = [(summarise(folder, ledger), ledger, folder.last_used) for folder, ledger in ledgers.items()]
+    if json:
+        print(f"[{', '.join(result.model_dump_json(indent=2) for result, _, _ in found)}]")
+    elif found:
+        text.show(text.listing(sorted(found, key=lambda entry: entry[2])))
+    else:
+        print(f"There are no experiments in {root}.")
+
+
+@app.command()
+def status(folder: FolderName, storage: Storage = None, json: Json = False) -> None:
+    """Show an experiment's state and leaderboard, also while it runs."""
+    from orchestration.console import text
+    from orchestration.records.folder import find_folder, storage_root
+    from orchestration.records.summary import inspect, summarise
+
+    found = find_folder(folder, storage_root(storage))
+    ledger = inspect(found)
+    result = summarise(found, ledger)
+    if result.best and not json:
+        text.show(text.leaderboard(ledger, 10))
+    print(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger))
+
+
+@app.command()
+def ui(
+    folder: FolderName,
+    storage: Storage = None,
+    port: Annotated[int, typer.Option(help="The port, on 127.0.0.1.")] = 5000,
+) -> None:
+    """Open MLflow's UI on an experiment."""
+    from orchestration.cli.mlflow_commands import serve_ui
+
+    serve_ui(folder, storage, port)
+
+
+@app.command()
+def sync(folder: FolderName, storage: Storage = None) -> None:
+    """Bring MLflow up to date from an experiment's folder."""
+    from orchestration.cli.mlflow_commands import sync_folder
+
+    link = sync_folder(folder, storage)
+    print(f"MLflow is up to date: {link.uri}, run {link.run_id}")
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By descriptor, so that it holds for child processes and C code too."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="orchestrate")
+    except (InputError, ExperimentError) as error:
+        from orchestration.data.files import without_credentials
+
+        print(without_credentials(f"Error: {error}"), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        print(describe(error), file=sys.stderr)
+        sys.exit(1)

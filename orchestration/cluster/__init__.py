@@ -1,0 +1,1 @@
+"""Starting or joining Ray, the pool of warm TorchTrainer workers, and the Tune driver."""

@@ -1,0 +1,1 @@
+"""The experiment file: YAML in, one frozen and typed Experiment out."""

@@ -1,0 +1,246 @@
+"""Every key of the experiment file."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from orchestration.config.space import Range
+from orchestration.config.values import AnySpan, Duration, Interval, Location, Settings, Span
+
+MAX_TRIALS = 1_000_000
+DEFAULT_EPOCHS = 10
+
+Mode = Literal["min", "max"]
+
+_LOWER_IS_BETTER = {"loss", "error", "mse", "rmse", "mae", "mape", "nll", "perplexity", "wer", "hausdorff"}
+_HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "auc", "precision", "recall", "r2", "dice", "iou"}
+
+
+def known_mode(metric: str) -> Mode | None:
+    """The direction of a metric whose name leaves no doubt: `val/dice_loss` is a loss."""
+    last_word = re.split(r"[^a-z0-9]+", metric.lower())[-1]
+    return "min" if last_word in _LOWER_IS_BETTER else "max" if last_word in _HIGHER_IS_BETTER else None
+
+
+class Named(Settings):
+    """Something chosen by name. Keys that aren't declared are its own arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class ParameterGroup(Settings):
+    model_config = ConfigDict(extra="allow")
+    match: Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+
+
+class Optimizer(Named):
+    name: str = "AdamW"
+    groups: list[ParameterGroup] = Field([])
+
+
+class LrScheduler(Named):
+    interval: Literal["step", "epoch", "validation"] | None = None
+    metric: str | None = None
+
+
+class Trainer(Settings):
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt = 64
+    micro_batches: PositiveInt = 1
+    shuffle: bool = True
+    drop_last: bool = False
+    validate_every: Interval = Span(1, "epochs")
+    val_batch_size: PositiveInt | None = None
+    val_batches: PositiveInt | None = None
+    log_every: Interval = Span(1, "epochs")
+    patience: PositiveInt | None = None
+    min_delta: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat | None = None
+    clip_value: PositiveFloat | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    loader_workers: NonNegativeInt = 0
+    init: (
+        Literal["xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"] | None
+    ) = None
+    deterministic: bool = False
+    resume_from: Location | None = None
+    pretrained: Location | None = None
+
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        if self.resume_from and self.pretrained:
+            raise ValueError("has both resume_from (the whole state) and pretrained (weights only); keep one")
+        return self
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        by_epochs = (self.epochs or DEFAULT_EPOCHS) * steps_per_epoch
+        return min(self.steps, by_epochs) if self.steps and self.epochs else self.steps or by_epochs
+
+
+class Checkpoint(Settings):
+    every: AnySpan = Span(600, "seconds")
+    keep: PositiveInt = 5
+    numbered: Interval | None = None
+
+
+class Objective(Settings):
+    metric: str = "val/loss"
+    mode: Mode = "min"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_mode(cls, value: Any) -> Any:
+        value = {"metric": value} if isinstance(value, str) else value
+        if not isinstance(value, dict) or value.get("mode") or not isinstance(value.get("metric"), str):
+            return value
+        if not (mode := known_mode(value["metric"])):
+            raise ValueError(f"doesn't say whether '{value['metric']}' should rise or fall; add mode: max or min")
+        return {**value, "mode": mode}
+
+    @field_validator("metric")
+    @classmethod
+    def _not_test_data(cls, metric: str) -> str:
+        if metric.startswith("test/"):
+            raise ValueError("can't be a test metric, since test data is scored only after selection; use val/")
+        return metric
+
+    def cost(self, score: float) -> float:
+        """The score on a scale where lower is better, and anything that isn't finite is worst."""
+        return math.inf if not math.isfinite(score) else score if self.mode == "min" else -score
+
+
+class Replicates(Settings):
+    seeds: Literal[1] = 1
+
+
+class Scheduler(Settings):
+    """Tune's scheduler and its options. Time is counted in validations."""
+
+    name: Literal["none", "asha", "median"] = "none"
+    grace_period: PositiveInt = 1
+    reduction_factor: int = Field(3, ge=2)
+    max_t: PositiveInt | None = None
+    min_samples_required: PositiveInt = 3
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _options_apply(self) -> Self:
+        if self.max_t and self.max_t < self.grace_period:
+            raise ValueError("needs max_t to be at least grace_period")
+        return self
+
+
+class Search(Settings):
+    trials: int | None = Field(None, gt=0, le=MAX_TRIALS)
+    time: Duration | None = None
+    algorithm: Literal["grid", "random", "tpe"] | None = None
+    scheduler: Scheduler = Scheduler()
+    fuse: Literal["auto", False] = "auto"
+    space: dict[str, Range] = Field({})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_algorithm(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not value.get("algorithm"):
+            return {**value, "algorithm": "tpe" if value.get("trials") or value.get("time") else "grid"}
+        return value
+
+    @field_validator("fuse", mode="before")
+    @classmethod
+    def _true_is_auto(cls, value: Any) -> Any:
+        return "auto" if value is True else value
+
+    @property
+    def budget(self) -> int:
+        """How many trials to run, if time allows."""
+        if self.algorithm != "grid":
+            return self.trials or MAX_TRIALS
+        points = math.prod(len(values.values or ()) for values in self.space.values())
+        return min(points, self.trials or points)
+
+
+class Resources(Settings):
+    workers: PositiveInt = 1
+    cpus: PositiveFloat = 1
+    gpus: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
+    retries: NonNegativeInt = 3
+
+
+class Environment(Settings):
+    pip: list[str] = Field([])
+    env: list[str] = Field([])
+    code: list[Path] = Field([])
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _names_only(cls, names: Any) -> Any:
+        if not isinstance(names, list) or not all(str(name).isidentifier() for name in names):
+            raise ValueError("should list names only, such as [HF_TOKEN]; the values come from your shell")
+        return names
+
+
+class Mlflow(Settings):
+    uri: str | None = None
+
+
+class Experiment(Settings):
+    name: str
+    tags: dict[str, str | bool | None] = Field({})
+    seed: NonNegativeInt = 0
+    trainable: str
+    data: Any = Field({})  # validated by the trainable's own Data and Model classes
+    model: Any = Field({})
+    optimizer: Optimizer = Optimizer()
+    optimizers: dict[str, Optimizer] = Field({})
+    lr_scheduler: LrScheduler | None = None
+    trainer: Trainer = Trainer()
+    checkpoint: Checkpoint = Checkpoint()
+    objective: Objective = Objective()
+    replicates: Replicates = Replicates()
+    search: Search | None = None
+    resources: Resources = Resources()
+    environment: Environment = Environment()
+    storage: Location | None = None
+    mlflow: Mlflow = Mlflow()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections(cls, value: Any) -> Any:
+        """A heading with nothing under it, such as `model:`, means the defaults."""
+        return {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w .+=,()-]{0,99}", name):
+            raise ValueError("names a folder, so use up to 100 letters, digits, spaces and . _ - + = , ( )")
+        return name

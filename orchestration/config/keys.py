@@ -1,0 +1,54 @@
+"""Dotted keys into nested settings."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from orchestration.errors import SettingError
+
+_SPACE = "search.space."
+
+
+def split(key: str) -> list[str]:
+    # The keys of a search space are themselves dotted.
+    return ["search", "space", key.removeprefix(_SPACE)] if key.startswith(_SPACE) else key.split(".")
+
+
+def is_within(key: str, section: str) -> bool:
+    return key == section or key.startswith(section + ".")
+
+
+def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the settings with a value put at each dotted key."""
+    changed = copy.deepcopy(dict(settings))
+    for key, value in values.items():
+        *parents, last = split(key)
+        node: Any = changed
+        for name in parents:
+            slot = _slot(node, name, key)
+            child = node[slot] if isinstance(node, list) else node.get(slot)
+            if isinstance(child, str):  # `optimizer: Adam` is short for {name: Adam}
+                child = {"metric" if name == "objective" else "name": child}
+            node[slot] = {} if child is None else child
+            node = node[slot]
+        node[_slot(node, last, key)] = copy.deepcopy(value)
+    return changed
+
+
+def _slot(node: Any, name: str, key: str) -> Any:
+    if isinstance(node, dict):
+        return name
+    if isinstance(node, list) and name.isdigit() and int(name) < len(node):
+        return int(name)
+    raise SettingError(key, f"matches nothing: there is no '{name}' in {node!r}")
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Settings by dotted key. Lists stay whole."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat

@@ -1,0 +1,179 @@
+"""The user's own source files: finding them, and importing exactly that version anywhere."""
+
+import ast
+import importlib
+import importlib.metadata
+import importlib.util
+import pkgutil
+import site
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from orchestration.errors import InputError, SettingError, describe, suggest
+
+MAX_BYTES = 100 * 2**20
+_OURS = ("orchestration", "trainables")
+
+
+@dataclass
+class Source:
+    """Files by their path below an import folder, such as `nets/unet.py`."""
+
+    folders: list[str] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
+    originals: dict[str, str] = field(default_factory=dict)
+
+    def add_reference(self, key: str, reference: str, folder: Path) -> str:
+        """Takes in the code behind `file.py:Name` or a dotted path. Returns a name that `resolve` imports."""
+        file, _, attribute = reference.rpartition(":")
+        if reference.endswith(".py"):
+            raise SettingError(key, f"names a file but no class in it. Write {reference}:YourClass.")
+        if file.endswith(".py"):
+            reference = f"{self._add_file_folder(key, folder / Path(file).expanduser())}:{attribute}"
+        if str(folder) not in self.folders:
+            self.folders.append(str(folder))
+        self._add_module(reference.partition(":")[0])
+        return reference
+
+    def add_extra(self, key: str, path: Path) -> None:
+        """Takes in a file or folder that no import statement leads to."""
+        if not path.exists():
+            raise SettingError(key, f"there is no {path}.")
+        root = next((folder for folder in self.folders if Path(folder) in [path, *path.parents]), None)
+        if root is None:
+            self.folders.append(root := str(path.parent))
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            name = file.relative_to(root)
+            if file.is_file() and not any(part[0] == "." or part == "__pycache__" for part in name.parts):
+                if file.stat().st_size + sum(map(len, self.files.values())) > MAX_BYTES:
+                    raise SettingError(key, f"passes {MAX_BYTES >> 20} MiB at {file}. Name data under data:.")
+                self._add_file(name.as_posix(), file)
+
+    def activate(self) -> None:
+        """Makes imports find these files, in place of an earlier project's or an earlier edit's."""
+        global _active
+        if _active and _active[0] == self:
+            return
+        if _active:
+            previous, folders = _active
+            stale = {name.partition("/")[0].removesuffix(".py") for name in previous.files} - set(_OURS)
+            for name in [name for name in sys.modules if name.partition(".")[0] in stale]:
+                del sys.modules[name]
+            for folder in set(folders) & set(sys.path):
+                sys.path.remove(folder)
+        for name in filter(lambda name: name.endswith(".py"), self.files):
+            # The caller may have imported it before its last edit.
+            sys.modules.pop(_module_name(name), None)
+        folders = self.folders if self._originals_unchanged() else [self._unpack()]
+        sys.path[:0] = folders
+        importlib.invalidate_caches()
+        for name in filter(lambda name: name.endswith(".py"), self.originals.values()):
+            # Bytecode is matched by size and whole seconds, which a quick edit leaves the same.
+            cached = Path(importlib.util.cache_from_source(name))
+            if cached.exists() and cached.stat().st_mtime < Path(name).stat().st_mtime:
+                cached.unlink(missing_ok=True)
+        _active = self, folders
+
+    def _originals_unchanged(self) -> bool:
+        paths = {name: Path(original) for name, original in self.originals.items()}
+        return all(path.is_file() and path.read_bytes() == self.files[name] for name, path in paths.items())
+
+    def _unpack(self) -> str:
+        _unpacked.append(tempfile.TemporaryDirectory(prefix="orchestration-code-"))
+        for name, content in self.files.items():
+            path = Path(_unpacked[-1].name, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        return _unpacked[-1].name
+
+    def _add_file_folder(self, key: str, file: Path) -> str:
+        """Makes a file importable, as part of its package if it has one. Returns its module's name."""
+        if not file.is_file():
+            hint = suggest(file.name, [path.name for path in file.parent.glob("*.py")])
+            raise SettingError(key, f"there is no file {file}. {hint}")
+        file = file.resolve()
+        root = file.parent
+        # Shipped examples are loaded as the loose files that `init` hands out.
+        while (root / "__init__.py").exists() and root.name != "search_spaces":
+            root = root.parent
+        module = _module_name(file.relative_to(root).as_posix())
+        top = module.partition(".")[0]
+        if top in (*sys.stdlib_module_names, *_OURS, "torch", "numpy", "ray", "mlflow") or "." in file.stem:
+            raise SettingError(key, f"{file.name} can't be imported as '{module}'. Give the file another name.")
+        self.folders.insert(0, str(root))
+        return module
+
+    def _add_module(self, dotted: str) -> None:
+        """Takes in every file of the user's along a dotted name, and what those import."""
+        search_path = [*self.folders, *(entry for entry in sys.path if not _is_library(entry))]
+        parts = dotted.split(".")
+        if parts[0] in (*_OURS, *sys.stdlib_module_names):
+            return
+        for depth, part in enumerate(parts):
+            spec = PathFinder.find_spec(part, search_path)
+            if spec is None:
+                return
+            if spec.origin and spec.origin.endswith(".py"):
+                suffix = "/__init__.py" if spec.submodule_search_locations else ".py"
+                self._add_file("/".join(parts[: depth + 1]) + suffix, Path(spec.origin))
+            search_path = [str(Path(folder, part)) for folder in search_path]
+
+    def _add_file(self, name: str, path: Path) -> None:
+        if name in self.files:
+            return
+        self.files[name] = path.read_bytes()
+        self.originals[name] = str(path)
+        if name.endswith(".py"):
+            for imported in _imports(self.files[name], name, path):
+                self._add_module(imported)
+
+
+_active: tuple[Source, list[str]] | None = None
+_unpacked: list[tempfile.TemporaryDirectory[str]] = []
+
+
+def shipped_trainables() -> dict[str, str]:
+    return {point.name: point.value for point in importlib.metadata.entry_points(group="orchestration.trainables")}
+
+
+def resolve(key: str, reference: str) -> Any:
+    """The object behind `package.module.Name` or `package.module:Name`."""
+    module, _, attribute = reference.rpartition(":" if ":" in reference else ".")
+    try:
+        found = importlib.import_module(module) if ":" in reference else pkgutil.resolve_name(module)
+    except Exception as error:
+        fix = " Install it here too, if environment.pip names it." * isinstance(error, ModuleNotFoundError)
+        raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
+    if not hasattr(found, attribute):
+        classes = [name for name, value in vars(found).items() if isinstance(value, type)]
+        raise SettingError(key, f"{module} has no '{attribute}'. {suggest(attribute, classes)}")
+    return getattr(found, attribute)
+
+
+def _module_name(file: str) -> str:
+    return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def _is_library(folder: str) -> bool:
+    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    return folder.startswith(libraries) or "site-packages" in folder
+
+
+def _imports(code: bytes, name: str, path: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(code)
+    except SyntaxError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid Python: {error.msg}.") from None
+    package = name.split("/")[:-1]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else []
+            yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)

@@ -1,0 +1,163 @@
+"""Raw values to typed settings, with errors in a researcher's words."""
+
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from orchestration.config import keys
+from orchestration.config.document import Document
+from orchestration.config.experiment import MAX_TRIALS, Experiment, Search
+from orchestration.config.values import DataSettings, Location, Settings
+from orchestration.errors import SettingError, suggest
+
+SEARCHABLE = ("seed", "data", "model", "optimizer", "optimizers", "lr_scheduler", "trainer")
+
+# What other tools call our keys.
+OTHER_NAMES = {
+    "lr": "optimizer.lr",
+    "learning_rate": "optimizer.lr",
+    "weight_decay": "optimizer.weight_decay",
+    "max_epochs": "trainer.epochs",
+    "max_steps": "trainer.steps",
+    "accumulate": "trainer.micro_batches",
+    "accumulate_grad_batches": "trainer.micro_batches",
+    "gradient_accumulation_steps": "trainer.micro_batches",
+    "early_stopping": "trainer.patience",
+    "num_samples": "search.trials",
+}
+
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
+
+
+class Schemas(Protocol):
+    """The part of a trainable that types its two sections."""
+
+    @property
+    def Data(self) -> type[DataSettings]: ...
+    @property
+    def Model(self) -> type[Settings]: ...
+
+
+def validate(schema: type[SettingsT], values: Any, prefix: str = "") -> SettingsT:
+    """Raises a group with a SettingError for each wrong key."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for detail in error.errors():
+            path = _written_path(detail, values)
+            key = ".".join(filter(None, [prefix, *path]))
+            problems.setdefault(key, []).append(_problem(detail, schema, path))
+        found = [SettingError(key, " Or: ".join(dict.fromkeys(texts))) for key, texts in problems.items()]
+        raise ExceptionGroup("invalid settings", found) from None
+
+
+def typed_experiment(values: dict[str, Any], trainable: Schemas) -> Experiment:
+    experiment = validate(Experiment, values)
+    sections = {
+        "data": validate(trainable.Data, experiment.data, "data"),
+        "model": validate(trainable.Model, experiment.model, "model"),
+    }
+    return experiment.model_copy(update=sections)
+
+
+def locations(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The dotted key and text of each path and URI in typed settings."""
+    if isinstance(value, Path | Location):
+        yield key, str(value)
+    elif isinstance(value, BaseModel | dict | list | tuple):
+        parts = enumerate(value) if isinstance(value, list | tuple) else dict(value).items()
+        for name, part in parts:
+            yield from locations(part, f"{key}.{name}" if key else str(name))
+
+
+def with_absolute_locations(document: Document, trainable: Schemas) -> tuple[dict[str, Any], Experiment]:
+    """The document's values with every path made absolute: plain, and typed."""
+    experiment = typed_experiment(document.values, trainable)
+    written = {key: document.absolute(key, location) for key, location in locations(experiment)}
+    # A default list of paths has to exist before one of its items can be set.
+    lists = {key.rpartition(".")[0] for key in written if key.rpartition(".")[2].isdigit()}
+    whole_lists = {key: value for key, value in keys.flatten(experiment.dump()).items() if key in lists} if lists else {}
+    values = keys.with_values(document.values, whole_lists | written)
+    return values, typed_experiment(values, trainable)
+
+
+def check_search(search: Search | None) -> None:
+    if search is None or not search.space:
+        example = "search: {trials: 16, space: {optimizer.lr: {loguniform: [1e-4, 1e-1]}}}"
+        raise SettingError("search.space", f"is empty. Use `orchestrate run`, or add, say, {example}")
+    for key, values in search.space.items():
+        if key.partition(".")[0] not in SEARCHABLE or key in ("trainer.resume_from", "trainer.pretrained"):
+            hint = suggest(key, dotted_keys(Experiment, SEARCHABLE)) if key not in OTHER_NAMES else ""
+            problem = f"can't be searched: a key starts with one of {', '.join(SEARCHABLE)}."
+            raise SettingError(f"search.space.{key}", f"{problem} {hint or _elsewhere(key)}")
+        if search.algorithm == "grid" and values.values is None:
+            fix = "List its values with choice, or set search.trials and algorithm: tpe or random."
+            raise SettingError(f"search.space.{key}", f"is continuous, and a grid can't cover it. {fix}")
+    if search.algorithm != "grid" and not (search.trials or search.time):
+        raise SettingError("search", f"needs trials or time, to end its {search.algorithm} search.")
+    if search.budget > MAX_TRIALS:
+        raise SettingError("search.space", f"makes a grid of {search.budget:,}; the limit is {MAX_TRIALS:,}.")
+
+
+def dotted_keys(schema: type[BaseModel], sections: tuple[str, ...] | None = None) -> list[str]:
+    found = []
+    for name, field in schema.model_fields.items():
+        if sections is None or name in sections:
+            inner = _settings_in(field.annotation)
+            found += [name, *(f"{name}.{key}" for key in (inner.model_fields if inner else ()))]
+    return found
+
+
+def _written_path(detail: ErrorDetails, values: Any) -> list[str]:
+    """The error's place, without the labels that pydantic adds for the sides of a union."""
+    path = []
+    for index, part in enumerate(detail["loc"]):
+        is_missing_key = detail["type"] == "missing" and index == len(detail["loc"]) - 1
+        if (isinstance(values, dict) and part in values) or (
+            isinstance(values, list) and isinstance(part, int) and part < len(values)
+        ):
+            values = values[part]  # type: ignore[index]
+            path.append(str(part))
+        elif is_missing_key and isinstance(part, str):
+            path.append(part)
+    return path
+
+
+def _problem(detail: ErrorDetails, schema: type[BaseModel], path: list[str]) -> str:
+    if detail["type"] == "missing":
+        return "is missing, and has no default." if isinstance(detail["loc"][-1], str) else "is too short."
+    if detail["type"] == "extra_forbidden":
+        return f"is not a known key. {_nearest_key(schema, path)}"
+    if detail["type"] == "value_error":
+        return f"{detail['ctx']['error']}."
+    message = "should be a section of keys" if detail["type"] == "model_type" else detail["msg"]
+    return f"{message.removeprefix('Input ')}, but is {detail['input']!r:.80}."
+
+
+def _nearest_key(schema: type[BaseModel], path: list[str]) -> str:
+    for part in path[:-1]:
+        if (field := schema.model_fields.get(part)) and (inner := _settings_in(field.annotation)):
+            schema = inner
+    if "." in path[-1]:
+        return "In a file, nest it: 'a: {b: 1}' in place of 'a.b: 1'."
+    siblings = [field.alias or name for name, field in schema.model_fields.items()]
+    declare = "Declare this section's keys in the trainable's Model or Data class."
+    return _elsewhere(path[-1]) or suggest(path[-1], siblings) or declare
+
+
+def _elsewhere(name: str) -> str:
+    """Where a key belongs that was put in the wrong section, or called by another tool's name."""
+    homes = [key for key in dotted_keys(Experiment) if key.rpartition(".")[2] == name]
+    home = OTHER_NAMES.get(name) or (homes[0] if len(homes) == 1 else None)
+    return f"Did you mean '{home}'?" if home else ""
+
+
+def _settings_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_settings_in, typing.get_args(annotation))), None)

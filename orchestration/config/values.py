@@ -1,0 +1,94 @@
+"""The kinds of value that settings are made of."""
+
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+from pydantic_core import core_schema
+
+
+class Settings(BaseModel):
+    """A section of the experiment file. Subclass it and annotate its keys; any other key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+    def dump(self, **options: Any) -> dict[str, Any]:
+        """Plain values, as they would be written in a file."""
+        return self.model_dump(mode="json", by_alias=True, **options)
+
+
+class Location(str):
+    """A path or a URI that pyarrow opens. Like a `Path` setting, it is made absolute and fingerprinted."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        text = core_schema.str_schema(min_length=1, coerce_numbers_to_str=True)
+        return core_schema.no_info_after_validator_function(cls, text)
+
+
+def is_uri(location: str) -> bool:
+    return "://" in location
+
+
+def _share_or_file(value: Any) -> float | Location:
+    if isinstance(value, str):
+        number = re.fullmatch(r"\s*(\d*\.?\d+)\s*(%?)\s*", value)
+        if not number:
+            return Location(value)
+        value = float(number[1]) / (100 if number[2] else 1)
+    if value is None or value is False:
+        return 0.0
+    if isinstance(value, int | float) and 0 <= value < 1:
+        return float(value)
+    raise ValueError("should be a share below 1, such as 0.2, or a file")
+
+
+ShareOrFile = Annotated[float | Location, PlainValidator(_share_or_file), PlainSerializer(lambda same: same)]
+
+
+class DataSettings(Settings):
+    """The keys that every `data:` section has."""
+
+    val: ShareOrFile = 0.2
+    test: ShareOrFile = 0.0
+    split_seed: int = 0
+
+
+class Span(NamedTuple):
+    """A length of training, with its unit."""
+
+    amount: float
+    unit: Literal["steps", "epochs", "seconds"]
+
+    def __str__(self) -> str:
+        return f"{self.amount:.12g} {self.unit}"
+
+    def in_steps(self, steps_per_epoch: int) -> int:
+        return max(1, round(self.amount * (steps_per_epoch if self.unit == "epochs" else 1)))
+
+
+_UNITS = {
+    "step": Span(1, "steps"),
+    "epoch": Span(1, "epochs"),
+    **dict.fromkeys(["", "sec", "second"], Span(1, "seconds")),
+    **dict.fromkeys(["m", "min", "minute"], Span(60, "seconds")),
+    **dict.fromkeys(["h", "hour"], Span(3600, "seconds")),
+    **dict.fromkeys(["d", "day"], Span(86400, "seconds")),
+}
+
+
+def _span_in(*units: str, example: str) -> PlainValidator:
+    def parse(value: Any) -> Span:
+        parts = re.fullmatch(r"(\d*\.?\d+(?:e\d+)?)?\s*([a-z]+)", str(value).strip().lower())
+        unit = _UNITS.get(parts[2].removesuffix("s")) if parts else None
+        if not parts or not unit or unit.unit not in units or float(parts[1] or 1) == 0:
+            raise ValueError(f"should be a positive number with its unit, such as {example}")
+        return Span(float(parts[1] or 1) * unit.amount, unit.unit)
+
+    return PlainValidator(parse)
+
+
+_AS_TEXT = PlainSerializer(str)
+Interval = Annotated[Span, _span_in("steps", "epochs", example="200 steps or 1 epoch"), _AS_TEXT]
+Duration = Annotated[Span, _span_in("seconds", example="90s, 30min or 2h"), _AS_TEXT]
+AnySpan = Annotated[Span, _span_in("steps", "epochs", "seconds", example="10min or 500 steps"), _AS_TEXT]

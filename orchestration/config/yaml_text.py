@@ -1,0 +1,68 @@
+"""YAML 1.2 text to plain values and back, with the line of every key."""
+
+import io
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq, TaggedScalar
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scalarbool import ScalarBoolean
+
+from orchestration.errors import InputError
+
+MAX_CHARACTERS = 200_000
+MAX_VALUES = 100_000  # counted with aliases expanded
+MAX_DEPTH = 32
+
+
+def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
+    """The value that the text holds, and a line number for each dotted key."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{source}: is longer than {MAX_CHARACTERS:,} characters. Is it an experiment file?")
+    lines: dict[str, int] = {}
+    values = 0
+
+    def plain(node: Any, path: tuple[str, ...]) -> Any:
+        nonlocal values
+        values += 1
+        if values > MAX_VALUES:
+            raise InputError(f"{source}: has over {MAX_VALUES:,} values once its aliases are expanded.")
+        if len(path) > MAX_DEPTH:
+            raise RecursionError
+        if isinstance(node, CommentedMap | CommentedSeq):
+            for key, (line, *_) in (node.lc.data or {}).items():
+                lines[".".join((*path, str(key)))] = line + 1
+        if isinstance(node, dict):
+            return {str(key): plain(value, (*path, str(key))) for key, value in node.items()}
+        if isinstance(node, list):
+            return [plain(value, (*path, str(index))) for index, value in enumerate(node)]
+        if isinstance(node, TaggedScalar):
+            raise InputError(f"{source}: {'.'.join(path)} has the tag {node.tag}. Write the plain value.")
+        if isinstance(node, bool | ScalarBoolean):
+            return bool(node)
+        kind = next((kind for kind in (int, float) if isinstance(node, kind)), str)
+        return None if node is None else kind(node)
+
+    try:
+        return plain(YAML().load(text), ()), lines
+    except RecursionError:
+        raise InputError(f"{source}: is nested more than {MAX_DEPTH} levels deep.") from None
+    except MarkedYAMLError as error:
+        mark = error.problem_mark
+        fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        start = f" {error.context} from line {error.context_mark.line + 1}:" if error.context_mark else ""
+        raise InputError(
+            f"{source}, line {mark.line + 1}, column {mark.column + 1}: not valid YAML:{start} "
+            f"{error.problem}. {fix or 'Check the indentation, brackets, quotes and repeated keys.'}"
+        ) from None
+    except (YAMLError, ValueError) as error:
+        raise InputError(f"{source}: not valid YAML: {error}") from None
+
+
+def dump(settings: dict[str, Any]) -> str:
+    writer = YAML(typ="safe", pure=True)
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.width = 110
+    text = io.StringIO()
+    writer.dump(settings, text)
+    return text.getvalue()

@@ -1,0 +1,1 @@
+"""What a person sees: progress while training, and results after."""

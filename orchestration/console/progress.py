@@ -1,0 +1,136 @@
+"""Progress while an experiment runs: plain lines in a log, bars and a leaderboard in a terminal."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from orchestration.console import text
+from orchestration.data.files import without_credentials
+from orchestration.messages import News
+from orchestration.records.ledger import Ledger
+
+_QUIET_SECONDS = 30.0
+_REDRAW_SECONDS = 0.25
+_MOST_BARS = 6
+
+
+class Progress:
+    """Plain lines."""
+
+    def __init__(self) -> None:
+        self.said: set[str] = set()
+        self.spoke_at = time.monotonic()
+
+    @contextmanager
+    def watching(self, ledger: Ledger, is_sweep: bool, time_budget: float | None) -> Iterator[None]:
+        self.ledger, self.is_sweep, self.time_budget = ledger, is_sweep, time_budget
+        self.began: tuple[float, float] | None = None
+        yield
+
+    def say(self, line: str) -> None:
+        print(without_credentials(line), flush=True)
+        self.spoke_at = time.monotonic()
+
+    def say_once(self, line: str) -> None:
+        if line not in self.said:
+            self.said.add(line)
+            self.say(line)
+
+    def warn(self, line: str) -> None:
+        sys.stdout.flush()
+        print(without_credentials(line), file=sys.stderr, flush=True)
+
+    def show(self, table: Table) -> None:
+        text.show(table)
+
+    def relay(self, printed: str) -> None:
+        print(printed, end="", flush=True)
+
+    def tell(self, news: News) -> None:
+        trial = self.ledger.trials[news.trial]
+        if news.started and not self.began:
+            self.began = time.time(), self._share_done()
+        if not self.is_sweep:
+            for row in news.rows:
+                self.say(f"epoch {row.epoch}, step {row.step}/{trial.facts['total_steps']}: {text.pairs(row.metrics)}")
+        elif trial.has_ended:
+            self._tell_ending(news)
+
+    def _tell_ending(self, news: News) -> None:
+        trial, metric = self.ledger.trials[news.trial], self.ledger.objective.metric
+        score = {metric: trial.best_metrics[metric]} if trial.best else {}
+        self.say(f"trial {trial.number} {trial.state} at step {trial.step}: {text.pairs(score | trial.params)}")
+
+    def tick(self) -> None:
+        if time.monotonic() - self.spoke_at > _QUIET_SECONDS:
+            self.say(self._status())
+
+    def _share_done(self) -> float:
+        trials = self.ledger.trials.values()
+        done = sum(1 if trial.has_ended else trial.step / trial.facts.get("total_steps", 1) for trial in trials)
+        by_time = self.ledger.seconds_at(time.time()) / self.time_budget if self.time_budget else 0
+        return min(1.0, max(done / (self.ledger.budget or 1), by_time))
+
+    def _status(self) -> str:
+        if not self.began:
+            return "waiting for workers"
+        share = self._share_done()
+        gained, elapsed = share - self.began[1], time.time() - self.began[0]
+        eta = text.clock(elapsed / gained * (1 - share)) if gained > 0 else "-:--:--"
+        return f"{share:.0%}, ETA {eta}" + f"; {text.tally(self.ledger)}" * self.is_sweep
+
+
+class TerminalProgress(Progress):
+    """Draws only when asked to, and never from a thread, so it is silent while a debugger waits."""
+
+    drawn_at = 0.0
+
+    @contextmanager
+    def watching(self, ledger: Ledger, is_sweep: bool, time_budget: float | None) -> Iterator[None]:
+        debugger = sys.breakpointhook
+
+        def make_way(*args: Any, **kwargs: Any) -> None:
+            self.live.stop()
+            if debugger is not sys.__breakpointhook__:
+                return debugger(*args, **kwargs)
+            import pdb
+
+            return pdb.Pdb().set_trace(sys._getframe(1))
+
+        self.live = Live(console=Console(soft_wrap=True), auto_refresh=False, transient=True)
+        with super().watching(ledger, is_sweep, time_budget), self.live:
+            sys.breakpointhook = make_way
+            try:
+                yield
+            finally:
+                sys.breakpointhook = debugger
+
+    def _tell_ending(self, news: News) -> None:
+        """The leaderboard shows it."""
+
+    def tick(self) -> None:
+        if time.monotonic() - self.drawn_at > _REDRAW_SECONDS and self.live.is_started:
+            self.live.update(self._picture(), refresh=True)
+            self.drawn_at = time.monotonic()
+
+    def _picture(self) -> RenderableType:
+        bars = Table.grid(padding=(0, 1))
+        running = (trial for trial in self.ledger.trials.values() if trial.state == "running" and self.began)
+        for trial in islice(running, _MOST_BARS * self.is_sweep):
+            total = trial.facts["total_steps"]
+            bars.add_row(f"trial {trial.number}", ProgressBar(total, trial.step, 24), f"step {trial.step}/{total}")
+        bars.add_row("sweep" if self.is_sweep else "run", ProgressBar(1, self._share_done(), 24), Text(self._status()))
+        return Group(text.leaderboard(self.ledger, 5), "", bars) if self.is_sweep and self.ledger.best else bars
+
+
+def choose_progress(plain: bool) -> Progress:
+    return TerminalProgress() if sys.stdout.isatty() and not plain else Progress()

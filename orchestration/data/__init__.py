@@ -1,0 +1,1 @@
+"""Files, tables, splits, sample order and fingerprints."""

@@ -1,0 +1,120 @@
+"""Whole-file operations on a path or a URI."""
+
+import contextlib
+import functools
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+from pyarrow import fs
+
+from orchestration.config.values import is_uri
+from orchestration.errors import ExperimentError, InputError
+
+_LOCAL = fs.LocalFileSystem()
+
+
+def without_credentials(text: str) -> str:
+    """The text with the user, password and secret query values taken out of its URIs."""
+    text = re.sub(r"(?<=://)[^\s/]*@", "", text)
+    return re.sub(r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^\s&'\"]*", r"\1...", text)
+
+
+def join(folder: str, *names: str) -> str:
+    address, mark, options = folder.partition("?") if is_uri(folder) else (folder, "", "")
+    return "/".join([address.rstrip("/"), *names]) + mark + options
+
+
+def name_of(location: str) -> str:
+    return os.path.basename((urlsplit(location).path if is_uri(location) else location).rstrip("/"))
+
+
+def locate(location: str) -> tuple[fs.FileSystem, str]:
+    if not is_uri(location):
+        return _LOCAL, location
+    parts = urlsplit(location)
+    filesystem, root = _connect(f"{parts.scheme}://{parts.netloc}/{'?' * bool(parts.query)}{parts.query}")
+    return filesystem, root.rstrip("/") + parts.path
+
+
+@functools.cache
+def _connect(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        return fs.FileSystem.from_uri(uri)
+    except pa.ArrowException as error:
+        raise InputError(without_credentials(f"{uri} can't be opened: {error}")) from None
+
+
+def info(location: str) -> fs.FileInfo:
+    filesystem, path = locate(location)
+    return filesystem.get_file_info(path)
+
+
+def exists(location: str) -> bool:
+    return info(location).type != fs.FileType.NotFound
+
+
+def listing(folder: str, recursive: bool = False) -> list[fs.FileInfo]:
+    filesystem, path = locate(folder)
+    if filesystem.get_file_info(path).type != fs.FileType.Directory:
+        return []
+    entries = filesystem.get_file_info(fs.FileSelector(path, recursive=recursive, allow_not_found=True))
+    return sorted(entries, key=lambda entry: entry.path)
+
+
+def open_file(location: str) -> pa.NativeFile:
+    filesystem, path = locate(location)
+    return filesystem.open_input_file(path)
+
+
+def read(location: str) -> bytes:
+    with open_file(location) as file:
+        return file.read()
+
+
+def write(location: str, content: bytes, durable: bool = True) -> None:
+    """Readers see the old file or the new one, never a part. A durable write also survives a power cut."""
+    filesystem, path = locate(location)
+    if not isinstance(filesystem, fs.LocalFileSystem):
+        # An object store publishes an object when it is closed, and has no rename.
+        with filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(content)
+        return
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    draft = os.path.join(folder, f".{uuid.uuid4().hex}.draft")
+    try:
+        with open(draft, "wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        remove(draft)
+        raise
+
+
+@contextlib.contextmanager
+def storage_errors() -> Iterator[None]:
+    """A full or unreachable disk is no trial's fault, and ends the experiment."""
+    try:
+        yield
+    except OSError as error:
+        fix = "Make room or restore access; the same command then carries on."
+        raise ExperimentError(without_credentials(f"Can't write to the storage: {error}. {fix}")) from None
+
+
+def remove(location: str) -> None:
+    filesystem, path = locate(location)
+    with contextlib.suppress(FileNotFoundError):
+        filesystem.delete_file(path)
+
+
+def remove_if_empty(folder: str) -> None:
+    if not is_uri(folder):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

@@ -1,0 +1,55 @@
+"""Identifies a data set that user code built, by its length and a sample of its items."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestration.data.batches import Fetcher
+from orchestration.data.datasets import Columns, Splits
+from orchestration.data.order import Draw
+
+SAMPLED_ITEMS = 32
+
+
+def sample_digest(splits: Splits) -> str | None:
+    """None if fetching the same items twice gives different ones: they use a generator that we can't seed."""
+    first, second = _digest(splits), _digest(splits)
+    return first if first == second else None
+
+
+def _digest(splits: Splits) -> str:
+    running = hashlib.sha256()
+    for name, dataset in splits.present().items():
+        running.update(f"{name} {len(dataset)}".encode())
+        rows = torch.from_numpy(np.unique(np.linspace(0, len(dataset) - 1, SAMPLED_ITEMS).astype(np.int64)))
+        fetcher = Fetcher(dataset, lambda samples: samples)
+        items: Any = (fetcher.fetch(draw) for draw in Draw(rows, 0).pieces(len(rows)))
+        for part in _content(dataset.columns if isinstance(dataset, Columns) else items):
+            running.update(part)
+    return running.hexdigest()
+
+
+def _content(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().cpu().to_dense().contiguous()
+        yield repr((dense.dtype, dense.shape)).encode()
+        yield dense.reshape(-1).view(torch.uint8).numpy()
+    elif value is None or isinstance(value, str | bytes | int | float):
+        yield repr(value).encode()
+    elif depth > 6:
+        return
+    elif hasattr(value, "to_pylist"):
+        yield repr(value.to_pylist()).encode()
+    elif hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype != object:
+        yield array.tobytes()
+    elif isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from _content([key, value[key]], depth + 1)
+    elif isinstance(value, list | tuple | Iterator | np.ndarray):
+        for part in value:
+            yield from _content(part, depth + 1)
+    elif hasattr(value, "__dict__"):
+        yield from _content(vars(value), depth + 1)

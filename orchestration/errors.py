@@ -1,0 +1,46 @@
+"""Errors that are shown to users as a message, and how their own tracebacks are shown."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class InputError(Exception):
+    """Something that the user gave us is wrong. The command exits with status 2."""
+
+
+class SettingError(InputError):
+    """One setting is wrong. Given its dotted key, we add the file and line that set it."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"
+
+
+class ExperimentError(Exception):
+    """The experiment as a whole can't go on, though its input is fine. The command exits with status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists them."""
+    by_lower_case = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[close[0]]}'?"
+    names = list(by_lower_case.values())
+    return f"Choose from: {', '.join(names[:30])}{', ...' * (len(names) > 30)}." if names else ""
+
+
+def describe(error: BaseException) -> str:
+    """An input error's message; for any other error, its traceback from the first frame that isn't ours."""
+    if isinstance(error, InputError):
+        return str(error)
+    ours = (str(Path(__file__).parent) + "/", "<frozen ", str(Path(traceback.__file__).parent / "importlib"))
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()

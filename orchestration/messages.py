@@ -1,0 +1,63 @@
+"""What the driver and the workers say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Ending = Literal["finished", "pruned", "failed"]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One trial of a cohort."""
+
+    trial: int
+    settings: dict[str, Any]
+    checkpoints: tuple[str, ...] = ()  # to continue from, newest first; relative to the experiment folder
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Work for one worker group: a cohort of trials that step together."""
+
+    number: int
+    members: tuple[Member, ...]
+    task: Literal["train", "test"] = "train"
+    judged: range | frozenset[int] = frozenset()  # the validations after which to wait for a verdict
+
+
+class Row(NamedTuple):
+    """The metrics logged at one step."""
+
+    step: int
+    epoch: int
+    time: float
+    metrics: dict[str, float]
+
+
+@dataclass
+class News:
+    """What has happened to one trial since its last news."""
+
+    trial: int
+    step: int = 0
+    started: dict[str, Any] | None = None  # facts about how it runs; it goes on from `step`
+    rows: list[Row] = field(default_factory=list)
+    checkpoint: str | None = None  # holds the state at `step`
+    numbered: bool = False  # the user asked to keep this checkpoint
+    validation: int | None = None  # this is the trial's n-th validation, and the last row has its metrics
+    ended: Ending | None = None
+    error: str | None = None
+    diverged: bool = False
+
+
+@dataclass
+class Report:
+    """One message from a worker group about its assignment."""
+
+    news: list[News] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # ours, each shown once
+    printed: str = ""  # by the user's code
+    awaits_verdict: bool = False
+    last: bool = False
+    lost: str | None = None  # why the group died
+    fatal: str | None = None  # why no trial can go on

@@ -1,0 +1,118 @@
+"""An experiment file together with the user's code: every trial's settings come from here."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from orchestration.config import keys
+from orchestration.config.document import Document
+from orchestration.config.experiment import Experiment
+from orchestration.config.source import Source, shipped_trainables
+from orchestration.config.validation import locations, with_absolute_locations
+from orchestration.data import files
+from orchestration.errors import SettingError, suggest
+from orchestration.training.optimizers import build_optimizer, optimizer_class
+from orchestration.training.schedules import scheduler_class
+from orchestration.training.workload import import_trainable
+
+STARTS = ("trainer.resume_from", "trainer.pretrained")
+
+
+class Project:
+    def __init__(self, document: Document, outline: Experiment) -> None:
+        """`outline` is the document validated without the trainable's own sections."""
+        self.search = outline.search
+        self.space = outline.search.space if outline.search else {}
+        self.source = Source()
+        self._importable: dict[str, str] = {}
+        self._collect_code(document, outline)
+        shipped = shipped_trainables().get(outline.trainable)
+        self.is_shipped = shipped is not None
+        self._trainable = shipped or self._importable[outline.trainable]
+        self.trainable = import_trainable(self.source, self._trainable)
+
+        # A key without a default may be given in the search space alone.
+        self.document = replace(document, values={key: part for key, part in document.values.items() if key != "search"})
+        schemas = {"data": self.trainable.Data, "model": self.trainable.Model}
+        for key, values in self.space.items():
+            section, _, name = key.partition(".")
+            field = schemas[section].model_fields.get(name) if section in schemas else None
+            if field and field.is_required() and key not in keys.flatten(document.values):
+                self.document = self._with_params({key: values.extremes[0]})
+
+    def configure(self, params: dict[str, Any]) -> tuple[dict[str, Any], Experiment]:
+        """One trial's settings: plain, to send to a worker, and typed."""
+        document = self._with_params(params)
+        names = {key: self._importable[name] for key, name in _class_names(document.values) if name in self._importable}
+        values = keys.with_values(document.values, names | {"trainable": self._trainable})
+        with document.blame():
+            return with_absolute_locations(replace(document, values=values), self.trainable)
+
+    def check_variants(self) -> Iterator[tuple[str, str]]:
+        """Checks the settings as written, and at each range's extremes. Yields the files that they name."""
+        variants = [{key: value} for key, values in self.space.items() for value in values.extremes]
+        for params in [{}, *variants]:
+            experiment = self.configure(params)[1]
+            with self._with_params(params).blame():
+                self._check_classes(experiment, try_values=not params)
+                for key, location in locations(experiment):
+                    if key.startswith(("data.", "model.")):
+                        _require_file(key, location)
+                        yield key, location
+
+    def _with_params(self, params: dict[str, Any]) -> Document:
+        document = self.document
+        for key, value in params.items():
+            document = document.with_value(key, value, self.document.origin(f"search.space.{key}"))
+        return document
+
+    def _collect_code(self, document: Document, outline: Experiment) -> None:
+        references = list(_class_names(document.values))
+        for key, values in self.space.items():
+            for choice in values.choice or ():
+                found = _class_names(keys.with_values({}, {key: choice}))
+                references += [(f"search.space.{key}", name) for _, name in found]
+        if outline.trainable not in shipped_trainables():
+            if not set(outline.trainable) & {".", ":"}:
+                own = "For your own, write my_file.py:MyClass."
+                hint = suggest(outline.trainable, shipped_trainables())
+                raise SettingError("trainable", f"'{outline.trainable}' is not a shipped trainable. {hint} {own}")
+            references.insert(0, ("trainable", outline.trainable))
+        for key, reference in references:
+            self._importable[reference] = self.source.add_reference(key, reference, document.origin(key).folder)
+        for index, path in enumerate(outline.environment.code):
+            key = f"environment.code.{index}"
+            self.source.add_extra(key, type(path)(document.absolute(key, str(path))))
+
+    @staticmethod
+    def _check_classes(experiment: Experiment, try_values: bool) -> None:
+        named = {f"optimizers.{name}": chosen for name, chosen in experiment.optimizers.items()}
+        for key, chosen in ({"optimizer": experiment.optimizer} | named).items():
+            optimizer_class(key, chosen)
+            if try_values and "." not in chosen.name and ":" not in chosen.name:
+                build_optimizer(key, chosen, [torch.nn.Parameter(torch.zeros(2, 2))])
+        if experiment.lr_scheduler:
+            scheduler_class(experiment.lr_scheduler)
+
+
+def _class_names(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The optimizers and schedulers that are named by a dotted path or a file."""
+    for key, name in keys.flatten(values).items():
+        section = key.removesuffix(".name")
+        names_a_class = section in ("optimizer", "lr_scheduler") or section.rpartition(".")[0] == "optimizers"
+        if names_a_class and isinstance(name, str) and set(name) & {".", ":"}:
+            yield key, name
+
+
+def _require_file(key: str, location: str) -> None:
+    try:
+        if files.exists(location):
+            return
+        folder, _, name = location.rpartition("/")
+        hint = suggest(name, [entry.base_name for entry in files.listing(folder)])
+    except OSError as error:
+        raise SettingError(key, files.without_credentials(f"{location} can't be reached: {error}")) from None
+    rule = "A path in a file is relative to that file; in an override, to the current folder."
+    raise SettingError(key, f"there is no {files.without_credentials(location)}. {hint if 'mean' in hint else rule}")

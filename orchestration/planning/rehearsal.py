@@ -1,0 +1,40 @@
+"""Tries settings out on the model in this process, where reading them isn't enough."""
+
+from orchestration.config.experiment import Experiment
+from orchestration.training import starts
+from orchestration.training.cohort import Cohort
+from orchestration.training.evaluation import evaluate
+from orchestration.training.ranks import Ranks
+from orchestration.training.run import Run
+from orchestration.training.workload import Job, Workload
+
+import torch
+
+
+def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job) -> None:
+    """The driver may be a small machine, so the model is built only if a setting refers to it."""
+    has_validation = workload.splits.val is not None
+    certain = {"train/loss", *(["val/loss"] if has_validation else [])}
+    if experiment.objective.metric not in certain and has_validation:
+        certain |= {f"val/{name}" for name in workload.new_trainable().metrics(workload.splits)}
+    scheduler, trainer = experiment.lr_scheduler, experiment.trainer
+    if {experiment.objective.metric, scheduler and scheduler.metric} - certain - {None}:
+        rehearse(experiment, workload, job)
+    elif scheduler or experiment.optimizer.groups or experiment.optimizers or trainer.pretrained or trainer.resume_from:
+        _start(experiment, workload, job)
+
+
+def rehearse(experiment: Experiment, workload: Workload, job: Job) -> tuple[Run, dict[str, float]]:
+    """Trains one batch and validates one, on the CPU."""
+    run = _start(experiment, workload, job)
+    Cohort([run]).take_step()
+    metrics = run.training_metrics() | evaluate(run, "val", most_batches=1)
+    run.require_metrics(metrics)
+    return run, metrics
+
+
+def _start(experiment: Experiment, workload: Workload, job: Job) -> Run:
+    quick = experiment.trainer.model_copy(update={"compile": False, "loader_workers": 0, "precision": "fp32"})
+    run = Run(0, experiment.model_copy(update={"trainer": quick}), workload, Ranks(torch.device("cpu")))
+    starts.start(run, job, ())
+    return run

@@ -1,0 +1,1 @@
+"""The experiment folder, which is the truth, and its mirror in MLflow."""

@@ -1,0 +1,104 @@
+"""One experiment's folder, and how folders are found."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from orchestration.config.experiment import Objective
+from orchestration.config.values import is_uri
+from orchestration.data import files
+from orchestration.errors import InputError, suggest
+from orchestration.records.journal import JournalReader
+from orchestration.records.ledger import Ledger
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Folder:
+    location: str
+
+    def __str__(self) -> str:
+        return files.without_credentials(self.location)
+
+    def __truediv__(self, name: str) -> str:
+        return files.join(self.location, name)
+
+    def exists(self) -> bool:
+        return files.exists(self / MANIFEST)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        try:
+            return json.loads(files.read(self / name))
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            raise InputError(f"{self}/{name}: is damaged. Restore it, or use --fresh.") from None
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        files.write(self / name, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """What the experiment is. Written once, and last, when the folder is made."""
+        manifest = self.read_json(MANIFEST)
+        if manifest["format"] > FORMAT:
+            raise InputError(f"{self} has format {manifest['format']}, from a newer release. Upgrade orchestration.")
+        return manifest
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(**self.manifest["objective"])
+
+    def read_ledger(self) -> Ledger:
+        return Ledger(self.objective, JournalReader(self.location))
+
+    @property
+    def last_used(self) -> int:
+        """When a command last wrote its history, in nanoseconds."""
+        return max((entry.mtime_ns or 0 for entry in files.listing(self / "journal")), default=0)
+
+
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def storage_root(written: str | None = None, base: Path | None = None) -> str:
+    """Where experiments go, given the `storage` setting and the folder that it is relative to."""
+    location = written or os.environ.get("ORCHESTRATION_STORAGE") or "runs"
+    if is_uri(location):
+        return location.removeprefix("file://")
+    path = Path(location).expanduser()
+    if in_ray_job() and not path.is_absolute():
+        # A job's own folder is deleted when the job ends.
+        return str(Path.home().joinpath(*(part for part in path.parts if part != "..")))
+    return os.path.abspath((base if written and base else Path.cwd()) / path)
+
+
+def folders_in(location: str) -> list[Folder]:
+    """The experiment folders directly below a name's folder, the latest last."""
+    found = (Folder(files.join(location, entry.base_name)) for entry in files.listing(location) if not entry.is_file)
+    return sorted(filter(Folder.exists, found), key=lambda folder: folder.last_used)
+
+
+def all_folders(storage: str) -> list[Folder]:
+    names = (entry.base_name for entry in files.listing(storage) if entry.base_name != "mlflow-artifacts")
+    return [folder for name in names for folder in folders_in(files.join(storage, name))]
+
+
+def find_folder(given: str, storage: str) -> Folder:
+    """A folder by its location, or an experiment's latest folder by its name."""
+    location = given if is_uri(given) else os.path.abspath(os.path.expanduser(given))
+    for candidate in (location, files.join(storage, given)):
+        if Folder(candidate).exists():
+            return Folder(candidate)
+        if below := folders_in(candidate):
+            return below[-1]
+    hint = suggest(given, {folder.manifest["name"] for folder in all_folders(storage)})
+    place = files.without_credentials(f"{given} is not an experiment folder, nor an experiment in {storage}.")
+    raise InputError(f"{place} {hint or 'Pass the folder that the run printed.'}")

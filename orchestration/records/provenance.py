@@ -1,0 +1,76 @@
+"""Makes a folder, with what is needed to repeat its experiment: settings, code and package versions."""
+
+import importlib.metadata
+import platform
+import subprocess
+import time
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from orchestration.config import yaml_text
+from orchestration.config.experiment import Experiment
+from orchestration.config.source import Source
+from orchestration.data import files
+from orchestration.records.folder import FORMAT, MANIFEST, Folder
+from orchestration.records.identity import Identity
+
+PACKAGES = "code/packages.txt"
+_MAIN_PACKAGES = ("orchestration", "torch", "ray", "mlflow", "pyarrow", "numpy")
+
+
+def describe_experiment(
+    folder: Folder, experiment: Experiment, identity: Identity, source: Source, project: Path, data_fingerprint: str
+) -> None:
+    """A folder that is being resumed keeps its manifest, and earlier versions of any file that has changed."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    settings = experiment.dump()
+    module, _, attribute = experiment.trainable.partition(":")
+    if (file := module.replace(".", "/") + ".py") in source.files:
+        settings["trainable"] = f"code/{file}:{attribute}"
+    settings["search"] = experiment.search and experiment.search.dump(exclude_none=True)
+    versions = _versions()
+    contents = {f"code/{name}": content for name, content in source.files.items()} | {
+        PACKAGES: "".join(f"{name}=={version}\n" for name, version in versions.items()).encode(),
+        "experiment.yaml": files.without_credentials(yaml_text.dump(settings)).encode(),
+    }
+    for name, content in contents.items():
+        if files.exists(folder / name):
+            if (earlier := files.read(folder / name)) == content:
+                continue
+            files.write(folder / f"earlier/{stamp}/{name}", earlier)
+        files.write(folder / name, content)
+    if folder.exists():
+        return
+    manifest: dict[str, Any] = {
+        "format": FORMAT,
+        "id": uuid.uuid4().hex,
+        "name": experiment.name,
+        "created": time.time(),
+        "objective": experiment.objective.dump(),
+        "data_fingerprint": data_fingerprint,
+        "git_commit": _git_commit(project),
+        "versions": {"python": platform.python_version()} | {name: versions.get(name) for name in _MAIN_PACKAGES},
+        "identity": asdict(identity),
+    }
+    folder.write_json(MANIFEST, manifest)
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in reversed(list(importlib.metadata.distributions())):
+        # Parsing whole metadata files, with their long descriptions, would take half a second.
+        head = (package.read_text("METADATA") or package.read_text("PKG-INFO") or "")[:1000].splitlines()
+        fields = dict(line.split(": ", 1) for line in head if line.startswith(("Name: ", "Version: ")))
+        if len(fields) == 2:
+            versions[fields["Name"].lower()] = fields["Version"]
+    return dict(sorted(versions.items()))
+
+
+def _git_commit(project: Path) -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=project, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,61 @@
+"""The one writer of an experiment folder's history and results."""
+
+import time
+from typing import Any
+
+from orchestration.data import files
+from orchestration.messages import News
+from orchestration.records import tables
+from orchestration.records.folder import Folder
+from orchestration.records.journal import JournalReader, JournalWriter
+from orchestration.records.ledger import Ledger
+from orchestration.records.retention import Retention
+from orchestration.records.summary import Result, summarise
+
+_PUBLISH_SECONDS = 5.0
+_MOST_TIME_ON_PUBLISHING = 0.02
+
+
+class Recorder:
+    def __init__(self, folder: Folder, keep: int) -> None:
+        self.folder = folder
+        history = JournalReader(folder.location)
+        self.ledger = Ledger(folder.objective, history)
+        self.journal = JournalWriter(history)
+        self.retention = Retention(folder, self.ledger, keep)
+        self.publish_at = 0.0
+
+    def record(self, event: str, **details: Any) -> None:
+        entry = {"event": event, "time": time.time(), **details}
+        self.ledger.apply(entry)
+        self.journal.append(entry)
+
+    def record_news(self, news: News) -> None:
+        details = {name: value for name, value in vars(news).items() if value}
+        if not details.keys() - {"trial", "step"}:
+            self.ledger.trials[news.trial].step = news.step  # only for progress bars
+            return
+        self.record("news", **details | {"trial": news.trial})
+        if news.checkpoint:
+            self.retention.add(news.trial, news.checkpoint)
+
+    def commit(self) -> None:
+        self.journal.flush()
+        self.retention.prune()
+        if time.monotonic() > self.publish_at:
+            self.publish()
+
+    def publish(self) -> Result:
+        """Writes the files that users read. All of them are derived from the journal."""
+        began = time.monotonic()
+        files.write(self.folder / "trials.parquet", tables.as_parquet(tables.trials_table(self.ledger, self.retention.kept)))
+        files.write(self.folder / "metrics.parquet", tables.as_parquet(tables.metrics_table(self.ledger)))
+        result = self.publish_summary()
+        took = time.monotonic() - began
+        self.publish_at = began + max(_PUBLISH_SECONDS, took / _MOST_TIME_ON_PUBLISHING)
+        return result
+
+    def publish_summary(self) -> Result:
+        result = summarise(self.folder, self.ledger)
+        files.write(self.folder / "summary.json", result.model_dump_json(indent=2).encode() + b"\n")
+        return result

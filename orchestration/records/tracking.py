@@ -1,0 +1,97 @@
+"""Where MLflow's store is, and the process that mirrors a folder into it. This doesn't import MLflow."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from orchestration.config.values import is_uri
+from orchestration.data import files
+from orchestration.records.folder import Folder
+from orchestration.records.summary import MLFLOW_LINK
+
+_NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p", "wekafs", "afs")
+_SQLITE = "sqlite:///"
+
+MLFLOW_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # The mirror tries again by itself, and shouldn't hold up the command's exit for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+}
+
+
+def tracking_uri(written: str | None, base: Path, storage: str) -> str:
+    """The setting, else MLFLOW_TRACKING_URI, else SQLite on a local disk, which alone can lock it safely."""
+    uri = written or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        home = storage if _is_local_disk(storage) else Path.home() / ".orchestration"
+        return f"{_SQLITE}{home}/mlflow.db"
+    if database := sqlite_file(uri):
+        return f"{_SQLITE}{os.path.abspath((base if written else Path.cwd()) / database.expanduser())}"
+    return uri
+
+
+def tracking_uri_of(folder: Folder) -> str:
+    """For a folder on its own: MLFLOW_TRACKING_URI, else where it was last sent, if that is still there."""
+    recorded = None if os.environ.get("MLFLOW_TRACKING_URI") else folder.read_json(MLFLOW_LINK).get("uri")
+    if recorded and (database := sqlite_file(recorded)) and not database.exists():
+        recorded = None
+    return tracking_uri(recorded, Path.cwd(), os.path.dirname(os.path.dirname(folder.location)) if not is_uri(folder.location) else folder.location)
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+
+
+def _is_local_disk(location: str) -> bool:
+    if is_uri(location):
+        return False
+    path = Path(location).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    deepest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return deepest is None or not deepest.fstype.startswith(_NETWORK_FILESYSTEMS)
+
+
+@contextmanager
+def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """Keeps MLflow up to date from another process, so that training never waits for it."""
+    shown = files.without_credentials(uri)
+    if folder.read_json(MLFLOW_LINK).get("uri") != shown:
+        folder.write_json(MLFLOW_LINK, {"uri": shown, "run_id": None})
+    # Either may hold a password, which a command line would show to everyone.
+    places = {"MLFLOW_TRACKING_URI": uri, "ORCHESTRATION_MIRRORED_FOLDER": folder.location}
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "orchestration.records.mirror"],
+            env=MLFLOW_DEFAULTS | os.environ | places | {"PYTHONPATH": python_path()},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,  # it outlives a Ctrl-C, to record the stop
+        )
+        try:
+            yield
+        finally:
+            problem = process.communicate("done\n")[0].strip()
+            if process.returncode:
+                log.seek(0)
+                problem = problem or log.read()[-2000:]
+                warn(
+                    files.without_credentials(f"MLflow at {uri} is not up to date: {problem}\n")
+                    + f"Nothing is lost. To catch up: orchestrate sync {folder}"
+                )
+
+
+def python_path() -> str:
+    """Lets a child process import this copy of the package, installed or not."""
+    home = str(Path(__file__).parents[2])
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), "site-packages" not in home and home]))  # type: ignore[list-item]

@@ -1,0 +1,1 @@
+"""Which trials to run, together with which others, and when to stop them."""

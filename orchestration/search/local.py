@@ -1,0 +1,49 @@
+"""Runs an experiment's assignments one after another in this process, with no Ray cluster."""
+
+import torch
+
+from orchestration.data import files, randomness
+from orchestration.messages import Assignment, Report
+from orchestration.search.coordinator import Coordinator
+from orchestration.training.ranks import Ranks
+from orchestration.training.worker import Worker, failure_report
+from orchestration.training.workload import Job
+
+
+class LocalLink:
+    def __init__(self, coordinator: Coordinator, assignment: Assignment) -> None:
+        self.coordinator = coordinator
+        self.assignment = assignment
+        self.pruned: list[int] = []
+
+    @property
+    def stop_requested(self) -> bool:
+        return self.coordinator.should_stop(self.assignment)
+
+    def send(self, report: Report, saved: dict[str, bytes]) -> None:
+        recorder = self.coordinator.recorder
+        with files.storage_errors():
+            for name, content in saved.items():
+                files.write(recorder.folder / name, content)
+            self.pruned = self.coordinator.receive(self.assignment.number, report)
+            recorder.commit()
+        self.coordinator.progress.tick()
+
+    def verdict(self) -> list[int]:
+        return self.pruned
+
+
+def drive_locally(coordinator: Coordinator, job: Job) -> None:
+    resources = coordinator.plan.experiment.resources
+    on_gpu = resources.gpus != 0 and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    one_worker = f", as one worker in place of {resources.workers}" * (resources.workers > 1)
+    coordinator.progress.say(f"Training in this process, on the {'GPU' if on_gpu else 'CPU'}{one_worker}.")
+    worker = Worker(job, Ranks(device), None if on_gpu else coordinator.plan.workload)
+    with randomness.preserved(device):
+        while assignment := coordinator.assign(slots=1):
+            link = LocalLink(coordinator, assignment)
+            try:
+                worker.work(assignment, link)
+            except Exception as error:
+                link.send(failure_report(assignment, error), {})

@@ -1,0 +1,29 @@
+"""Ctrl-C and SIGTERM: the first asks for a checkpoint and a clean stop, and the second doesn't wait."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+
+class StopSignal:
+    number: int | None = None
+
+    def __enter__(self) -> Self:
+        self._earlier = self.listen()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def listen(self) -> dict[int, Any]:
+        """Takes over both signals; again, after a library has installed its own handlers."""
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if self.number and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = self.number or number

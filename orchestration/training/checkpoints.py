@@ -1,0 +1,63 @@
+"""The checkpoint file: a torch archive that loads with `weights_only=True`."""
+
+import io
+import pickle
+import zipfile
+from typing import Any
+
+import torch
+
+from orchestration.data import files
+from orchestration.errors import InputError
+
+FORMAT = 1
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+def name_for(trial: int, step: int) -> str:
+    return f"checkpoints/trial-{trial:04d}/step-{step:07d}.pt"
+
+
+def encode(state: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save({"format": FORMAT, **state}, buffer)
+    return buffer.getvalue()
+
+
+def require_loadable(part: Any, what: str) -> None:
+    """Finds out now, and not at a resume days later, that something could only be loaded by unpickling."""
+    try:
+        torch.load(io.BytesIO(encode({"part": part})), weights_only=True, map_location="meta")
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        culprit = str(error).partition("GLOBAL ")[2].partition(" ")[0] or error
+        allowed = "numbers, text, lists, dicts and tensors"
+        raise InputError(f"{what} can't go in a checkpoint ({culprit}). Use only {allowed}.") from None
+
+
+def load(location: str) -> Any:
+    shown = files.without_credentials(location)
+    try:
+        buffer = io.BytesIO(files.read(location))
+        # torch doesn't check the archive's checksums.
+        if zipfile.is_zipfile(buffer) and zipfile.ZipFile(buffer).testzip():
+            raise DamagedCheckpoint(f"{shown} is damaged: a checksum is wrong.")
+        buffer.seek(0)
+        return torch.load(buffer, weights_only=True, map_location="cpu")
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{shown} is missing.") from None
+    except (pickle.PickleError, RuntimeError, EOFError, ValueError, LookupError, zipfile.BadZipFile):
+        problem = "is damaged, or holds objects that only unpickling could load (save a state_dict instead)"
+        raise DamagedCheckpoint(f"{shown} {problem}.") from None
+
+
+def load_ours(location: str) -> dict[str, Any]:
+    state = load(location)
+    shown = files.without_credentials(location)
+    if not isinstance(state, dict) or not {"format", "progress"} <= set(state):
+        raise InputError(f"{shown} is not one of our checkpoints. To take its weights, use trainer.pretrained.")
+    if state["format"] > FORMAT:
+        raise InputError(f"{shown} has format {state['format']}, from a newer release. Upgrade orchestration.")
+    return state

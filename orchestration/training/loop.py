@@ -1,0 +1,30 @@
+"""The one training loop."""
+
+from collections.abc import Iterator
+
+from orchestration.data import randomness
+from orchestration.training.cohort import Cohort
+from orchestration.training.evaluation import evaluate
+
+
+def train(cohort: Cohort) -> Iterator[int]:
+    """Yields after every step, when the caller may report, checkpoint, drop runs or stop."""
+    timeline = cohort.timeline
+    while cohort.runs:
+        step = cohort.take_step()
+        logs, validates = timeline.logs(step), timeline.validates(step)
+        if logs:
+            cohort.settle()
+        for run in cohort.runs:
+            metrics = run.training_metrics() if logs else {}
+            if validates:
+                metrics |= evaluate(run, "val", run.experiment.trainer.val_batches)
+                run.judge(metrics)
+            if logs:
+                run.log(metrics)
+            if not run.news.diverged:
+                for schedule in run.schedules.values():
+                    schedule.advance(step, metrics if validates else None)
+        if validates:
+            randomness.restore(cohort.runs[0].random, cohort.runs[0].ranks.device)
+        yield step

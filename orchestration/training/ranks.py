@@ -1,0 +1,48 @@
+"""This process's place among the workers of one trial."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # a gloo group, so that talk between ranks never waits for a GPU
+
+    @classmethod
+    def of_process_group(cls, device: torch.device) -> "Ranks":
+        if dist.get_world_size() == 1:
+            return cls(device)
+        return cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.host_group)
+        return values
+
+    def from_first(self, value: T) -> T:
+        holder = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(holder, 0, self.host_group)
+        return holder[0]
+
+    def flags_from_first(self, *flags: bool) -> tuple[bool, ...]:
+        """Like `from_first`, but cheap enough for every step."""
+        if self.size == 1:
+            return flags
+        shared = torch.tensor(flags)
+        dist.broadcast(shared, 0, self.host_group)
+        return tuple(shared.tolist())
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor

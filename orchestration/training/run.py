@@ -1,0 +1,179 @@
+"""Everything that one trial carries from step to step, and so everything that a checkpoint holds."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from orchestration.config.experiment import Experiment
+from orchestration.data import randomness
+from orchestration.data.batches import load
+from orchestration.data.order import Order, derive_seed
+from orchestration.errors import SettingError, suggest
+from orchestration.messages import News, Row
+from orchestration.training import weights
+from orchestration.training.means import Means, combine
+from orchestration.training.optimizers import build_optimizers, load_optimizer_state
+from orchestration.training.ranks import Ranks
+from orchestration.training.schedules import Schedule
+from orchestration.training.timeline import Timeline
+from orchestration.training.workload import Workload
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    validations: int = 0
+    best_cost: float = math.inf  # as patience sees it: a gain below min_delta doesn't count
+    waited: int = 0
+    plateau_history: list[tuple[int, float]] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, trial: int, experiment: Experiment, workload: Workload, ranks: Ranks) -> None:
+        self.experiment = experiment
+        self.workload = workload
+        self.ranks = ranks
+        self.news = News(trial)
+        self.notes: list[str] = []
+        self.progress = Progress()
+        self.means = Means()
+        trainer = experiment.trainer
+
+        randomness.seed_all(experiment.seed)
+        self.trainable = workload.new_trainable()
+        self.model = self._build_model()
+        self.optimizers = build_optimizers(experiment, self.model, self.trainable.parameters(self.model))
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=trainer.precision == "fp16")
+        self.extra = dict(self.trainable.state(self.model))
+        self.metrics = {name: m.to(ranks.device) for name, m in self.trainable.metrics(workload.splits).items()}
+        if ranks.rank:
+            randomness.seed_all(derive_seed("rank", experiment.seed, ranks.rank))
+        self.random = randomness.capture(ranks.device)
+
+        self.has_batch_norm = any(isinstance(module, BatchNorm) for module in self.model.modules())
+        self.order = Order(
+            len(workload.splits.train),
+            trainer.batch_size,
+            experiment.seed,
+            trainer.shuffle,
+            trainer.drop_last,
+            join_lone_sample=self.has_batch_norm,
+        )
+        self.timeline = Timeline.of(experiment, self.order.steps_per_epoch)
+        self.schedules = {
+            name: Schedule(experiment, optimizer, self.timeline)
+            for name, optimizer in self.optimizers.items()
+            if experiment.lr_scheduler
+        }
+
+    def _build_model(self) -> nn.Module:
+        trainer, device = self.experiment.trainer, self.ranks.device
+        model = self.trainable.model(self.experiment.model, self.workload.splits)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"The trainable's model() should return an nn.Module, not {type(model).__name__}.")
+        for helper in vars(self.trainable).values():
+            if isinstance(helper, nn.Module):  # a loss with class weights, say
+                helper.to(device)
+        model.to(device)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            first = next(Order(len(self.workload.splits.train), 2, 0).draws(0, 1))
+            [(batch, _)] = next(load(self.workload.fetchers["train"], [[first]], device))
+            with torch.no_grad():
+                self.trainable.loss(model.eval(), batch)
+        if not model.training:  # as downloaded models are; parts that the user froze keep their mode
+            model.train()
+        if trainer.init:
+            weights.initialise(model, trainer.init)
+        if trainer.pretrained:
+            self.notes.append(weights.load_pretrained(model, trainer.pretrained))
+        if self.ranks.size > 1 and device.type == "cuda":
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        return model
+
+    def training_metrics(self) -> dict[str, float]:
+        """Means since they were last taken, and the rate of the step just made."""
+        metrics = self.means.take(self.ranks)
+        for name, optimizer in self.optimizers.items():
+            if (rate := optimizer.param_groups[0].get("lr")) is not None:
+                metrics["lr" if name == "main" else f"{name}_lr"] = float(rate)
+        return {f"train/{name}": value for name, value in metrics.items()}
+
+    def log(self, metrics: dict[str, float]) -> None:
+        step = self.progress.step
+        self.news.rows.append(Row(step, self.timeline.epoch(step), time.time(), metrics))
+
+    def judge(self, metrics: dict[str, float]) -> None:
+        """Takes in a validation's metrics, and ends the run if it has diverged, stalled or finished."""
+        objective, trainer, progress = self.experiment.objective, self.experiment.trainer, self.progress
+        for name in ("val/loss", objective.metric):
+            if not math.isfinite(metrics.get(name, 0.0)):
+                self.news.ended, self.news.diverged = "failed", True
+                self.news.error = f"{name} is {metrics[name]} at step {progress.step}. Try a lower learning rate."
+                return
+        self.require_metrics(metrics)
+        progress.validations += 1
+        self.news.validation = progress.validations
+        cost = objective.cost(metrics[objective.metric])
+        improved = cost < progress.best_cost - trainer.min_delta
+        progress.best_cost, progress.waited = (cost, 0) if improved else (progress.best_cost, progress.waited + 1)
+        if plateau_metric := next((schedule.metric for schedule in self.schedules.values()), None):
+            progress.plateau_history.append((progress.step, metrics[plateau_metric]))
+        if self.is_over:
+            self.news.ended = "finished"
+
+    def require_metrics(self, available: Any) -> None:
+        scheduler = self.experiment.lr_scheduler
+        needed = {"objective.metric": self.experiment.objective.metric, "lr_scheduler.metric": scheduler and scheduler.metric}
+        for key, name in needed.items():
+            if name and name not in available:
+                no_data = " There is no validation data; set data.val." * (self.workload.splits.val is None)
+                raise SettingError(key, f"'{name}' is not logged.{no_data} {suggest(name, available)}")
+
+    @property
+    def is_over(self) -> bool:
+        patience = self.experiment.trainer.patience or math.inf
+        return self.progress.step >= self.timeline.total or self.progress.waited >= patience
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank has to call this."""
+        per_rank = self.ranks.gather({"random": self.random, "means": self.means.state_dict()})
+        state = {
+            "progress": dict(vars(self.progress)),
+            "model": self.model.state_dict(),
+            "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
+            "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
+            "scaler": self.scaler.state_dict(),
+            "extra": {name: part.state_dict() for name, part in self.extra.items()},
+            "ranks": per_rank,
+            "info": self.workload.splits.info,
+        }
+        if (evaluated := self.trainable.evaluation_model(self.model)) is not self.model:
+            state["evaluation_model"] = evaluated.state_dict()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress = Progress(**state["progress"])
+        self.model.load_state_dict(state["model"])
+        for name, optimizer in self.optimizers.items():
+            load_optimizer_state(optimizer, state["optimizers"][name])
+        for name, schedule in self.schedules.items():
+            schedule.load_state_dict(state["schedules"][name])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        for name, part in self.extra.items():
+            part.load_state_dict(state["extra"][name])
+        if "evaluation_model" in state:
+            self.trainable.evaluation_model(self.model).load_state_dict(state["evaluation_model"])
+        saved, rank = state["ranks"], self.ranks.rank
+        if len(saved) == self.ranks.size:
+            self.means.load_state_dict(saved[rank]["means"])
+        elif rank == 0:
+            self.means.load_state_dict(combine([part["means"] for part in saved]))
+        # A rank or a device that the checkpoint didn't have keeps its own fresh stream.
+        self.random |= saved[rank]["random"] if rank < len(saved) else {}

@@ -1,0 +1,123 @@
+"""One optimizer step of one model, on any number of ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from orchestration.data import randomness
+from orchestration.data.batches import load
+from orchestration.data.order import Draw
+from orchestration.errors import suggest
+from orchestration.training.run import Run
+from orchestration.training.trainable import LossFunction, Output, as_output
+
+_REDUCED = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def precision(run: Run) -> Callable[[], AbstractContextManager[Any]]:
+    dtype = _REDUCED.get(run.experiment.trainer.precision)
+    return (lambda: torch.autocast(run.ranks.device.type, dtype)) if dtype else nullcontext
+
+
+class LossModule(nn.Module):
+    """Makes a loss function a module's forward, so that DDP sees every way in which it uses the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: LossFunction, batch: Any) -> Output:
+        return as_output(loss(self.model, batch))
+
+
+class SingleStepper:
+    """Steps one run. It is also the `update` that the trainable's `step` calls."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.step = run.progress.step
+        self.trainer = run.experiment.trainer
+        self.precision = precision(run)
+        self.parameters = list(run.model.parameters())
+        module = LossModule(run.model)
+        self.ddp = DistributedDataParallel(module, find_unused_parameters=True) if run.ranks.size > 1 else None
+        self.forward = self.ddp or module.forward
+        if self.trainer.compile:
+            self.forward = torch.compile(self.forward)
+        self.shares: list[list[float]] = []
+        fetcher = run.workload.fetchers["train"]
+        self.batches = load(fetcher, self._own_draws(), run.ranks.device, self.trainer.loader_workers)
+        randomness.restore(run.random, run.ranks.device)
+
+    def take_step(self) -> None:
+        self.step = self.run.progress.step
+        self.micro_batches = list(zip(next(self.batches), self.shares.pop(0), strict=True))
+        self.run.trainable.step(self.run.model, self)
+
+    def settle(self) -> None:
+        """Brings the run's own state up to date, for validation or a checkpoint."""
+        self.run.random = randomness.capture(self.run.ranks.device)
+
+    def __call__(self, loss: LossFunction, optimizer: str = "main") -> None:
+        run = self.run
+        if optimizer not in run.optimizers:
+            raise KeyError(f"parameters() names no optimizer '{optimizer}'. {suggest(optimizer, run.optimizers)}")
+        for parameter in self.parameters:
+            parameter.grad = None
+        counted = []
+        for index, ((batch, samples), share) in enumerate(self.micro_batches, start=1):
+            is_last = index == len(self.micro_batches)
+            with self.ddp.no_sync() if self.ddp and not is_last else nullcontext():
+                with self.precision():
+                    output = self.forward(loss, batch)
+                weight: Any = share
+                if output.count is not None and (self.ddp or len(self.micro_batches) > 1):
+                    weight = share * output.count / samples
+                    counted.append(weight)
+                run.scaler.scale(output.loss * weight if counted or share != 1 else output.loss).backward()
+            if share:
+                run.means.add_output(output, samples, "loss" if optimizer == "main" else f"{optimizer}_loss")
+        if counted:
+            self._divide_gradients_by_mean(sum(counted))
+        self._apply_gradients(run.optimizers[optimizer])
+
+    def _divide_gradients_by_mean(self, weight: Any) -> None:
+        """A loss over tokens, say, learns the whole batch's count only after all of its parts have run."""
+        ranks = self.run.ranks
+        mean = ranks.add_up(torch.as_tensor(weight, dtype=torch.float32, device=ranks.device).clone()) / ranks.size
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad /= torch.where(mean > 0, mean, 1)
+
+    def _apply_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        scaler, trainer = self.run.scaler, self.trainer
+        if trainer.clip_norm or trainer.clip_value:
+            scaler.unscale_(optimizer)
+            own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            if trainer.clip_value:
+                nn.utils.clip_grad_value_(own, trainer.clip_value)
+            if trainer.clip_norm:
+                nn.utils.clip_grad_norm_(own, trainer.clip_norm)
+        scaler.step(optimizer)
+        scaler.update()
+
+    def _own_draws(self) -> Iterator[list[Draw]]:
+        """This rank's micro-batches. Each one's share of the loss joins `shares`; DDP averages over ranks."""
+        ranks, pieces = self.run.ranks, self.trainer.micro_batches
+        for draw in self.run.order.draws(self.step, self.run.timeline.total):
+            if ranks.size == pieces == 1:
+                self.shares.append([1.0])
+                yield [draw]
+                continue
+            own = draw.pieces(ranks.size)[ranks.rank]
+            fewest = 2 if self.run.has_batch_norm else 1
+            parts = own.pieces(max(1, min(pieces, len(own.rows) // fewest)))
+            self.shares.append([len(part.rows) * ranks.size / len(draw.rows) for part in parts])
+            if len(own.rows) < fewest:
+                # A rank with no rows still has to take part, and batch norm needs two; copies weigh nothing more.
+                parts = [Draw((own if len(own.rows) else draw).rows[:1].repeat(fewest), own.seed)]
+            yield parts

@@ -1,0 +1,43 @@
+"""A run's length, and the steps at which things happen."""
+
+from dataclasses import dataclass
+
+from orchestration.config.experiment import Experiment
+
+
+@dataclass(frozen=True)
+class Timeline:
+    per_epoch: int
+    total: int
+    validate_every: int
+    log_every: int
+    save_every: int | None
+    number_every: int | None
+
+    @classmethod
+    def of(cls, experiment: Experiment, per_epoch: int) -> "Timeline":
+        trainer, every, numbered = experiment.trainer, experiment.checkpoint.every, experiment.checkpoint.numbered
+        return cls(
+            per_epoch,
+            trainer.total_steps(per_epoch),
+            trainer.validate_every.in_steps(per_epoch),
+            trainer.log_every.in_steps(per_epoch),
+            None if every.unit == "seconds" else every.in_steps(per_epoch),
+            numbered.in_steps(per_epoch) if numbered else None,
+        )
+
+    def epoch(self, step: int) -> int:
+        """The epoch, counted from 1, in which a step was made."""
+        return -(-step // self.per_epoch)
+
+    def validates(self, step: int) -> bool:
+        return step % self.validate_every == 0 or step == self.total
+
+    def logs(self, step: int) -> bool:
+        return step % self.log_every == 0 or self.validates(step)
+
+    def numbers(self, step: int) -> bool:
+        return bool(self.number_every and step % self.number_every == 0)
+
+    def saves(self, step: int) -> bool:
+        return self.validates(step) or self.numbers(step) or bool(self.save_every and step % self.save_every == 0)

@@ -1,0 +1,104 @@
+"""The contract between a researcher's code and the training loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from orchestration.config.values import DataSettings, Settings
+from orchestration.data.datasets import Splits
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+
+class Output(NamedTuple):
+    """A batch's loss, with what metrics need."""
+
+    loss: Tensor  # the mean over the batch
+    prediction: Any = None  # each metric is updated with (prediction, target)
+    target: Any = None
+    count: Tensor | float | None = None  # what the mean was taken over, if not samples: tokens, say
+    log: Mapping[str, Tensor | float] | None = None  # further means to record
+
+
+LossFunction = Callable[[Any, Any], Tensor | Output]
+
+
+class Update(Protocol):
+    """Makes one optimizer step on the current batch: forward, backward, clipping and all."""
+
+    step: int  # how many steps came before this one
+
+    def __call__(self, loss: LossFunction, optimizer: str = "main") -> None: ...
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Trainable(ABC):
+    """Say what the data, the model and the loss are, in plain single-device PyTorch. The rest is optional."""
+
+    Data: ClassVar[type[DataSettings]] = DataSettings  # the keys of `data:`
+    Model: ClassVar[type[Settings]] = Settings  # the keys of `model:`
+    val_batch_size: ClassVar[int | None] = None  # the default for `trainer.val_batch_size`
+
+    @abstractmethod
+    def data(self, settings: Any) -> Any:
+        """A Dataset or a table, or Splits of them. A worker calls this once and shares it among trials."""
+
+    @abstractmethod
+    def model(self, settings: Any, data: Splits) -> nn.Module:
+        """A new model. Several networks go in one `nn.ModuleDict`."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> Tensor | Output:
+        """The mean loss over a batch."""
+
+    def evaluate(self, model: Any, batch: Any) -> Tensor | Output:
+        """The same for a validation or test batch."""
+        return self.loss(model, batch)
+
+    def metrics(self, data: Splits) -> Mapping[str, "Metric"]:
+        """Metrics by name, for the prediction and target in each validation batch's Output."""
+        return {}
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Joins samples into a batch; by default, as torch's DataLoader does."""
+        from torch.utils.data import default_collate
+
+        return default_collate(samples)
+
+    def parameters(self, model: Any) -> Mapping[str, Iterable[nn.Parameter]]:
+        """The parameters of each optimizer, by the optimizer's name."""
+        return {"main": model.parameters()}
+
+    def step(self, model: Any, update: Update) -> None:
+        """One training step. Call `update` for each optimizer, and update an EMA afterwards."""
+        update(self.loss)
+
+    def state(self, model: Any) -> Mapping[str, Stateful]:
+        """Further objects to checkpoint. Called once, when the model is ready and on its device."""
+        return {}
+
+    def evaluation_model(self, model: Any) -> nn.Module:
+        """The model to validate and to hand on, such as an EMA copy."""
+        return model
+
+
+def overrides(trainable: Trainable, method: str) -> bool:
+    return getattr(type(trainable), method) is not getattr(Trainable, method)
+
+
+def as_output(returned: Any) -> Output:
+    output = returned if isinstance(returned, Output) else Output(returned)
+    if not isinstance(output.loss, Tensor) or output.loss.dim():
+        found = f"has shape {tuple(output.loss.shape)}" if isinstance(output.loss, Tensor) else None
+        raise TypeError(
+            "A loss should be one number in a tensor, or an orchestration.Output that holds one, "
+            f"but this one {found or f'is a {type(output.loss).__name__}'}."
+        )
+    return output

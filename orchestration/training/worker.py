@@ -1,0 +1,175 @@
+"""Carries out assignments: drives the loop, saves checkpoints and reports, wherever it is running."""
+
+import bdb
+import math
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from orchestration.config.experiment import Experiment
+from orchestration.data import files, randomness
+from orchestration.errors import ExperimentError, describe
+from orchestration.messages import Assignment, Member, News, Report
+from orchestration.training import checkpoints, starts
+from orchestration.training.cohort import Cohort
+from orchestration.training.evaluation import evaluate
+from orchestration.training.loop import train
+from orchestration.training.ranks import Ranks
+from orchestration.training.run import Run
+from orchestration.training.workload import Job, Workload, Workloads
+
+PROGRESS_SECONDS = 1.0
+
+
+class Link(Protocol):
+    """The first rank's line to the driver."""
+
+    @property
+    def stop_requested(self) -> bool: ...
+
+    def send(self, report: Report, saved: dict[str, bytes]) -> None:
+        """Stores the files in the experiment folder, and only then delivers the report."""
+
+    def verdict(self) -> list[int]:
+        """The trials to drop, in answer to the last report."""
+
+
+@contextmanager
+def torch_settings(experiment: Experiment) -> Iterator[None]:
+    """Process-wide switches for one trial. They don't outlast it, and nor do those that its code sets."""
+    before = (
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+        torch.get_float32_matmul_precision(),
+    )
+    torch.set_num_threads(max(1, int(experiment.resources.cpus)))
+    if experiment.trainer.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(before[0])
+        if torch.are_deterministic_algorithms_enabled() != before[1]:
+            torch.use_deterministic_algorithms(before[1])
+        torch.set_default_dtype(before[2])
+        torch.set_float32_matmul_precision(before[3])
+
+
+def failure_report(assignment: Assignment, error: Exception) -> Report:
+    """The last report of an assignment that raised. Errors that aren't a trial's fault go on up."""
+    if isinstance(error, ExperimentError | bdb.BdbQuit):
+        raise error
+    news = [News(member.trial, ended="failed", error=describe(error)) for member in assignment.members]
+    return Report(news, last=True)
+
+
+class Worker:
+    def __init__(self, job: Job, ranks: Ranks, loaded: Workload | None = None) -> None:
+        self.job = job
+        self.ranks = ranks
+        self.workloads = Workloads(job, ranks.device, loaded)
+        self.state_is_loadable = False
+
+    def work(self, assignment: Assignment, link: Link) -> None:
+        """Every rank calls this. It ends with the assignment's last report, or raises."""
+        first = assignment.members[0]
+        with torch_settings(self.workloads.typed(first.settings)):
+            if assignment.task == "test":
+                self._test(first, link)
+            else:
+                self._train(assignment, link)
+
+    def start_run(self, member: Member) -> Run:
+        run = Run(member.trial, *self.workloads.prepare(member.settings), self.ranks)
+        starts.start(run, self.job, member.checkpoints)
+        if self.job.step_limit:
+            last = min(run.timeline.total, run.progress.step + self.job.step_limit)
+            run.timeline = replace(run.timeline, total=last)
+        return run
+
+    def _test(self, member: Member, link: Link) -> None:
+        run = Run(member.trial, *self.workloads.prepare(member.settings), self.ranks)
+        run.load_state_dict(checkpoints.load_ours(files.join(self.job.folder, member.checkpoints[0])))
+        run.log(evaluate(run, "test", self.job.step_limit))
+        self._send(link, [run], last=True)
+
+    def _train(self, assignment: Assignment, link: Link) -> None:
+        runs = [self.start_run(member) for member in assignment.members]
+        for run in runs:
+            run.news.started = self._facts(run, len(runs))
+            run.news.ended = "finished" if run.is_over else None
+        if runs[0].is_over:
+            self._send(link, runs, last=True)
+            return
+        self._send(link, runs)
+
+        cohort = Cohort(runs)
+        every = runs[0].experiment.checkpoint.every
+        save_seconds = every.amount if every.unit == "seconds" else math.inf
+        saved_at = sent_at = time.monotonic()
+        for step in train(cohort):
+            now = time.monotonic()
+            stopping, save_is_due, report_is_due = self.ranks.flags_from_first(
+                link.stop_requested, now - saved_at > save_seconds, now - sent_at > PROGRESS_SECONDS
+            )
+            saving = stopping or save_is_due or cohort.timeline.saves(step)
+            if not (saving or report_is_due):
+                continue
+            saved = self._checkpoint(cohort, step) if saving else {}
+            ended = [run.news.trial for run in cohort.runs if run.news.ended]
+            last = stopping or len(ended) == len(cohort.runs)
+            judged = not last and any(run.news.validation in assignment.judged for run in cohort.runs if run.news.validation)
+            with randomness.preserved(self.ranks.device):
+                self._send(link, cohort.runs, saved, last=last, awaits_verdict=judged)
+                if last:
+                    return
+                pruned = self.ranks.from_first(link.verdict() if self.ranks.rank == 0 else []) if judged else []
+            cohort.drop([*ended, *pruned])
+            sent_at = time.monotonic()
+            saved_at = sent_at if saving else saved_at
+        self._send(link, [], last=True)
+
+    def _checkpoint(self, cohort: Cohort, step: int) -> dict[str, bytes]:
+        cohort.settle()
+        saved = {}
+        for run in cohort.runs:
+            if run.news.diverged:
+                continue
+            state = run.state_dict() | starts.provenance(run, self.job)
+            if self.ranks.rank == 0:
+                if not self.state_is_loadable:
+                    checkpoints.require_loadable([state["extra"], state["schedules"]], "The trainable's state()")
+                    self.state_is_loadable = True
+                run.news.checkpoint = checkpoints.name_for(run.news.trial, step)
+                run.news.numbered = cohort.timeline.numbers(step)
+                saved[run.news.checkpoint] = checkpoints.encode(state)
+        return saved
+
+    def _send(self, link: Link, runs: list[Run], saved: dict[str, bytes] | None = None, **flags: Any) -> None:
+        report = Report(**flags)
+        for run in runs:
+            run.news.step = run.progress.step
+            report.news.append(run.news)
+            report.notes += run.notes
+            run.news, run.notes = News(run.news.trial), []
+        if self.ranks.rank == 0:
+            link.send(report, saved or {})
+
+    def _facts(self, run: Run, width: int) -> dict[str, Any]:
+        return {
+            "total_steps": run.timeline.total,
+            "parameter_count": sum(parameter.numel() for parameter in run.model.parameters()),
+            "workers": self.ranks.size,
+            "cohort_width": width,
+            "device": self.ranks.device.type,
+            "host": socket.gethostname(),
+        }

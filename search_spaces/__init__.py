@@ -1,0 +1,1 @@
+"""Shipped experiment files, and the example code that they name."""

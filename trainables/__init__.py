@@ -1,0 +1,1 @@
+"""Shipped workloads, built on the public contract alone."""

@@ -1,0 +1,5 @@
+"""An MLP for classification or regression on a table."""
+
+from trainables.tabular.trainable import Tabular
+
+__all__ = ["Tabular"]

@@ -1,0 +1,143 @@
+"""Tables to encoded splits."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from pydantic import Field, field_validator
+from torch.utils.data import TensorDataset
+
+from orchestration import DataSettings, InputError, Location, SettingError, Splits, find_column, read_table, split_rows
+from trainables.tabular import columns
+
+_MOST_INFERRED_CLASSES = 20
+
+
+class TableSettings(DataSettings):
+    target: str
+    task: Literal["auto", "classification", "regression"] = "auto"
+    features: list[str] | None = None
+    drop: list[str] = Field([])
+    categorical: list[str] = Field([])
+
+    @field_validator("features", "drop", "categorical", mode="before")
+    @classmethod
+    def _one_or_many(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
+
+
+class FileSettings(TableSettings):
+    path: Location
+
+
+def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Splits:
+    def named(key: str, names: list[str]) -> list[str]:
+        try:
+            return [find_column(table, name) for name in names]
+        except LookupError as error:
+            raise SettingError(f"data.{key}", f"{source} {error.args[0]}") from None
+
+    [target] = named("target", [settings.target])
+    categorical, unused = named("categorical", settings.categorical), {target, *named("drop", settings.drop)}
+    features = [name for name in named("features", settings.features or table.column_names) if name not in unused]
+    if not features:
+        raise SettingError("data.target", f"is the only column of {source} that is left to use.")
+    _require_targets(table[target], f"{source}, column '{target}'")
+    classifies = _is_classification(table[target], settings, target in categorical, source)
+
+    labels = columns.as_text(table[target]).combine_chunks().dictionary_encode().indices.to_numpy() if classifies else None
+    rows = split_rows(table.num_rows, settings, labels)
+    training = table.take(rows.train)
+    info: dict[str, Any] = {"target": target, "numeric": {}, "categorical": {}}
+    for name in features:
+        where = f"{source}, column '{name}'"
+        if name not in categorical and columns.is_numeric(table[name]):
+            info["numeric"][name] = columns.fit_numeric(columns.as_numbers(table[name], where)[rows.train])
+            continue
+        if name not in categorical:
+            columns.require_categories(table[name], where)
+        info["categorical"][name] = columns.fit_categories(training[name])
+    if classifies:
+        info["classes"] = _classes(table[target])
+    else:
+        info["target_fit"] = columns.fit_numeric(columns.as_numbers(table[target], f"{source}, column '{target}'")[rows.train])
+
+    whole = _encode(table, info, source)
+    splits = {name: [tensor[own] for tensor in whole] for name, own in rows._asdict().items() if len(own)}
+    for name in ("val", "test"):
+        if isinstance(location := getattr(settings, name), str):
+            splits[name] = _encode(_read_like(location, [*features, target], settings), info, location)
+    datasets = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
+    return Splits(**datasets, info=info, description=_describe(info, splits))
+
+
+def _require_targets(column: pa.ChunkedArray, where: str) -> None:
+    missing = pc.is_null(column, nan_is_null=True)
+    if count := pc.sum(missing).as_py():
+        raise InputError(
+            f"{where}, row {pc.index(missing, True).as_py() + 1}: has no target ({count} such in all). Fill them in "
+            "or remove them; if a word such as NA is a class, name the column in data.categorical."
+        )
+
+
+def _is_classification(column: pa.ChunkedArray, settings: TableSettings, is_declared: bool, source: str) -> bool:
+    if settings.task != "auto":
+        return settings.task == "classification"
+    if not columns.is_numeric(column) or is_declared:
+        if not is_declared:
+            columns.require_categories(column, f"{source}, column '{settings.target}'")
+        return True
+    values = np.unique(columns.as_numbers(column, f"{source}, column '{settings.target}'"))
+    if (values != values.round()).any():
+        return False
+    if len(values) <= _MOST_INFERRED_CLASSES:
+        return True
+    if values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values):
+        problem = f"can't be inferred: the target counts from {values[0]:.0f} to {values[-1]:.0f}."
+        raise SettingError("data.task", f"{problem} Set it to classification or regression.")
+    return False
+
+
+def _classes(column: pa.ChunkedArray) -> list[str]:
+    distinct = pc.unique(column if columns.is_numeric(column) else columns.as_text(column))
+    if len(distinct) < 2:
+        raise SettingError("data.target", f"has only one class, '{distinct[0]}'.")
+    classes = columns.as_text(distinct.sort()).to_pylist()
+    spellings: dict[str, str] = {}
+    for label in classes:
+        if (other := spellings.setdefault(label.casefold(), label)) != label and len(label) > 1:
+            raise SettingError("data.target", f"has both '{other}' and '{label}'. Spell each class in one way.")
+    return classes
+
+
+def _read_like(location: str, names: list[str], settings: TableSettings) -> pa.Table:
+    table = read_table(location, text=settings.categorical)
+    try:
+        table = pa.table({name: table[find_column(table, name)] for name in names})
+    except LookupError as error:
+        raise InputError(f"{location} {error.args[0]}") from None
+    _require_targets(table[names[-1]], f"{location}, column '{names[-1]}'")
+    return table
+
+
+def _encode(table: pa.Table, info: dict[str, Any], source: str) -> list[torch.Tensor]:
+    column, where = table[info["target"]], f"{source}, column '{info['target']}'"
+    if "classes" in info:
+        target = columns.codes(column, info["classes"])
+        if (target < 0).any():
+            row = int(target.argmin())
+            raise InputError(f"{where}, row {row + 1}: '{column[row]}' is not a class of the training file.")
+    else:
+        target = columns.as_numbers(column, where)
+    return [*columns.encode_features(table, info, source), torch.tensor(target)]
+
+
+def _describe(info: dict[str, Any], splits: dict[str, list[torch.Tensor]]) -> str:
+    task = "classification" if "classes" in info else "regression"
+    lines = [f"{task} of '{info['target']}' from {len(info['numeric'])} numeric and {len(info['categorical'])} categorical columns"]
+    for name, (*_, target) in splits.items() if "classes" in info else ():
+        counts = zip(info["classes"][:20], target.bincount(minlength=len(info["classes"])).tolist(), strict=False)
+        lines.append(f"{name} classes: " + ", ".join(f"{label}: {count:,}" for label, count in counts))
+    return "\n".join(lines)

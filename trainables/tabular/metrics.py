@@ -1,0 +1,32 @@
+"""Metrics as scikit-learn defines them. With two classes, F1 is that of the later class."""
+
+from torch import Tensor
+from torchmetrics import MeanSquaredError, Metric, R2Score
+from torchmetrics.classification import BinaryAUROC, MulticlassAUROC, MulticlassStatScores
+
+
+class _CountScores(MulticlassStatScores):
+    """Three scores from one pass over the predictions."""
+
+    def compute(self) -> dict[str, Tensor]:  # type: ignore[override]
+        hits, false_alarms, _, misses, support = super().compute().double().T
+        f1 = 2 * hits / (2 * hits + false_alarms + misses)
+        return {
+            "accuracy": hits.sum() / support.sum(),
+            "balanced_accuracy": (hits / support).nanmean(),
+            "f1": f1[1].nan_to_num() if len(f1) == 2 else f1.nanmean(),
+        }
+
+
+class _TwoClassAuroc(BinaryAUROC):
+    def update(self, probabilities: Tensor, target: Tensor) -> None:
+        super().update(probabilities[:, 1], target)
+
+
+def classification_metrics(classes: int) -> dict[str, Metric]:
+    auroc = _TwoClassAuroc(validate_args=False) if classes == 2 else MulticlassAUROC(classes, validate_args=False)
+    return {"": _CountScores(classes, average=None, validate_args=False), "auroc": auroc}
+
+
+def regression_metrics() -> dict[str, Metric]:
+    return {"rmse": MeanSquaredError(squared=False), "r2": R2Score()}
