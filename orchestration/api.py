@@ -1,16 +1,19 @@
 """Runs an experiment from its file to its result."""
 
+import gc
 import os
 import signal
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from orchestration.cluster.site import Site, choose_site
 from orchestration.config import keys
+from orchestration.config.document import Overrides
 from orchestration.config.experiment import Experiment
 from orchestration.config.validation import validate
-from orchestration.config.document import Overrides
 from orchestration.console import text
 from orchestration.console.progress import Progress, choose_progress
 from orchestration.data import files
@@ -78,9 +81,12 @@ def conduct(
         document = replace(document, values=keys.with_values(document.values, fewer))
         outline = validate(Experiment, document.values)
     progress = choose_progress(plain=options.debug)
-    from orchestration.planning.plan import make_plan  # imports torch, so only after the quick checks
-
     with ExitStack() as stack:
+        loading = stack.enter_context(ExitStack())
+        loading.enter_context(_few_collections())
+        site = None if options.local or options.debug else stack.enter_context(choose_site(options.address, outline))
+        from orchestration.planning.plan import make_plan  # imports torch, so only after the quick checks
+
         plan = make_plan(document, outline)
         if options.debug:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-debug-"))
@@ -91,16 +97,33 @@ def conduct(
         try:
             stack.enter_context(lock.hold(folder))
             project = document.origin("trainable" if plan.project.source.files else "").folder
-            describe_experiment(folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint)
+            describe_experiment(
+                folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint
+            )
         except OSError as error:
-            raise InputError(files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")) from None
+            raise InputError(
+                files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")
+            ) from None
         recorder = Recorder(folder, plan.experiment.checkpoint.keep)
-        _train(plan, recorder, progress, stop, options)
+        if site is None:
+            loading.close()  # training code may need its cycles of large tensors collected
+        _train(plan, recorder, progress, stop, site, options)
         result = recorder.publish_summary()
         if searching and result.best:
             progress.show(text.leaderboard(recorder.ledger, 5))
         progress.say(text.conclusion(result, recorder.ledger))
         return result, stop.number
+
+
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """Looking for garbage among the objects of torch's and Ray's modules takes a third of their import time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
@@ -122,27 +145,30 @@ def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
     return folder
 
 
-def _train(plan: "Plan", recorder: Recorder, progress: Progress, stop: StopSignal, options: Options) -> None:
+def _train(
+    plan: "Plan", recorder: Recorder, progress: Progress, stop: StopSignal, site: Site | None, options: Options
+) -> None:
     from orchestration.search.coordinator import Coordinator
 
     job = replace(plan.job, folder=recorder.folder.location)
     coordinator = Coordinator(plan, recorder, progress, stop, options.retry_failed or bool(options.resume))
     with ExitStack() as stack:
-        if not options.debug:
-            stack.enter_context(mirroring(recorder.folder, plan.mlflow_uri, progress.warn))
+        finish_mirror = None
+        if plan.experiment.mlflow.enabled and not options.debug:
+            finish_mirror = stack.enter_context(mirroring(recorder.folder, plan.mlflow_uri, progress.warn))
+        stack.enter_context(progress.watching(recorder.ledger, bool(plan.experiment.search), coordinator.time_budget))
         crash = None
         try:
-            with progress.watching(recorder.ledger, bool(plan.experiment.search), coordinator.time_budget):
-                if coordinator.is_done:
-                    progress.say("There is nothing left to train. --fresh starts again.")
-                elif options.local or options.debug:
-                    from orchestration.search.local import drive_locally
+            if coordinator.is_done:
+                progress.say("There is nothing left to train. --fresh starts again.")
+            elif site is None:
+                from orchestration.search.local import drive_locally
 
-                    drive_locally(coordinator, job)
-                else:
-                    from orchestration.cluster.driver import drive_on_ray
+                drive_locally(coordinator, job)
+            else:
+                from orchestration.cluster.driver import drive_on_ray
 
-                    drive_on_ray(coordinator, job, options.address)
+                drive_on_ray(coordinator, job, site, stack)
         except ExperimentError as error:
             crash = str(error)
         except KeyboardInterrupt:
@@ -153,4 +179,6 @@ def _train(plan: "Plan", recorder: Recorder, progress: Progress, stop: StopSigna
         finally:
             with files.storage_errors():
                 coordinator.close(crash)
+                if finish_mirror:
+                    finish_mirror()
                 recorder.publish()

@@ -39,8 +39,8 @@ def describe(error: BaseException) -> str:
     """An input error's message; for any other error, its traceback from the first frame that isn't ours."""
     if isinstance(error, InputError):
         return str(error)
-    ours = (str(Path(__file__).parent) + "/", "<frozen ", str(Path(traceback.__file__).parent / "importlib"))
+    ours = (str(Path(__file__).parent) + "/", "<frozen ", "/importlib/", "/typer/")
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+    while frames and any(part in frames.tb_frame.f_code.co_filename for part in ours):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()

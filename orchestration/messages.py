@@ -56,7 +56,6 @@ class Report:
 
     news: list[News] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # ours, each shown once
-    printed: str = ""  # by the user's code
     awaits_verdict: bool = False
     last: bool = False
     lost: str | None = None  # why the group died

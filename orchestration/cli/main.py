@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs only when called, so that `--help` comes at once."""
 
+import gc
 import os
 import signal
 import sys
@@ -21,8 +22,12 @@ app = typer.Typer(
 
 Experiment = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped one.", metavar="EXPERIMENT")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Dotted keys with YAML values.", metavar="[KEY=VALUE]...")]
-FolderName = Annotated[str, typer.Argument(help="An experiment's folder, or its name for the latest.", metavar="FOLDER")]
-Storage = Annotated[str | None, typer.Option(help="Where experiments are. Default: ORCHESTRATION_STORAGE, else ./runs.")]
+FolderName = Annotated[
+    str, typer.Argument(help="An experiment's folder, or its name for the latest.", metavar="FOLDER")
+]
+Storage = Annotated[
+    str | None, typer.Option(help="Where experiments are. Default: ORCHESTRATION_STORAGE, else ./runs.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -31,9 +36,13 @@ def _training_command(searching: bool) -> Any:
         experiment: Experiment,
         overrides: Overrides = None,
         local: Annotated[bool, typer.Option("--local", help="Train in this process, with no Ray cluster.")] = False,
-        debug: Annotated[bool, typer.Option("--debug", help="--local, with a few batches and a throwaway folder.")] = False,
+        debug: Annotated[
+            bool, typer.Option("--debug", help="--local, with a few batches and a throwaway folder.")
+        ] = False,
         address: Annotated[str | None, typer.Option(help="The Ray cluster to join.")] = None,
-        resume: Annotated[str | None, typer.Option(help="Carry on in this folder after a fix to the code.", metavar="FOLDER")] = None,
+        resume: Annotated[
+            str | None, typer.Option(help="Carry on in this folder after a fix to the code.", metavar="FOLDER")
+        ] = None,
         fresh: Annotated[bool, typer.Option("--fresh", help="Start again in a new folder.")] = False,
         retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run failed trials again.")] = False,
         json: Json = False,
@@ -45,7 +54,9 @@ def _training_command(searching: bool) -> Any:
             result, stopped_by = conduct(experiment, overrides or (), searching, options)
         if json:
             print(result.model_dump_json(indent=2))
-        raise typer.Exit(128 + stopped_by if result.state == "stopped" and stopped_by else int(result.state != "finished"))
+        raise typer.Exit(
+            128 + stopped_by if result.state == "stopped" and stopped_by else int(result.state != "finished")
+        )
 
     return command
 
@@ -154,3 +165,5 @@ def main() -> None:
     except Exception as error:
         print(describe(error), file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python spends a second collecting torch's modules on its way out

@@ -84,9 +84,7 @@ class Trainer(Settings):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
     loader_workers: NonNegativeInt = 0
-    init: (
-        Literal["xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"] | None
-    ) = None
+    init: Literal["xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"] | None = None
     deterministic: bool = False
     resume_from: Location | None = None
     pretrained: Location | None = None
@@ -210,6 +208,7 @@ class Environment(Settings):
 
 class Mlflow(Settings):
     uri: str | None = None
+    enabled: bool = True
 
 
 class Experiment(Settings):

@@ -148,7 +148,7 @@ def resolve(key: str, reference: str) -> Any:
     try:
         found = importlib.import_module(module) if ":" in reference else pkgutil.resolve_name(module)
     except Exception as error:
-        fix = " Install it here too, if environment.pip names it." * isinstance(error, ModuleNotFoundError)
+        fix = " Install what it needs, or name that in environment.pip." * isinstance(error, ModuleNotFoundError)
         raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
     if not hasattr(found, attribute):
         classes = [name for name, value in vars(found).items() if isinstance(value, type)]

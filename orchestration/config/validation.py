@@ -81,7 +81,9 @@ def with_absolute_locations(document: Document, trainable: Schemas) -> tuple[dic
     written = {key: document.absolute(key, location) for key, location in locations(experiment)}
     # A default list of paths has to exist before one of its items can be set.
     lists = {key.rpartition(".")[0] for key in written if key.rpartition(".")[2].isdigit()}
-    whole_lists = {key: value for key, value in keys.flatten(experiment.dump()).items() if key in lists} if lists else {}
+    whole_lists = (
+        {key: value for key, value in keys.flatten(experiment.dump()).items() if key in lists} if lists else {}
+    )
     values = keys.with_values(document.values, whole_lists | written)
     return values, typed_experiment(values, trainable)
 

@@ -29,6 +29,8 @@ class Progress:
     def __init__(self) -> None:
         self.said: set[str] = set()
         self.spoke_at = time.monotonic()
+        # While Ray runs, sys.stdout and sys.stderr lead to its log.
+        self.out, self.err = sys.stdout, sys.stderr
 
     @contextmanager
     def watching(self, ledger: Ledger, is_sweep: bool, time_budget: float | None) -> Iterator[None]:
@@ -37,7 +39,7 @@ class Progress:
         yield
 
     def say(self, line: str) -> None:
-        print(without_credentials(line), flush=True)
+        self.relay(without_credentials(line) + "\n")
         self.spoke_at = time.monotonic()
 
     def say_once(self, line: str) -> None:
@@ -46,14 +48,13 @@ class Progress:
             self.say(line)
 
     def warn(self, line: str) -> None:
-        sys.stdout.flush()
-        print(without_credentials(line), file=sys.stderr, flush=True)
+        print(without_credentials(line), file=self.err, flush=True)
 
     def show(self, table: Table) -> None:
         text.show(table)
 
     def relay(self, printed: str) -> None:
-        print(printed, end="", flush=True)
+        print(printed, end="", file=self.out, flush=True)
 
     def tell(self, news: News) -> None:
         trial = self.ledger.trials[news.trial]
@@ -93,32 +94,42 @@ class TerminalProgress(Progress):
     """Draws only when asked to, and never from a thread, so it is silent while a debugger waits."""
 
     drawn_at = 0.0
+    live: Live | None = None
 
     @contextmanager
     def watching(self, ledger: Ledger, is_sweep: bool, time_budget: float | None) -> Iterator[None]:
         debugger = sys.breakpointhook
 
         def make_way(*args: Any, **kwargs: Any) -> None:
-            self.live.stop()
+            live.stop()
             if debugger is not sys.__breakpointhook__:
                 return debugger(*args, **kwargs)
             import pdb
 
             return pdb.Pdb().set_trace(sys._getframe(1))
 
-        self.live = Live(console=Console(soft_wrap=True), auto_refresh=False, transient=True)
-        with super().watching(ledger, is_sweep, time_budget), self.live:
+        self.live = live = Live(console=Console(file=self.out), auto_refresh=False, transient=True)
+        with super().watching(ledger, is_sweep, time_budget), live:
             sys.breakpointhook = make_way
             try:
                 yield
             finally:
                 sys.breakpointhook = debugger
 
+    def relay(self, printed: str) -> None:
+        if not (self.live and self.live.is_started):
+            super().relay(printed)
+        elif printed:
+            self.live.console.print(Text.from_ansi(printed.removesuffix("\n")), soft_wrap=True)
+
+    def warn(self, line: str) -> None:
+        (self.say if self.err.isatty() else super().warn)(line)
+
     def _tell_ending(self, news: News) -> None:
         """The leaderboard shows it."""
 
     def tick(self) -> None:
-        if time.monotonic() - self.drawn_at > _REDRAW_SECONDS and self.live.is_started:
+        if time.monotonic() - self.drawn_at > _REDRAW_SECONDS and self.live and self.live.is_started:
             self.live.update(self._picture(), refresh=True)
             self.drawn_at = time.monotonic()
 

@@ -48,7 +48,13 @@ def leaderboard(ledger: Ledger, most: int) -> Table:
     trials, metric = ledger.ranked(most), ledger.objective.metric
     searched = list(dict.fromkeys(key for trial in trials for key in trial.params))
     rows = [
-        [trial.number, shown_state(trial, ledger), trial.best_metrics[metric], trial.step, *map(trial.params.get, searched)]
+        [
+            trial.number,
+            shown_state(trial, ledger),
+            trial.best_metrics[metric],
+            trial.step,
+            *map(trial.params.get, searched),
+        ]
         for trial in trials
     ]
     return table(["trial", "state", metric, "steps", *searched], rows)

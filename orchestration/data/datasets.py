@@ -85,7 +85,8 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         for name, rows in split_rows(len(whole), wanted)._asdict().items():
             if len(rows):
                 datasets[name] = whole.subset(rows) if isinstance(whole, Columns) else Subset(whole, rows.tolist())
-    return replace(given, **{name: dataset if len(dataset) else None for name, dataset in datasets.items()})
+    filled: dict[str, Any] = {name: dataset if len(dataset) else None for name, dataset in datasets.items()}
+    return replace(given, **filled)
 
 
 def _as_dataset(name: str, data: Any) -> Any:

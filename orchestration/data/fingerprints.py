@@ -17,6 +17,10 @@ _REMEMBER_ABOVE_BYTES = 256 * 2**20
 _SETTLED_SECONDS = 2  # a file that was changed more recently may change again with the same time stamp
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orchestration")
+
+
 def digest(value: Any) -> str:
     content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(content).hexdigest()
@@ -35,7 +39,7 @@ def fingerprint(location: str, leave_out: Sequence[str] = ()) -> str:
 
     # Large data is read once, and after that known by its sizes and modification times.
     stamps = digest([(entry.path, entry.size, entry.mtime_ns) for entry in entries.values()])
-    memo = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "orchestration", stamps)
+    memo = cache_folder() / stamps
     if memo.is_file():
         return memo.read_text()
     settled = all(time.time() - (entry.mtime_ns or 0) / 1e9 > _SETTLED_SECONDS for entry in entries.values())

@@ -74,7 +74,7 @@ def find_column(table: pa.Table, name: str) -> str:
 def _read_delimited(content: bytes, shown: str, text: Collection[str]) -> pa.Table:
     sample = content.decode("utf-8-sig")[:_SAMPLE_BYTES]
     separator, lines_above, header = _layout(sample, shown)
-    names = [name.strip() or f"\0{index}" for index, name in enumerate(header)]
+    names = [name.strip() for name in header]
     misfits: list[pa.csv.InvalidRow] = []
 
     def skip_blank(row: pa.csv.InvalidRow) -> str:
@@ -86,7 +86,7 @@ def _read_delimited(content: bytes, shown: str, text: Collection[str]) -> pa.Tab
         cells = pa.csv.read_csv(
             pa.BufferReader(content),
             pa.csv.ReadOptions(skip_rows=lines_above, column_names=names, use_threads=False, block_size=2**24),
-            pa.csv.ParseOptions(separator, newlines_in_values=True, invalid_row_handler=skip_blank),
+            pa.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_blank),
             pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
@@ -102,7 +102,7 @@ def _read_delimited(content: bytes, shown: str, text: Collection[str]) -> pa.Tab
     as_text = {name.strip().casefold() for name in text}
     kept_names, columns = [], []
     filled = pa.repeat(False, cells.num_rows)
-    for name, column in zip(names, cells.columns, strict=True):
+    for index, (name, column) in enumerate(zip(names, cells.columns, strict=True)):
         column = pc.utf8_trim_whitespace(column)
         # Quotes after a space are not quotes to a CSV parser, though people type them so.
         if pc.any(pc.starts_with(column, '"')).as_py():
@@ -110,11 +110,11 @@ def _read_delimited(content: bytes, shown: str, text: Collection[str]) -> pa.Tab
         filled = pc.or_(filled, pc.not_equal(column, ""))
         is_text = name.casefold() in as_text
         column = pc.if_else(pc.is_in(column, pa.array([""] if is_text else MISSING)), None, column)
-        if not name.startswith("\0"):
+        if name:
             kept_names.append(name)
             columns.append(column if is_text else _typed(column, separator, f"{shown}, column '{name}'"))
-        elif name != "\0" "0" and column.null_count < len(column):  # a nameless first column is a row index
-            raise InputError(f"{shown}: column {int(name[1:]) + 1} has values but no name in the header.")
+        elif index and column.null_count < len(column):  # a nameless first column is a row index
+            raise InputError(f"{shown}: column {index + 1} has values but no name in the header.")
     return pa.table(columns, names=kept_names).filter(filled)
 
 

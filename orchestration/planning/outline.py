@@ -22,7 +22,7 @@ def read_outline(
         if searching or outline.search:
             space = outline.search.space if outline.search else {}
             # A value given on the command line holds, even where the file would search it.
-            if pinned := [key for key in space if any(keys.is_within(key, given) for given in document.overridden)]:
+            if pinned := [key for key in space if key in document.overridden]:
                 rest = {key: values for key, values in document.values["search"]["space"].items() if key not in pinned}
                 document = replace(document, values=keys.with_values(document.values, {"search.space": rest}))
                 outline = validate(Experiment, document.values)

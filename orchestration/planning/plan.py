@@ -62,14 +62,18 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
                 found = fingerprint(location, leave_out=[storage + "/"])
                 contents[key] = sorted([*contents.get(key, []), found])
             settings = _hashed_settings(experiment.model_copy(update={"search": outline.search}))
-            of_data = [{k: v for k, v in part.items() if k.startswith(("data.", "rows"))} for part in (settings, contents)]
+            of_data = [
+                {k: v for k, v in part.items() if k.startswith(("data.", "rows"))} for part in (settings, contents)
+            ]
             job = Job(project.source, "", digest([*of_data, samples])[:16], data_is_repeatable=samples is not None)
             check_names_and_starts(experiment, workload, job)
 
     contents |= {key: [fingerprint(location)] for key, location in locations(experiment) if key in STARTS}
     code = {name: digest(content) for name, content in project.source.files.items()}
     trainable = outline.trainable if project.is_shipped else experiment.trainable
-    identity = Identity("sweep" if outline.search else "run", settings | {"trainable": trainable}, contents, samples, code)
+    identity = Identity(
+        "sweep" if outline.search else "run", settings | {"trainable": trainable}, contents, samples, code
+    )
     uri = tracking_uri(outline.mlflow.uri, document.origin("mlflow.uri").folder, storage)
     shown = {"search": outline.search, "trainable": trainable, "storage": storage}
     return Plan(project, experiment.model_copy(update=shown), workload, identity, job, storage, uri, inherited)
@@ -92,7 +96,9 @@ def _with_start_files(document: Document, outline: Experiment, storage: str) -> 
     if files.info(location).is_file:
         return document, None
     try:
-        folder = find_folder(location if files.exists(location) or is_uri(written) or "/" in written else written, storage)
+        folder = find_folder(
+            location if files.exists(location) or is_uri(written) or "/" in written else written, storage
+        )
     except InputError as error:
         raise SettingError(key, str(error)) from None
     ledger = folder.read_ledger()

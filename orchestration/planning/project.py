@@ -1,5 +1,6 @@
 """An experiment file together with the user's code: every trial's settings come from here."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from orchestration.config.source import Source, shipped_trainables
 from orchestration.config.validation import locations, with_absolute_locations
 from orchestration.data import files
 from orchestration.errors import SettingError, suggest
+from orchestration.planning import packages
 from orchestration.training.optimizers import build_optimizer, optimizer_class
 from orchestration.training.schedules import scheduler_class
 from orchestration.training.workload import import_trainable
@@ -25,6 +27,12 @@ class Project:
         """`outline` is the document validated without the trainable's own sections."""
         self.search = outline.search
         self.space = outline.search.space if outline.search else {}
+        local = {line: document.absolute("environment.pip", line) for line in outline.environment.pip}
+        self.pip = [
+            path if line.endswith((".whl", ".tar.gz")) and os.path.isfile(path) else line
+            for line, path in local.items()
+        ]
+        packages.provide(self.pip)
         self.source = Source()
         self._importable: dict[str, str] = {}
         self._collect_code(document, outline)
@@ -34,7 +42,9 @@ class Project:
         self.trainable = import_trainable(self.source, self._trainable)
 
         # A key without a default may be given in the search space alone.
-        self.document = replace(document, values={key: part for key, part in document.values.items() if key != "search"})
+        self.document = replace(
+            document, values={key: part for key, part in document.values.items() if key != "search"}
+        )
         schemas = {"data": self.trainable.Data, "model": self.trainable.Model}
         for key, values in self.space.items():
             section, _, name = key.partition(".")

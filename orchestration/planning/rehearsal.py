@@ -1,5 +1,7 @@
 """Tries settings out on the model in this process, where reading them isn't enough."""
 
+import torch
+
 from orchestration.config.experiment import Experiment
 from orchestration.training import starts
 from orchestration.training.cohort import Cohort
@@ -7,8 +9,6 @@ from orchestration.training.evaluation import evaluate
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.workload import Job, Workload
-
-import torch
 
 
 def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job) -> None:

@@ -57,7 +57,10 @@ def choose_folder(home: str, identity: Identity, fresh: bool) -> tuple[Folder, s
     earlier = [other for other in folders_in(home) if files.name_of(other.location).startswith(identity.kind)]
     if not earlier or not (differences := identity.differences(identity_of(earlier[-1]))):
         return folder, None
-    return folder, f"A new folder, since this differs from {files.name_of(earlier[-1].location)}: {'; '.join(differences)}."
+    return (
+        folder,
+        f"A new folder, since this differs from {files.name_of(earlier[-1].location)}: {'; '.join(differences)}.",
+    )
 
 
 def require_resumable(folder: Folder, identity: Identity) -> None:

@@ -113,7 +113,7 @@ class Ledger:
     def _apply_news(self, trial: Trial, news: Event) -> None:
         trial.step, trial.updated = news.get("step", 0), news["time"]
         if "started" in news:
-            trial.state, trial.facts, trial.started = "running", news["started"], trial.started or news["time"]
+            trial.state, trial.facts, trial.started = ("running", news["started"], trial.started or news["time"])
             self._rewind(trial)
         trial.rows += [Row(*row) for row in news.get("rows", ())]
         if checkpoint := news.get("checkpoint"):

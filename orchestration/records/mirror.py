@@ -7,7 +7,7 @@ import select
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,9 +32,21 @@ from orchestration.records.tracking import sqlite_file
 
 SYNC_SECONDS = 5.0
 _STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
-_RESULT_SECTIONS = ("seed", "trainable", "data", "model", "optimizer", "optimizers", "lr_scheduler", "trainer", "objective")
+_RESULT_SECTIONS = (
+    "seed",
+    "trainable",
+    "data",
+    "model",
+    "optimizer",
+    "optimizers",
+    "lr_scheduler",
+    "trainer",
+    "objective",
+)
 _MAX_KEY, _MAX_VALUE, _MAX_METRICS, _MAX_PARAMS = 250, 5000, 800, 100
-_TRIAL, _STATE, _FOLDER_ID, _UPLOADED = (f"orchestration.{tag}" for tag in ("trial", "state", "folder_id", "checkpoint"))
+_TRIAL, _STATE, _FOLDER_ID, _UPLOADED = (
+    f"orchestration.{tag}" for tag in ("trial", "state", "folder_id", "checkpoint")
+)
 
 
 @dataclass
@@ -95,8 +107,10 @@ class Mirror:
             self.client = MlflowClient(self.uri)
             self.experiment = self._experiment_id(database)
         found = self._search(f"tags.`{_FOLDER_ID}` = '{self.folder.manifest['id']}'")
-        runs = {run.data.tags.get(_TRIAL): Sent.of(run) for run in found}
-        self.parent = runs.pop(None, None) or self._create(files.name_of(self.folder.location), {}, self.folder.manifest["created"])
+        runs: dict[str, Sent] = {run.data.tags.get(_TRIAL, ""): Sent.of(run) for run in found}
+        self.parent = runs.get("") or self._create(
+            files.name_of(self.folder.location), {}, self.folder.manifest["created"]
+        )
         self.children = {int(number): sent for number, sent in runs.items() if number}
         self.folder.write_json(MLFLOW_LINK, {"uri": files.without_credentials(self.uri), "run_id": self.parent.run_id})
         self._log(self.parent, self._params(self.settings), tags=self._tags())
@@ -111,7 +125,9 @@ class Mirror:
             home = database.parent if database else Path.home() / ".orchestration"
             is_database = re.match(r"sqlite|postgresql|mysql|mssql", self.uri)
             try:
-                return self.client.create_experiment(name, (home / "mlflow-artifacts" / name).as_uri() if is_database else None)
+                return self.client.create_experiment(
+                    name, (home / "mlflow-artifacts" / name).as_uri() if is_database else None
+                )
             except MlflowException:  # another command may have just made it
                 if (experiment := self.client.get_experiment_by_name(name)) is None:
                     raise
@@ -135,10 +151,12 @@ class Mirror:
         if trial.started is None and not trial.has_ended:
             return
         if self.is_sweep and trial.number not in self.children:
-            tags = {_TRIAL: str(trial.number), "mlflow.parentRunId": self.parent.run_id}
+            tags: dict[str, Any] = {_TRIAL: str(trial.number), "mlflow.parentRunId": self.parent.run_id}
             self.children[trial.number] = self._create(f"trial-{trial.number:04d}", tags, trial.started or time.time())
         sent = self.children.get(trial.number, self.parent)
-        params = {name: trial.facts[name] for name in ("parameter_count", "total_steps") if name in trial.facts}
+        params: dict[str, Any] = {
+            name: trial.facts[name] for name in ("parameter_count", "total_steps") if name in trial.facts
+        }
         if self.is_sweep and "trainable" not in sent.params:
             settings = keys.with_values(self.settings | {"search": None}, trial.params)
             self.client.log_text(sent.run_id, yaml_text.dump(settings), "experiment.yaml")
@@ -148,7 +166,12 @@ class Mirror:
             rows.append(self._best_row(trial, "best/"))
         state = shown_state(trial, self.ledger)
         tags = self._tags() | {_STATE: state, "orchestration.error": trial.error}
-        self._log(sent, params, rows, tags | {f"orchestration.{name}": trial.facts.get(name) for name in ("workers", "cohort_width")})
+        self._log(
+            sent,
+            params,
+            rows,
+            tags | {f"orchestration.{name}": trial.facts.get(name) for name in ("workers", "cohort_width")},
+        )
         if self.is_sweep:
             self._set_status(sent, state, trial.error, trial.updated)
 
@@ -186,7 +209,11 @@ class Mirror:
     def _params(self, settings: dict[str, Any]) -> dict[str, Any]:
         flat = keys.flatten({name: settings[name] for name in (*_RESULT_SECTIONS, "search")})
         # These two can change on a resume, and a parameter can't.
-        return {key: value for key, value in flat.items() if value is not None and key not in ("search.trials", "search.time")}
+        return {
+            key: value
+            for key, value in flat.items()
+            if value is not None and key not in ("search.trials", "search.time")
+        }
 
     def _tags(self) -> dict[str, Any]:
         manifest = self.folder.manifest
@@ -197,7 +224,9 @@ class Mirror:
             "versions": " ".join(f"{name}=={version}" for name, version in manifest["versions"].items()),
         }
 
-    def _log(self, sent: Sent, params: dict[str, Any] = {}, rows: Any = (), tags: dict[str, Any] = {}) -> None:
+    def _log(
+        self, sent: Sent, params: Mapping[str, Any] = {}, rows: Sequence[Row] = (), tags: Mapping[str, Any] = {}
+    ) -> None:
         """Sends only what the run doesn't have yet."""
         new_params = [Param(_key(key), _text(value)) for key, value in params.items() if _key(key) not in sent.params]
         wanted = {_key(key): _text(value) for key, value in tags.items() if value is not None}
@@ -211,7 +240,7 @@ class Mirror:
         while metrics or new_params or new_tags:
             self.client.log_batch(sent.run_id, metrics[:_MAX_METRICS], new_params[:_MAX_PARAMS], new_tags[:_MAX_PARAMS])
             sent.steps |= {metric.key: metric.step for metric in metrics[:_MAX_METRICS]}
-            metrics, new_params, new_tags = metrics[_MAX_METRICS:], new_params[_MAX_PARAMS:], new_tags[_MAX_PARAMS:]
+            metrics, new_params, new_tags = (metrics[_MAX_METRICS:], new_params[_MAX_PARAMS:], new_tags[_MAX_PARAMS:])
         sent.params |= set(map(_key, params))
         sent.tags |= wanted
 
@@ -240,7 +269,7 @@ def _text(value: Any) -> str:
 
 
 def follow(folder: Folder, uri: str) -> int:
-    """Mirrors until standard input has a line or ends, which it does when the command is killed too."""
+    """Mirrors until standard input ends, which it does when the command is killed too."""
     with FileLock(Path(tempfile.gettempdir(), f"orchestration-{os.getuid()}-{folder.manifest['id']}.lock")):
         mirror = Mirror(folder, uri)
         is_over = False
@@ -256,7 +285,7 @@ def follow(folder: Folder, uri: str) -> int:
             is_over = bool(select.select([sys.stdin], [], [], SYNC_SECONDS)[0])
 
 
-if __name__ == "__main__":
+def main() -> None:
     status = follow(Folder(os.environ["ORCHESTRATION_MIRRORED_FOLDER"]), os.environ["MLFLOW_TRACKING_URI"])
     sys.stdout.flush()
     os._exit(status)  # unloading MLflow's modules would keep the command waiting

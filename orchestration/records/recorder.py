@@ -48,7 +48,9 @@ class Recorder:
     def publish(self) -> Result:
         """Writes the files that users read. All of them are derived from the journal."""
         began = time.monotonic()
-        files.write(self.folder / "trials.parquet", tables.as_parquet(tables.trials_table(self.ledger, self.retention.kept)))
+        files.write(
+            self.folder / "trials.parquet", tables.as_parquet(tables.trials_table(self.ledger, self.retention.kept))
+        )
         files.write(self.folder / "metrics.parquet", tables.as_parquet(tables.metrics_table(self.ledger)))
         result = self.publish_summary()
         took = time.monotonic() - began

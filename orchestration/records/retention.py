@@ -31,7 +31,9 @@ class Retention:
         if not self.stored.get(trial.number):
             return ()
         recent = list(trial.checkpoints.values())[-2:]
-        return tuple(name for name in trial.checkpoints.values() if name in self.stored[trial.number] or name in recent)[::-1]
+        return tuple(
+            name for name in trial.checkpoints.values() if name in self.stored[trial.number] or name in recent
+        )[::-1]
 
     def prune(self) -> None:
         """Call this only once the journal has recorded what replaces them."""

@@ -59,7 +59,7 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
     return Result(
         name=folder.manifest["name"],
         folder=str(folder),
-        state=ledger.state,  # type: ignore[arg-type]
+        state=ledger.state,
         error=ledger.error,
         objective=ledger.objective,
         trials=TrialCounts(**{state: counts[state] for state in TrialCounts.model_fields}),

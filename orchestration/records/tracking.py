@@ -17,6 +17,7 @@ from orchestration.records.summary import MLFLOW_LINK
 
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p", "wekafs", "afs")
 _SQLITE = "sqlite:///"
+_START_MIRROR = "import gc; gc.set_threshold(500_000); from orchestration.records.mirror import main; main()"
 
 MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -44,7 +45,11 @@ def tracking_uri_of(folder: Folder) -> str:
     recorded = None if os.environ.get("MLFLOW_TRACKING_URI") else folder.read_json(MLFLOW_LINK).get("uri")
     if recorded and (database := sqlite_file(recorded)) and not database.exists():
         recorded = None
-    return tracking_uri(recorded, Path.cwd(), os.path.dirname(os.path.dirname(folder.location)) if not is_uri(folder.location) else folder.location)
+    return tracking_uri(
+        recorded,
+        Path.cwd(),
+        os.path.dirname(os.path.dirname(folder.location)) if not is_uri(folder.location) else folder.location,
+    )
 
 
 def sqlite_file(uri: str) -> Path | None:
@@ -61,8 +66,11 @@ def _is_local_disk(location: str) -> bool:
 
 
 @contextmanager
-def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator[None]:
-    """Keeps MLflow up to date from another process, so that training never waits for it."""
+def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator[Callable[[], None]]:
+    """Keeps MLflow up to date from another process, so that training never waits for it.
+
+    Yields a function to call once the folder is complete, if there is other work to do before leaving.
+    """
     shown = files.without_credentials(uri)
     if folder.read_json(MLFLOW_LINK).get("uri") != shown:
         folder.write_json(MLFLOW_LINK, {"uri": shown, "run_id": None})
@@ -70,7 +78,7 @@ def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator
     places = {"MLFLOW_TRACKING_URI": uri, "ORCHESTRATION_MIRRORED_FOLDER": folder.location}
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "orchestration.records.mirror"],
+            [sys.executable, "-P", "-c", _START_MIRROR],
             env=MLFLOW_DEFAULTS | os.environ | places | {"PYTHONPATH": python_path()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -78,11 +86,14 @@ def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator
             text=True,
             start_new_session=True,  # it outlives a Ctrl-C, to record the stop
         )
+        assert process.stdin and process.stdout
         try:
-            yield
+            yield process.stdin.close
         finally:
-            problem = process.communicate("done\n")[0].strip()
-            if process.returncode:
+            process.stdin.close()
+            with process.stdout:
+                problem = process.stdout.read().strip()
+            if process.wait():
                 log.seek(0)
                 problem = problem or log.read()[-2000:]
                 warn(

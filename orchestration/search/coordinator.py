@@ -21,7 +21,9 @@ FAILURES_BEFORE_GIVING_UP = 5
 
 
 class Coordinator:
-    def __init__(self, plan: Plan, recorder: Recorder, progress: Progress, signal: StopSignal, retry_failed: bool) -> None:
+    def __init__(
+        self, plan: Plan, recorder: Recorder, progress: Progress, signal: StopSignal, retry_failed: bool
+    ) -> None:
         self.plan = plan
         self.recorder = recorder
         self.ledger = ledger = recorder.ledger
@@ -81,7 +83,6 @@ class Coordinator:
     def receive(self, number: int, report: Report) -> list[int]:
         """Records a report, short of committing it. Returns the trials that it has pruned."""
         assignment = self.active[number]
-        self.progress.relay(report.printed)
         for note in report.notes:
             self.progress.say_once(note)
         self.fatal = self.fatal or report.fatal
@@ -106,7 +107,9 @@ class Coordinator:
             error = "The time budget ran out before any trial was validated. Raise search.time."
         was_cut_short = self.signal.number and not self.fatal
         state = "stopped" if was_cut_short else "failed" if error else "finished"
-        self.recorder.record("closed", state=state, error=None if was_cut_short else error and files.without_credentials(error))
+        self.recorder.record(
+            "closed", state=state, error=None if was_cut_short else error and files.without_credentials(error)
+        )
         self.recorder.commit()
 
     def _issue(self, assignment: Assignment) -> Assignment:
@@ -167,7 +170,9 @@ class Coordinator:
     def _handle_failure(self, trial: Trial, error: str) -> None:
         *frames, cause = error.splitlines()
         place = "\n".join(line for line in frames if line.startswith("  File")) or cause
-        self.progress.warn(f"Trial {trial.number} failed: " + (cause if place in self.errors_shown else "\n" * bool(frames) + error))
+        self.progress.warn(
+            f"Trial {trial.number} failed: " + (cause if place in self.errors_shown else "\n" * bool(frames) + error)
+        )
         self.errors_shown.add(place)
 
         failed = [other for other in self.ledger.trials.values() if other.state == "failed" and not other.diverged]

@@ -23,7 +23,12 @@ class Pruner:
             return
         from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
 
-        shared: dict[str, Any] = {"time_attr": "validation", "metric": "cost", "mode": "min", "grace_period": settings.grace_period}
+        shared: dict[str, Any] = {
+            "time_attr": "validation",
+            "metric": "cost",
+            "mode": "min",
+            "grace_period": settings.grace_period,
+        }
         if settings.name == "asha":
             last, factor = settings.max_t or _ENDLESS, settings.reduction_factor
             self.scheduler: Any = ASHAScheduler(max_t=last, reduction_factor=factor, **shared)
@@ -52,4 +57,6 @@ class Pruner:
         if trial not in self.seen:
             self.scheduler.on_trial_add(self, _Member(str(trial)))
         self.seen[trial] = validation.number
-        return method(self, _Member(str(trial)), {"validation": validation.number, "cost": self.ledger.cost(validation)})
+        return method(
+            self, _Member(str(trial)), {"validation": validation.number, "cost": self.ledger.cost(validation)}
+        )

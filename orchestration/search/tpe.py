@@ -24,13 +24,13 @@ class _SeededPerTrial(optuna.samplers.BaseSampler):
             seed = derive_seed("tpe", self.seed, trial.number)
             self.sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
 
-    def infer_relative_search_space(self, *args: Any) -> Any:  # type: ignore[override]
+    def infer_relative_search_space(self, *args: Any) -> Any:
         return self.sampler.infer_relative_search_space(*args)
 
-    def sample_relative(self, *args: Any) -> Any:  # type: ignore[override]
+    def sample_relative(self, *args: Any) -> Any:
         return self.sampler.sample_relative(*args)
 
-    def sample_independent(self, *args: Any) -> Any:  # type: ignore[override]
+    def sample_independent(self, *args: Any) -> Any:
         return self.sampler.sample_independent(*args)
 
 
@@ -58,7 +58,10 @@ class Tpe(Searcher):
     def suggest(self, number: int) -> dict[str, Any]:
         point = self.search.suggest(str(number))
         assert point
-        return {key: values.choice[point[name]] if values.choice else point[name] for name, (key, values) in self.axes.items()}
+        return {
+            key: values.choice[point[name]] if values.choice else point[name]
+            for name, (key, values) in self.axes.items()
+        }
 
     def learn(self, trial: Trial) -> None:
         # A failure counts as the worst result; ignored, it would make its region look unexplored.
@@ -66,7 +69,10 @@ class Tpe(Searcher):
         self.search.on_trial_complete(str(trial.number), {"cost": cost})
 
     def _point(self, params: dict[str, Any]) -> dict[str, Any]:
-        return {name: values.choice.index(params[key]) if values.choice else params[key] for name, (key, values) in self.axes.items()}
+        return {
+            name: values.choice.index(params[key]) if values.choice else params[key]
+            for name, (key, values) in self.axes.items()
+        }
 
 
 def _distribution(values: Range) -> BaseDistribution:

@@ -44,7 +44,7 @@ def evaluate(run: Run, split: str, most_batches: int | None = None) -> dict[str,
                 output = as_output(run.trainable.evaluate(model, batch))
             means.add_output(output, samples)
             # Metrics may raise on NaN, and the loss will end this run anyway.
-            if run.metrics and (output.count == 0 or math.isfinite(output.loss)):
+            if run.metrics and (output.weight == 0 or math.isfinite(output.loss)):
                 _update_metrics(run, output)
     scores = means.take(ranks)
     if math.isfinite(scores.get("loss", 0.0)):

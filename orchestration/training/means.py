@@ -24,7 +24,7 @@ class Means:
             self._settle()
 
     def add_output(self, output: Output, samples: int, loss_name: str = "loss") -> None:
-        count = samples if output.count is None else output.count
+        count = samples if output.weight is None else output.weight
         self.add(loss_name, output.loss, count)
         for name, value in (output.log or {}).items():
             self.add(name, value, count)

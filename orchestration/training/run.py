@@ -129,7 +129,10 @@ class Run:
 
     def require_metrics(self, available: Any) -> None:
         scheduler = self.experiment.lr_scheduler
-        needed = {"objective.metric": self.experiment.objective.metric, "lr_scheduler.metric": scheduler and scheduler.metric}
+        needed = {
+            "objective.metric": self.experiment.objective.metric,
+            "lr_scheduler.metric": scheduler and scheduler.metric,
+        }
         for key, name in needed.items():
             if name and name not in available:
                 no_data = " There is no validation data; set data.val." * (self.workload.splits.val is None)

@@ -51,7 +51,9 @@ def _continue_other_run(run: Run, job: Job, state: dict[str, Any]) -> None:
     with warnings.catch_warnings(action="ignore"):  # torch expects optimizer steps between these
         for schedule in run.schedules.values():
             for past in range(1, step + 1):
-                schedule.advance(past, {schedule.metric: history[past]} if schedule.metric and past in history else None)
+                schedule.advance(
+                    past, {schedule.metric: history[past]} if schedule.metric and past in history else None
+                )
     fresh = run.state_dict()
     try:
         for name, optimizer in fresh["optimizers"].items():

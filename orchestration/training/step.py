@@ -75,8 +75,8 @@ class SingleStepper:
                 with self.precision():
                     output = self.forward(loss, batch)
                 weight: Any = share
-                if output.count is not None and (self.ddp or len(self.micro_batches) > 1):
-                    weight = share * output.count / samples
+                if output.weight is not None and (self.ddp or len(self.micro_batches) > 1):
+                    weight = share * output.weight / samples
                     counted.append(weight)
                 run.scaler.scale(output.loss * weight if counted or share != 1 else output.loss).backward()
             if share:

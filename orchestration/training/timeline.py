@@ -16,7 +16,7 @@ class Timeline:
 
     @classmethod
     def of(cls, experiment: Experiment, per_epoch: int) -> "Timeline":
-        trainer, every, numbered = experiment.trainer, experiment.checkpoint.every, experiment.checkpoint.numbered
+        trainer, every, numbered = (experiment.trainer, experiment.checkpoint.every, experiment.checkpoint.numbered)
         return cls(
             per_epoch,
             trainer.total_steps(per_epoch),

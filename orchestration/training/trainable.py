@@ -19,7 +19,7 @@ class Output(NamedTuple):
     loss: Tensor  # the mean over the batch
     prediction: Any = None  # each metric is updated with (prediction, target)
     target: Any = None
-    count: Tensor | float | None = None  # what the mean was taken over, if not samples: tokens, say
+    weight: Tensor | float | None = None  # how many things the mean is over, if not samples: tokens, say
     log: Mapping[str, Tensor | float] | None = None  # further means to record
 
 

@@ -64,7 +64,7 @@ def torch_settings(experiment: Experiment) -> Iterator[None]:
         torch.set_float32_matmul_precision(before[3])
 
 
-def failure_report(assignment: Assignment, error: Exception) -> Report:
+def failure_report(assignment: Assignment, error: BaseException) -> Report:
     """The last report of an assignment that raised. Errors that aren't a trial's fault go on up."""
     if isinstance(error, ExperimentError | bdb.BdbQuit):
         raise error
@@ -127,7 +127,9 @@ class Worker:
             saved = self._checkpoint(cohort, step) if saving else {}
             ended = [run.news.trial for run in cohort.runs if run.news.ended]
             last = stopping or len(ended) == len(cohort.runs)
-            judged = not last and any(run.news.validation in assignment.judged for run in cohort.runs if run.news.validation)
+            judged = not last and any(
+                run.news.validation in assignment.judged for run in cohort.runs if run.news.validation
+            )
             with randomness.preserved(self.ranks.device):
                 self._send(link, cohort.runs, saved, last=last, awaits_verdict=judged)
                 if last:

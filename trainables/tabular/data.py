@@ -47,8 +47,8 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
     _require_targets(table[target], f"{source}, column '{target}'")
     classifies = _is_classification(table[target], settings, target in categorical, source)
 
-    labels = columns.as_text(table[target]).combine_chunks().dictionary_encode().indices.to_numpy() if classifies else None
-    rows = split_rows(table.num_rows, settings, labels)
+    classes = _classes(table[target]) if classifies else None
+    rows = split_rows(table.num_rows, settings, columns.codes(table[target], classes) if classes else None)
     training = table.take(rows.train)
     info: dict[str, Any] = {"target": target, "numeric": {}, "categorical": {}}
     for name in features:
@@ -59,10 +59,12 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
         if name not in categorical:
             columns.require_categories(table[name], where)
         info["categorical"][name] = columns.fit_categories(training[name])
-    if classifies:
-        info["classes"] = _classes(table[target])
+    if classes:
+        info["classes"] = classes
     else:
-        info["target_fit"] = columns.fit_numeric(columns.as_numbers(table[target], f"{source}, column '{target}'")[rows.train])
+        info["target_fit"] = columns.fit_numeric(
+            columns.as_numbers(table[target], f"{source}, column '{target}'")[rows.train]
+        )
 
     whole = _encode(table, info, source)
     splits = {name: [tensor[own] for tensor in whole] for name, own in rows._asdict().items() if len(own)}
@@ -136,7 +138,8 @@ def _encode(table: pa.Table, info: dict[str, Any], source: str) -> list[torch.Te
 
 def _describe(info: dict[str, Any], splits: dict[str, list[torch.Tensor]]) -> str:
     task = "classification" if "classes" in info else "regression"
-    lines = [f"{task} of '{info['target']}' from {len(info['numeric'])} numeric and {len(info['categorical'])} categorical columns"]
+    kinds = f"{len(info['numeric'])} numeric and {len(info['categorical'])} categorical columns"
+    lines = [f"{task} of '{info['target']}' from {kinds}"]
     for name, (*_, target) in splits.items() if "classes" in info else ():
         counts = zip(info["classes"][:20], target.bincount(minlength=len(info["classes"])).tolist(), strict=False)
         lines.append(f"{name} classes: " + ", ".join(f"{label}: {count:,}" for label, count in counts))

@@ -1,0 +1,85 @@
+"""Runs an experiment's assignments on Ray."""
+
+import os
+import signal
+import tempfile
+import time
+import uuid
+from collections import Counter
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import torch
+
+from orchestration.cluster.capacity import Needs, NodeKind
+from orchestration.cluster.site import Site
+from orchestration.search.coordinator import Coordinator
+from orchestration.training.workload import Job
+
+_EXIT_SECONDS = 20.0
+
+
+def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitStack) -> None:
+    """Leaves Ray's teardown to `cleanup`, so that the results can be written first."""
+    experiment, progress = coordinator.plan.experiment, coordinator.progress
+    blame = coordinator.plan.project.document.blame
+    if site.address is None:
+        with blame():
+            Needs.on(experiment.resources, Counter([NodeKind(os.cpu_count() or 1, torch.cuda.device_count())]))
+        if site.fork_server and not site.fork_server.serve():
+            site = Site(None)
+    cleanup.enter_context(mock.patch.dict(os.environ, site.environment))
+
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from orchestration.cluster.exchange import Exchange
+    from orchestration.cluster.nodes import nodes_possible, nodes_up
+    from orchestration.cluster.pool import Pool
+    from orchestration.cluster.session import ray_session
+    from orchestration.cluster.tuning import Tuning
+
+    scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-", ignore_cleanup_errors=True))
+    try:
+        cleanup.enter_context(
+            ray_session(site, coordinator.recorder.folder / f"logs/ray-{time.strftime('%Y%m%d-%H%M%S')}.log")
+        )
+    except SystemExit:  # from the SIGTERM handler that Ray installs
+        coordinator.signal.number = signal.SIGTERM
+    coordinator.signal.listen()
+    if coordinator.signal.number:
+        return
+
+    up, possible = nodes_up(), nodes_possible()
+    with blame():
+        needs = Needs.on(experiment.resources, up, possible)
+    chosen = f" gpus: auto chose {'a GPU each' if needs.gpus else 'the CPU, as no node has or can have a GPU'}."
+    growth = f", and {needs.slots(possible)} once it has scaled up" * (needs.slots(possible) > needs.slots(up))
+    cluster = "A private Ray" if site.address is None else "The Ray cluster"
+    progress.say(
+        f"{cluster} has room for {needs.slots(up)} at once{growth}; "
+        f"a trial takes {needs}.{chosen * (experiment.resources.gpus == 'auto')}"
+    )
+
+    name = f"orchestration-{uuid.uuid4().hex}"
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    exchange: Any = (
+        ray.remote(Exchange).options(name=name, num_cpus=0, max_concurrency=100_000, scheduling_strategy=here).remote()
+    )
+    variables = {variable: os.environ[variable] for variable in experiment.environment.env}
+    config = {"exchange": exchange, "job": job, "variables": variables}
+    pool = Pool(exchange, needs, config, coordinator.plan.project.pip, scratch, progress.say_once)
+
+    def release() -> None:
+        if site.fork_server:
+            site.fork_server.close()  # quicker than asking each process to leave
+            pool.join(_EXIT_SECONDS)
+            return
+        pool.close(0.5)
+        ray.kill(exchange)  # fails any group that is still at work
+        pool.join(_EXIT_SECONDS)
+
+    cleanup.callback(release)
+    Tuning(coordinator, pool, name).run(scratch)
+    progress.relay(str(ray.get(exchange.take_printed.remote())))

@@ -1,0 +1,116 @@
+"""The actor through which assignments go to worker groups, and reports and verdicts pass between them."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestration.messages import Assignment, Report
+
+Order = list[int] | Literal["stop"]  # a verdict is the list of pruned trials
+
+_IDLE_SECONDS = 30  # the other ranks wait for the first in a collective, which must not time out
+
+
+@dataclass
+class _Channel:
+    assignment: Assignment
+    group: int | None = None
+    reports: list[Report] = field(default_factory=list)
+    delivered: int = 0
+    orders: list[Order] = field(default_factory=list)
+    closed: bool = False
+
+
+class Exchange:
+    def __init__(self) -> None:
+        self.channels: dict[int, _Channel] = {}
+        self.ready: set[int] = set()
+        self.dismissed: set[int] = set()
+        self.printed: list[str] = []
+        self.changed = asyncio.Event()
+
+    # For the driver.
+
+    async def offer(self, assignment: Assignment) -> None:
+        self.channels[assignment.number] = _Channel(assignment)
+        self._notify()
+
+    async def order(self, number: int, order: Order) -> None:
+        if channel := self.channels.get(number):
+            channel.orders.append(order)
+            if channel.group is None:
+                await self.post(number, Report(last=True))
+            self._notify()
+
+    async def forget(self, number: int) -> None:
+        del self.channels[number]
+
+    async def ready_groups(self) -> set[int]:
+        return self.ready
+
+    async def dismiss(self, groups: list[int], most: int) -> list[int]:
+        """Ends up to `most` of the groups, from among the idle ones."""
+        busy = {channel.group for channel in self.channels.values() if not channel.closed}
+        chosen = [group for group in groups if group not in busy][:most]
+        self.dismissed.update(chosen)
+        self._notify()
+        return chosen
+
+    async def lose(self, group: int, why: str) -> None:
+        self.dismissed.add(group)  # its call to `take` may still be waiting
+        for number, channel in self.channels.items():
+            if channel.group == group:
+                await self.post(number, Report(last=True, lost=why))
+
+    async def take_printed(self) -> str:
+        printed, self.printed = "".join(self.printed), []
+        return printed
+
+    # For Tune's trials.
+
+    async def reports(self, number: int, received: int) -> tuple[int, list[Report], str]:
+        """The reports after the first `received`, and the count before them. Asking again drops those."""
+        channel = self.channels[number]
+        del channel.reports[: max(0, received - channel.delivered)]
+        channel.delivered = max(received, channel.delivered)
+        await self._until(lambda: bool(channel.reports or self.printed))
+        return channel.delivered, list(channel.reports), await self.take_printed()
+
+    # For worker groups.
+
+    async def take(self, group: int) -> Assignment | Literal["wait", "quit"]:
+        def unclaimed() -> _Channel | None:
+            return next((c for c in self.channels.values() if c.group is None and not c.closed), None)
+
+        self.ready.add(group)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._until(lambda: group in self.dismissed or bool(unclaimed())), _IDLE_SECONDS)
+        if group in self.dismissed:
+            return "quit"
+        if channel := unclaimed():
+            channel.group = group
+        return channel.assignment if channel else "wait"
+
+    async def post(self, number: int, report: Report | None, printed: str = "") -> None:
+        self.printed += [printed] * bool(printed)
+        if report and (channel := self.channels.get(number)) and not channel.closed:
+            channel.reports.append(report)
+            channel.closed = report.last
+        self._notify()
+
+    async def next_order(self, number: int) -> Order | None:
+        """None once the assignment is over."""
+        if (channel := self.channels.get(number)) is None:
+            return None
+        await self._until(lambda: channel.closed or bool(channel.orders))
+        return None if channel.closed else channel.orders.pop(0)
+
+    def _notify(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.changed.wait()

@@ -1,0 +1,130 @@
+"""What a TorchTrainer worker runs: it takes one assignment after another, and stays warm between them."""
+
+import contextlib
+import os
+import queue
+import re
+import sys
+import tempfile
+import threading
+from typing import Any
+
+import ray
+import ray.train.torch
+import torch
+
+from orchestration.data import files
+from orchestration.errors import ExperimentError
+from orchestration.messages import Assignment, Report
+from orchestration.training.ranks import Ranks
+from orchestration.training.worker import Worker, failure_report
+from orchestration.training.workload import Job
+
+_PRINT_SECONDS = 0.5
+_RAYS_LOG_MARKS = re.compile(r"^:(task_name|actor_name|job_id):.*\n", re.MULTILINE)
+_PEER_LOST = re.compile(r"gloo.*(Connection (closed|reset)|Timed out|Broken pipe)|NCCL", re.IGNORECASE | re.DOTALL)
+
+
+class PrintCapture:
+    """Collects what the user's code prints, in this process and in its data loaders."""
+
+    def __init__(self) -> None:
+        descriptor, path = tempfile.mkstemp()
+        sys.stdout = sys.stderr = open(path, "a", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
+        self.reader = os.fdopen(descriptor, encoding="utf-8", errors="replace", newline="")
+        os.unlink(path)
+
+    def take(self) -> str:
+        return _RAYS_LOG_MARKS.sub("", self.reader.read())
+
+
+class RayLink:
+    """Saves and reports from a thread of its own, so that training doesn't wait for the storage."""
+
+    def __init__(self, exchange: Any, number: int, folder: str, prints: PrintCapture, is_first_rank: bool) -> None:
+        self.exchange = exchange
+        self.number = number
+        self.folder = folder
+        self.prints = prints
+        self.stop_requested = False
+        self.outbox: queue.Queue[tuple[Report, dict[str, bytes]] | None] = queue.Queue(maxsize=1)
+        self.verdicts: queue.Queue[list[int]] = queue.Queue()
+        self.sender = threading.Thread(target=self._send_all, daemon=True)
+        self.sender.start()
+        if is_first_rank:
+            threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, report: Report, saved: dict[str, bytes]) -> None:
+        self.outbox.put((report, saved))
+
+    def verdict(self) -> list[int]:
+        return self.verdicts.get()
+
+    def close(self) -> None:
+        self.outbox.put(None)
+        self.sender.join()
+
+    def _send_all(self) -> None:
+        while True:
+            try:
+                item = self.outbox.get(timeout=_PRINT_SECONDS)
+            except queue.Empty:
+                self._post(None)
+                continue
+            if item is None:
+                self._post(None)
+                return
+            report, saved = item
+            try:
+                with files.storage_errors():
+                    for name, content in saved.items():
+                        files.write(files.join(self.folder, name), content)
+            except Exception as error:
+                report = Report(last=True, fatal=str(error))
+            self._post(report)
+
+    def _post(self, report: Report | None) -> None:
+        printed = self.prints.take()
+        if report or printed:
+            with contextlib.suppress(ray.exceptions.RayActorError):  # the driver is gone, and Ray will end us
+                ray.get(self.exchange.post.remote(self.number, report, printed))
+
+    def _listen(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            while (order := ray.get(self.exchange.next_order.remote(self.number))) is not None:
+                if order == "stop":
+                    self.stop_requested = True
+                else:
+                    self.verdicts.put(order)
+        self.stop_requested = True
+        self.verdicts.put([])
+
+
+def serve(config: dict[str, Any]) -> None:
+    exchange, group = config["exchange"], config["group"]
+    job: Job = config["job"]
+    os.environ.update(config["variables"])  # Ray's runtime_env expands any $ in a value
+    prints = PrintCapture()
+    ranks = Ranks.of_process_group(ray.train.torch.get_device())
+    worker = Worker(job, ranks)
+    while (assignment := ranks.from_first(None if ranks.rank else ray.get(exchange.take.remote(group)))) != "quit":
+        if isinstance(assignment, Assignment):
+            with contextlib.closing(RayLink(exchange, assignment.number, job.folder, prints, not ranks.rank)) as link:
+                _work(worker, assignment, link)
+
+
+def _work(worker: Worker, assignment: Assignment, link: RayLink) -> None:
+    try:
+        worker.work(assignment, link)
+    except ExperimentError as error:
+        link.send(Report(last=True, fatal=str(error)), {})
+    except (Exception, SystemExit) as error:
+        alone = worker.ranks.size == 1
+        if alone or not (isinstance(error, torch.distributed.DistError) or _PEER_LOST.search(str(error))):
+            link.send(failure_report(assignment, error), {})
+        # Other ranks would wait for this one for ever, and a CUDA error spoils the process.
+        if not alone or isinstance(error, torch.AcceleratorError):
+            raise RuntimeError("This worker group has to be replaced.") from error
+    finally:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

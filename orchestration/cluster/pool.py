@@ -1,0 +1,158 @@
+"""Long-lived TorchTrainer worker groups, as many as there are work and room for."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from orchestration.cluster.capacity import Needs
+from orchestration.cluster.group import serve
+from orchestration.cluster.nodes import nodes_possible, nodes_up
+from orchestration.errors import ExperimentError
+
+_LOOK_SECONDS = 1.0
+_IDLE_SECONDS = 10.0
+_MOST_SCOUTS = 64
+_FAILED_STARTS = 3
+
+
+class Group(threading.Thread):
+    def __init__(self, trainer: TorchTrainer) -> None:
+        super().__init__(daemon=True)
+        self.trainer = trainer
+        self.is_ready = False
+        self.is_dismissed = False
+        self.error: Exception | None = None
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self.trainer.fit()
+        except Exception as error:
+            self.error = error
+
+
+class Pool:
+    def __init__(
+        self,
+        exchange: Any,
+        needs: Needs,
+        config: dict[str, Any],
+        pip: list[str],
+        scratch: str,
+        say: Callable[[str], None],
+    ) -> None:
+        self.exchange = exchange
+        self.needs = needs
+        self.config = config
+        self.runtime_env = {"env_vars": config["variables"], **({"pip": pip} if pip else {})}
+        self.scratch = scratch
+        self.say = say
+        self.groups: dict[int, Group] = {}
+        self.numbers = itertools.count()
+        # A scout is a reservation for one more group. While it waits, it tells an autoscaler what we need; it is
+        # granted when there is room. A waiting TorchTrainer would do the same, at the price of several processes.
+        self.scouts: dict[Any, PlacementGroup] = {}
+        self.failed_starts = 0
+        self.look_at = 0.0
+        self.needed_at = time.monotonic()
+
+    @property
+    def slots(self) -> int:
+        return sum(not group.is_dismissed for group in self.groups.values())
+
+    def maintain(self, wanted: int) -> None:
+        """Call this often."""
+        self._bury_the_dead()
+        now = time.monotonic()
+        if now < self.look_at:
+            return
+        self.look_at = now + _LOOK_SECONDS
+        if starting := [number for number, group in self.groups.items() if not group.is_ready]:
+            for number in ray.get(self.exchange.ready_groups.remote()).intersection(starting):
+                self.groups[number].is_ready, self.failed_starts = True, 0
+        if wanted >= self.slots:
+            self.needed_at = now
+        elif now - self.needed_at > _IDLE_SECONDS:
+            self._dismiss(self.slots - wanted)
+        # Scouts would take the room that a starting group is about to claim.
+        if all(group.is_ready for group in self.groups.values()):
+            self._grow(wanted - self.slots)
+
+    def close(self, seconds: float) -> None:
+        self._recall_scouts()
+        self._dismiss(len(self.groups))
+        self.join(seconds)
+
+    def join(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for group in self.groups.values():
+            group.join(max(0, deadline - time.monotonic()))
+
+    def _grow(self, missing: int) -> None:
+        if missing > 0:
+            room = max(self.needs.slots(nodes_up()), self.needs.slots(nodes_possible()), 1) - self.slots
+            missing = min(missing, room, _MOST_SCOUTS)
+        self._recall_scouts(keep=max(0, missing))
+        fresh = [placement_group([self.needs.bundle] * self.needs.workers) for _ in range(missing - len(self.scouts))]
+        self.scouts |= {scout.id: scout for scout in fresh}
+        deadline = time.monotonic() + 0.2 * bool(fresh)
+        while (granted := sum(map(_is_granted, self.scouts.values()))) < len(
+            self.scouts
+        ) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if granted:
+            self._recall_scouts()
+            for number in itertools.islice(self.numbers, granted):
+                self.groups[number] = Group(self._trainer(number))
+        elif self.scouts and not self.groups:
+            self.say(f"Waiting for the cluster to have room for {self.needs}.")
+
+    def _trainer(self, number: int) -> TorchTrainer:
+        needs = self.needs
+        return TorchTrainer(
+            serve,
+            train_loop_config=self.config | {"group": number},
+            scaling_config=ScalingConfig(
+                num_workers=needs.workers, use_gpu=needs.gpus > 0, resources_per_worker=needs.bundle
+            ),
+            torch_config=TorchConfig(backend="nccl" if needs.gpus == 1 else "gloo"),  # NCCL ranks can't share a card
+            run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees the classes of Train V1
+                name=f"group-{number}",
+                storage_path=self.scratch,
+                worker_runtime_env=self.runtime_env,
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),  # type: ignore[call-arg]
+            ),
+        )
+
+    def _bury_the_dead(self) -> None:
+        for number, group in [(number, group) for number, group in self.groups.items() if not group.is_alive()]:
+            del self.groups[number]
+            if group.is_dismissed:
+                continue
+            why = " ".join(str(group.error).split())
+            ray.get(self.exchange.lose.remote(number, why[-500:]))
+            self.look_at = 0.0
+            if number not in ray.get(self.exchange.ready_groups.remote()):
+                self.failed_starts += "timed out" not in why  # then another job has taken the room, and we wait again
+                if self.failed_starts >= _FAILED_STARTS:
+                    raise ExperimentError(f"Workers failed to start {self.failed_starts} times:\n{group.error}")
+
+    def _dismiss(self, most: int) -> None:
+        candidates = [number for number, group in self.groups.items() if not group.is_dismissed]
+        for number in ray.get(self.exchange.dismiss.remote(candidates, most)):
+            self.groups[number].is_dismissed = True
+
+    def _recall_scouts(self, keep: int = 0) -> None:
+        while len(self.scouts) > keep:
+            remove_placement_group(self.scouts.popitem()[1])
+
+
+def _is_granted(scout: PlacementGroup) -> bool:
+    return bool(ray.util.placement_group_table(scout).get("state") == "CREATED")

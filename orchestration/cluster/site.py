@@ -1,0 +1,81 @@
+"""Which Ray to use, and the environment that it needs. This doesn't import Ray."""
+
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from orchestration.cluster.forkserver import ForkServer
+from orchestration.config.experiment import Experiment
+from orchestration.errors import InputError
+from orchestration.records.tracking import python_path
+
+_QUIET_LIBRARIES = {
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # a sweep resumes from its folder, not from Tune's snapshot
+    "TUNE_MAX_PENDING_TRIALS_PG": "1000",
+}
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray listen on loopback only
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once in a process
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    address: str | None  # None for a private Ray; "" for the one that the caller is connected to
+    fork_server: ForkServer | None = None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return _QUIET_LIBRARIES | (_PRIVATE | {"PYTHONPATH": python_path()} if self.address is None else {})
+
+
+@contextmanager
+def choose_site(address: str | None, experiment: Experiment) -> Iterator[Site]:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield Site("")
+    elif (address := address or os.environ.get("RAY_ADDRESS")) and address != "local":
+        _require_reachable(address)
+        yield Site(address)
+    elif experiment.environment.pip or sys.platform != "linux":  # with pip, Ray runs workers in another Python
+        yield Site(None)
+    else:
+        threads = {"OMP_NUM_THREADS": str(max(1, int(experiment.resources.cpus)))}
+        fork_server = ForkServer(threads | os.environ | Site(None).environment)
+        try:
+            yield Site(None, fork_server)
+        finally:
+            fork_server.close()
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if "://" in address:
+        raise InputError(
+            f"{address} is a job server or Ray client address, and the command has to run on the cluster. Use: "
+            "ray job submit --working-dir . -- python -m orchestration ... Or train here, with --address local."
+        )
+    try:
+        if address != "auto":
+            parts = urlsplit(f"//{address}")
+            socket.create_connection((parts.hostname, parts.port or 6379), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise InputError(f"There is no Ray cluster at {address}: {error}. Check --address and RAY_ADDRESS.") from None

@@ -1,0 +1,70 @@
+"""Real Ray nodes on loopback."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import psutil
+from support import free_port, wait_until
+
+BIN = Path(sys.executable).parent
+
+
+class Node:
+    def __init__(self, *arguments, **environment):
+        ports = [f"--{name}={free_port()}" for name in ("dashboard-agent-listen-port", "metrics-export-port")]
+        self.process = subprocess.Popen(
+            [BIN / "ray", "start", "--block", "--object-store-memory=200000000", *ports, *arguments],
+            env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"} | environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+
+    def kill(self):
+        for process in [*self.family(), self.process]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+class Head(Node):
+    def __init__(self, *arguments, dashboard=True, **environment):
+        port, dashboard_port = free_port(), free_port()
+        self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
+        ports = [f"--port={port}", f"--dashboard-port={dashboard_port}", f"--ray-client-server-port={free_port()}"]
+        super().__init__("--head", *ports, f"--include-dashboard={dashboard}", *arguments, **environment)
+        wait_until(self._answers if dashboard else lambda: any(p.name() == "raylet" for p in self.family()))
+
+    def _answers(self):
+        with contextlib.suppress(OSError):
+            return b"ALIVE" in urllib.request.urlopen(f"{self.dashboard}/api/v0/nodes", timeout=10).read()
+
+    def add_node(self, number, *arguments, **environment):
+        own = [f"--address={self.address}", f"--node-ip-address=127.0.0.{number}"]
+        ports = [f"--min-worker-port={20000 + 1000 * number}", f"--max-worker-port={20999 + 1000 * number}"]
+        return Node(*own, *ports, *arguments, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", **environment)
+
+    def job(self, verb, *arguments, **options):
+        program = [BIN / "ray", "job", verb, "--address", self.dashboard, *map(str, arguments)]
+        return subprocess.run(program, capture_output=True, text=True, timeout=400, **options)
+
+    def submit(self, *arguments, flags=(), **options):
+        entry = ["--working-dir", ".", *flags, "--", "python", "-m", "orchestration", *arguments]
+        return self.job("submit", *entry, **options)
+
+    def ask(self, expression):
+        """Evaluates an expression in a driver of its own."""
+        program = f"import ray; ray.init('{self.address}', logging_level='ERROR'); print({expression})"
+        return subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1]

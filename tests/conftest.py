@@ -1,0 +1,62 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import PROJECTS  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def offline_environment(tmp_path_factory):
+    """Whatever Ray or MLflow the tests start stays on loopback and contacts nothing."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "HOME": str(home),
+            "XDG_CACHE_HOME": str(home / ".cache"),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }.items():
+            patch.setenv(name, value)
+        for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "ORCHESTRATION_STORAGE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return shutil.copytree(PROJECTS / "toy", tmp_path / "project") / "toy.yaml"
+
+
+@pytest.fixture
+def sequences(tmp_path):
+    return shutil.copytree(PROJECTS / "sequences", tmp_path / "sequences") / "experiment.yaml"
+
+
+@pytest.fixture
+def strike(tmp_path, monkeypatch):
+    """Makes the toy trainable do something drastic before a step, once."""
+
+    def arrange(step, action, rank=""):
+        monkeypatch.setenv("TOY_STRIKE", f"{step} {action} {tmp_path}/struck-{step}-{action} {rank}")
+
+    return arrange
+
+
+@pytest.fixture(scope="session")
+def htru2():
+    path = Path(os.environ.get("ORCHESTRATION_TEST_DATA", "absent"), "htru2", "HTRU_2.csv")
+    if not path.is_absolute() or not path.exists():
+        pytest.skip("set ORCHESTRATION_TEST_DATA to an absolute folder that holds htru2/HTRU_2.csv")
+    return path

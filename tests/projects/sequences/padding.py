@@ -1,0 +1,5 @@
+from torch.nn.utils.rnn import pad_sequence
+
+
+def pad(sentences):
+    return {"tokens": pad_sequence(sentences, batch_first=True)}

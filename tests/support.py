@@ -1,0 +1,103 @@
+"""Running experiments, and reading what they leave."""
+
+import hashlib
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+import torch
+
+import orchestration
+
+PROJECTS = Path(__file__).parent / "projects"
+REPOSITORY = Path(__file__).parents[1]
+ORCHESTRATE = [sys.executable, "-m", "orchestration"]
+
+
+def run(experiment, overrides=(), **options):
+    return orchestration.run(experiment, overrides, **{"local": True} | options)
+
+
+def sweep(experiment, overrides=(), **options):
+    return orchestration.sweep(experiment, overrides, **{"local": True} | options)
+
+
+def as_arguments(overrides):
+    return [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
+
+
+def command(*arguments, status=0, **options):
+    done = subprocess.run([*ORCHESTRATE, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def result_of(*arguments, **options):
+    return orchestration.Result.model_validate_json(command(*arguments, "--json", **options).stdout)
+
+
+def start(*arguments, **options):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([*ORCHESTRATE, *map(str, arguments)], **streams | options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+def journal(storage="runs"):
+    segments = sorted(Path(storage).glob("*/*/journal/*.jsonl"))
+    return [json.loads(line) for segment in segments for line in segment.read_text().splitlines()]
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def trials(result):
+    return pq.read_table(f"{result.folder}/trials.parquet").to_pylist()
+
+
+def history(result, trial=None):
+    """Every point, by trial, step and metric. Fails if one is there twice."""
+    points = pq.read_table(f"{result.folder}/metrics.parquet").to_pylist()
+    found = {(p["trial"], p["step"], p["metric"]): p["value"] for p in points}
+    assert len(found) == len(points) > 0
+    return found if trial is None else {key[1:]: value for key, value in found.items() if key[0] == trial}
+
+
+def series(result, metric, trial=0):
+    return {step: value for (step, name), value in history(result, trial).items() if name == metric}
+
+
+def last_state(result, trial=0):
+    return torch.load(f"{result.folder}/{trials(result)[trial]['last_checkpoint']}", weights_only=True)
+
+
+def assert_same_training(first, second, tolerance=0.0):
+    """With no tolerance: bit for bit."""
+    close = {"rtol": tolerance, "atol": tolerance}
+    torch.testing.assert_close(history(first), history(second), **close)
+    for part in ("model", "extra"):
+        torch.testing.assert_close(last_state(first)[part], last_state(second)[part], **close)
+
+
+def snapshot(folder):
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,126 @@
+"""MLflow mirrors the folder."""
+
+import os
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from ruamel.yaml import YAML
+from support import command, free_port, journal, result_of, run, start, sweep, wait_until
+from tracking import assert_mirrored, runs_of
+
+ON = {"mlflow.enabled": True}
+
+
+def answers(url):
+    try:
+        return urllib.request.urlopen(url, timeout=5).read()
+    except OSError:
+        return None
+
+
+def end(process):
+    for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+        member.kill()
+    process.wait()
+
+
+@contextmanager
+def mlflow_server(port):
+    arguments = f"server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///server.db"
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = subprocess.Popen([sys.executable, "-m", "mlflow", *arguments.split()], env=environment, **quiet)
+    try:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
+        yield
+    finally:
+        end(server)
+
+
+def test_a_sweep_is_a_parent_with_a_child_for_each_trial(toy):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-C", toy.parent]
+    for step in (["init"], ["add", "."], ["commit", "-m", "Start"]):
+        subprocess.run([*git, *step], check=True, capture_output=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    space = {"optimizer.lr": [0.03, 0.00001], "model.fail_at": [999, 25, 998]}
+    odd = {"tags": {"who?": "a 'b' %c", "../x": "y" * 9000}, "model.free": {"é[0]": 1}}
+    result = sweep(toy, ON | odd | {"search": {"space": space, "scheduler": "asha"}, "data.test_rows": 9})
+    assert result.trials.model_dump() == {"finished": 2, "pruned": 3, "failed": 1}
+    assert_mirrored(result)
+
+    client, parent, children = runs_of(result)
+    best = children[result.best.trial]
+    assert best.data.params.items() >= {"optimizer.lr": "0.03", "parameter_count": "146", "model.width": "16"}.items()
+    assert best.data.tags["mlflow.source.git.commit"] == commit
+    assert f"torch=={torch.__version__}" in best.data.tags["versions"]
+    assert best.data.tags["data_fingerprint"] == torch.load(result.best.checkpoint)["data_fingerprint"]
+    assert "a 'b' %c" in parent.data.tags.values()
+    assert "the user's own mistake" in children[2].data.tags["orchestration.error"]
+    assert parent.data.metrics == result.best.metrics
+    resolved = YAML().load(Path(client.download_artifacts(children[1].info.run_id, "experiment.yaml", ".")))
+    assert resolved["optimizer"]["lr"] == 0.00001
+    for holder in (parent, best):
+        uploaded = Path(client.download_artifacts(holder.info.run_id, "checkpoints/best.pt", "."))
+        assert uploaded.read_bytes() == Path(result.best.checkpoint).read_bytes()
+    assert not Path("mlruns").exists()
+
+
+def test_a_killed_run_shows_as_killed_and_its_resume_adds_each_point_once(toy, strike):
+    overrides = ["mlflow.enabled=true", "trainer.log_every=1 step", "model.pause=0.07", "trainer.steps=40"]
+    strike(39, "SIGKILL")
+    command("run", toy, "--local", *overrides, status=-9)
+    assert any(row[0] > 20 for event in journal() for row in event.get("rows", []))
+    command("sync", "toy")
+    assert runs_of(result_of("status", "toy"))[1].info.status == "KILLED"
+    assert_mirrored(run(toy, overrides))
+
+
+def test_training_outlasts_a_tracking_outage_and_sync_catches_up(toy, capsys, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://someone:hunter2@127.0.0.1:{port}")
+    overrides = ["mlflow.enabled=true", "model.pause=0.03", "search.space.seed=[0, 1, 2, 3]"]
+    early = sweep(
+        toy, [*overrides, "search.algorithm=grid", "search.trials=1", "mlflow.uri=" + os.environ["MLFLOW_TRACKING_URI"]]
+    )
+    said = capsys.readouterr()
+    assert (early.state, early.mlflow.run_id) == ("finished", None)
+    assert "orchestrate sync" in said.err
+
+    with mlflow_server(port):
+        sweeping = start("sweep", toy, "--local", *overrides)
+        link = Path(early.folder, "mlflow.json")
+        wait_until(lambda: "null" not in link.read_text())
+    output = sweeping.communicate()[0]
+    assert sweeping.returncode == 0
+    with mlflow_server(port):
+        command("sync", "toy")
+        assert_mirrored(result_of("status", "toy"))
+    written = [path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()]
+    assert not any(b"hunter2" in content for content in [*written, (said.out + said.err + output).encode()])
+
+
+def test_ui_serves_the_experiment_on_loopback(toy):
+    result, port = run(toy, ON), free_port()
+    server = start("ui", "toy", "--port", port)
+    try:
+        page = wait_until(
+            lambda: answers(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={result.mlflow.run_id}")
+        )
+    finally:
+        end(server)
+    assert b"val/loss" in page
+
+
+@pytest.mark.parametrize("variable", [None, "sqlite:///relative.db"])
+def test_the_store_is_beside_the_results_unless_one_is_named(toy, monkeypatch, variable):
+    if variable:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", variable)
+    expected = Path("relative.db" if variable else "runs/mlflow.db").absolute()
+    assert run(toy, ON).mlflow.uri == f"sqlite:///{expected}"
+    assert expected.exists()

@@ -1,0 +1,36 @@
+"""Reading MLflow back."""
+
+from mlflow import MlflowClient
+from support import history, trials
+
+STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+
+
+def runs_of(result):
+    """The client, the parent run, and the child runs by trial."""
+    client = MlflowClient(result.mlflow.uri)
+    parent = client.get_run(result.mlflow.run_id)
+    children = client.search_runs([parent.info.experiment_id], f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'")
+    by_trial = {int(child.data.tags["orchestration.trial"]): child for child in children}
+    assert len(by_trial) == len(children)
+    return client, parent, by_trial
+
+
+def assert_mirrored(result):
+    """One run for each trial, in its true state, with each of its points once."""
+    client, parent, children = runs_of(result)
+    assert parent.info.status == STATUS[result.state]
+    assert len(client.search_runs([parent.info.experiment_id])) == len(children) + 1
+    for trial in trials(result):
+        mirrored = children[trial["trial"]] if "sweep-" in result.folder else parent
+        assert (mirrored.info.status, mirrored.data.tags["orchestration.state"]) == (
+            STATUS[trial["state"]],
+            trial["state"],
+        )
+        points = [
+            ((point.step, name), point.value)
+            for name in mirrored.data.metrics
+            if not name.startswith("best/")
+            for point in client.get_metric_history(mirrored.info.run_id, name)
+        ]
+        assert sorted(points) == sorted(history(result, trial["trial"]).items())
