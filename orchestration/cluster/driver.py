@@ -38,6 +38,7 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     from orchestration.cluster.nodes import nodes_possible, nodes_up
     from orchestration.cluster.pool import Pool
     from orchestration.cluster.session import ray_session
+    from orchestration.cluster.trainers import Trainers
     from orchestration.cluster.tuning import Tuning
 
     scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-", ignore_cleanup_errors=True))
@@ -68,16 +69,16 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
         ray.remote(Exchange).options(name=name, num_cpus=0, max_concurrency=100_000, scheduling_strategy=here).remote()
     )
     variables = {variable: os.environ[variable] for variable in experiment.environment.env}
-    config = {"exchange": exchange, "job": job, "variables": variables}
-    pool = Pool(exchange, needs, config, coordinator.plan.project.pip, scratch, progress.say_once)
+    trainers = Trainers(exchange, job, needs, variables, coordinator.plan.project.pip, scratch, site.address is None)
+    pool = Pool(trainers, progress.say_once)
 
     def release() -> None:
+        pool.dismiss_all(_EXIT_SECONDS)
         if site.fork_server:
-            site.fork_server.close()  # quicker than asking each process to leave
-            pool.join(_EXIT_SECONDS)
-            return
-        pool.close(0.5)
-        ray.kill(exchange)  # fails any group that is still at work
+            site.fork_server.close()  # quicker than waiting for each process to leave
+        else:
+            pool.join(0.5)
+            ray.kill(exchange)  # ends any group that is still at work
         pool.join(_EXIT_SECONDS)
 
     cleanup.callback(release)

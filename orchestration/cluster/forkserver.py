@@ -12,6 +12,7 @@ import os
 import runpy
 import select
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -25,12 +26,13 @@ _ALWAYS = (
     "ray.train.torch",
     "ray.tune",
     "ray.util.state",
-    "orchestration.cluster.group",
+    "orchestration.cluster.trainers",
     "orchestration.cluster.relay",
 )
 
 # One node with no dashboard has no use for the usage reporter, the autoscaler or the log forwarder.
 _STAND_IN = """#!/bin/sh
+trap '' INT
 case "$1 $2" in
   */setup_worker.py\\ * | */default_worker.py\\ *) exec {python} -IS {launcher} {socket} "$@" ;;
   */ray/dashboard/dashboard.py\\ * | */ray/autoscaler/*/monitor.py | */ray/_private/log_monitor.py) exit ;;
@@ -108,6 +110,7 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
         for kill in (os.kill, os.killpg):  # the group has its data loaders, if it has got as far as making one
             with contextlib.suppress(OSError):
                 kill(child, signal.SIGKILL)
+    shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)
     for child in children:
         os.waitpid(child, 0)
     os._exit(0)

@@ -7,13 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from orchestration.cluster.capacity import Needs
-from orchestration.cluster.group import serve
 from orchestration.cluster.nodes import nodes_possible, nodes_up
+from orchestration.cluster.trainers import Trainers
 from orchestration.errors import ExperimentError
 
 _LOOK_SECONDS = 1.0
@@ -39,20 +37,10 @@ class Group(threading.Thread):
 
 
 class Pool:
-    def __init__(
-        self,
-        exchange: Any,
-        needs: Needs,
-        config: dict[str, Any],
-        pip: list[str],
-        scratch: str,
-        say: Callable[[str], None],
-    ) -> None:
-        self.exchange = exchange
-        self.needs = needs
-        self.config = config
-        self.runtime_env = {"env_vars": config["variables"], **({"pip": pip} if pip else {})}
-        self.scratch = scratch
+    def __init__(self, trainers: Trainers, say: Callable[[str], None]) -> None:
+        self.trainers = trainers
+        self.exchange = trainers.exchange
+        self.needs = trainers.needs
         self.say = say
         self.groups: dict[int, Group] = {}
         self.numbers = itertools.count()
@@ -85,10 +73,16 @@ class Pool:
         if all(group.is_ready for group in self.groups.values()):
             self._grow(wanted - self.slots)
 
-    def close(self, seconds: float) -> None:
+    def dismiss_all(self, seconds: float) -> None:
+        """Also waits for groups that are still starting, since nothing can interrupt their `fit()`."""
         self._recall_scouts()
         self._dismiss(len(self.groups))
-        self.join(seconds)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            ready = ray.get(self.exchange.ready_groups.remote())
+            if all(number in ready or not group.is_alive() for number, group in self.groups.items()):
+                return
+            time.sleep(0.05)
 
     def join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -110,26 +104,9 @@ class Pool:
         if granted:
             self._recall_scouts()
             for number in itertools.islice(self.numbers, granted):
-                self.groups[number] = Group(self._trainer(number))
+                self.groups[number] = Group(self.trainers.make(number))
         elif self.scouts and not self.groups:
             self.say(f"Waiting for the cluster to have room for {self.needs}.")
-
-    def _trainer(self, number: int) -> TorchTrainer:
-        needs = self.needs
-        return TorchTrainer(
-            serve,
-            train_loop_config=self.config | {"group": number},
-            scaling_config=ScalingConfig(
-                num_workers=needs.workers, use_gpu=needs.gpus > 0, resources_per_worker=needs.bundle
-            ),
-            torch_config=TorchConfig(backend="nccl" if needs.gpus == 1 else "gloo"),  # NCCL ranks can't share a card
-            run_config=RunConfig(  # type: ignore[call-arg]  # mypy sees the classes of Train V1
-                name=f"group-{number}",
-                storage_path=self.scratch,
-                worker_runtime_env=self.runtime_env,
-                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),  # type: ignore[call-arg]
-            ),
-        )
 
     def _bury_the_dead(self) -> None:
         for number, group in [(number, group) for number, group in self.groups.items() if not group.is_alive()]:

@@ -20,7 +20,7 @@ from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from orchestration.config import keys, yaml_text
 from orchestration.config.values import is_uri
 from orchestration.data import files
-from orchestration.data.fingerprints import digest
+from orchestration.data.fingerprints import cache_folder, digest
 from orchestration.messages import Row
 from orchestration.records.folder import Folder
 from orchestration.records.journal import JournalReader
@@ -270,7 +270,8 @@ def _text(value: Any) -> str:
 
 def follow(folder: Folder, uri: str) -> int:
     """Mirrors until standard input ends, which it does when the command is killed too."""
-    with FileLock(Path(tempfile.gettempdir(), f"orchestration-{os.getuid()}-{folder.manifest['id']}.lock")):
+    # The mirror of a killed command may still be finishing.
+    with FileLock(cache_folder() / folder.manifest["id"] if is_uri(folder.location) else folder / ".mirror.lock"):
         mirror = Mirror(folder, uri)
         is_over = False
         while True:

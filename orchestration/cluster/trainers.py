@@ -1,0 +1,42 @@
+"""The TorchTrainer behind each worker group."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from orchestration.cluster.capacity import Needs
+from orchestration.cluster.group import serve
+from orchestration.cluster.rendezvous import FileRendezvous
+from orchestration.training.workload import Job
+
+
+@dataclass(frozen=True)
+class Trainers:
+    exchange: Any
+    job: Job
+    needs: Needs
+    variables: dict[str, str]
+    pip: list[str]
+    scratch: str  # Train's own files; nothing of ours is kept there
+    is_private: bool
+
+    def make(self, group: int) -> TorchTrainer:
+        needs, name = self.needs, f"group-{group}"
+        backend = "nccl" if needs.gpus == 1 else "gloo"  # NCCL ranks can't share a card
+        through_file = FileRendezvous(backend, path=f"{self.scratch}/{name}.ranks")
+        # A lost group's trials go to whichever group is free, so Train itself retries nothing.
+        no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0}
+        environment: dict[str, Any] = {
+            "worker_runtime_env": {"env_vars": self.variables, **({"pip": self.pip} if self.pip else {})}
+        }
+        return TorchTrainer(
+            serve,
+            train_loop_config={"exchange": self.exchange, "group": group, "job": self.job, "variables": self.variables},
+            scaling_config=ScalingConfig(
+                num_workers=needs.workers, use_gpu=needs.gpus > 0, resources_per_worker=needs.bundle
+            ),
+            torch_config=through_file if self.is_private else TorchConfig(backend),
+            run_config=RunConfig(name, self.scratch, failure_config=FailureConfig(**no_retries), **environment),
+        )
