@@ -76,7 +76,9 @@ def conduct(
             raise InputError(f"--{first} and --{second} can't be used together.")
     document, outline = read_outline(experiment, overrides, searching)
     if options.debug:
-        fewer: dict[str, Any] = {"trainer.val_batches": 2} | ({"search.trials": DEBUG_TRIALS} if searching else {})
+        fewer: dict[str, Any] = {"trainer.val_batches": 2} | (
+            {"search.trials": DEBUG_TRIALS, "search.fuse": False} if searching else {}
+        )
         fewer |= {"search.algorithm": outline.search.algorithm} if outline.search else {}
         document = replace(document, values=keys.with_values(document.values, fewer))
         outline = validate(Experiment, document.values)

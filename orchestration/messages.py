@@ -23,6 +23,18 @@ class Assignment:
     members: tuple[Member, ...]
     task: Literal["train", "test"] = "train"
     judged: range | frozenset[int] = frozenset()  # the validations after which to wait for a verdict
+    measure_within: float | None = None  # find the best width, for a cohort that takes no more seconds than this
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What a worker has found out about fusing trials of one shape."""
+
+    width: int = 1
+    narrowest: int = 2  # below this, single trials are faster
+    speedup: float | None = None
+    reason: str | None = None  # why they can't be fused
+    members_differ: bool = False  # in more than their dropout rates
 
 
 class Row(NamedTuple):
@@ -56,6 +68,8 @@ class Report:
 
     news: list[News] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # ours, each shown once
+    fusion: Fusion | None = None
+    handed_back: list[int] = field(default_factory=list)  # members that the cohort has left out
     awaits_verdict: bool = False
     last: bool = False
     lost: str | None = None  # why the group died

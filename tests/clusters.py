@@ -49,7 +49,9 @@ class Head(Node):
 
     def _answers(self):
         with contextlib.suppress(OSError):
-            return b"ALIVE" in urllib.request.urlopen(f"{self.dashboard}/api/v0/nodes", timeout=10).read()
+            token = {"Authorization": f"Bearer {(Path.home() / '.ray/auth_token').read_text()}"}
+            request = urllib.request.Request(f"{self.dashboard}/api/v0/nodes", headers=token)
+            return b"ALIVE" in urllib.request.urlopen(request, timeout=10).read()
 
     def add_node(self, number, *arguments, **environment):
         own = [f"--address={self.address}", f"--node-ip-address=127.0.0.{number}"]

@@ -1,4 +1,5 @@
 import os
+import secrets
 import shutil
 from pathlib import Path
 
@@ -14,10 +15,13 @@ def offline_environment(tmp_path_factory):
     """Whatever Ray or MLflow the tests start stays on loopback and contacts nothing."""
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    (home / ".ray").mkdir()
+    (home / ".ray/auth_token").write_text(secrets.token_hex(32))
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {
             "HOME": str(home),
             "XDG_CACHE_HOME": str(home / ".cache"),
+            "RAY_AUTH_MODE": "token",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "MLFLOW_DISABLE_TELEMETRY": "true",

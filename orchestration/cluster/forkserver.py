@@ -36,6 +36,7 @@ trap '' INT
 case "$1 $2" in
   */setup_worker.py\\ * | */default_worker.py\\ *) exec {python} -IS {launcher} {socket} "$@" ;;
   */ray/dashboard/dashboard.py\\ * | */ray/autoscaler/*/monitor.py | */ray/_private/log_monitor.py) exit ;;
+  */ray/*/agent.py | */ray/*/agent/main.py) echo $$ >>{agents} ;;
 esac
 exec {python} "$@"
 """
@@ -48,8 +49,14 @@ class ForkServer:
         self._scratch = tempfile.TemporaryDirectory(prefix="orchestration-", dir="/tmp")  # a socket's path is short
         address = f"{self._scratch.name}/socket"
         self.executable = f"{self._scratch.name}/python"
-        paths = {"python": sys.executable, "launcher": str(Path(__file__).with_name("launcher.py")), "socket": address}
+        paths = {
+            "python": sys.executable,
+            "launcher": str(Path(__file__).with_name("launcher.py")),
+            "socket": address,
+            "agents": f"{self._scratch.name}/agents",
+        }
         Path(self.executable).write_text(_STAND_IN.format(**{name: shlex.quote(path) for name, path in paths.items()}))
+        Path(paths["agents"]).touch()
         os.chmod(self.executable, 0o700)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
@@ -80,7 +87,7 @@ class ForkServer:
         if not self._is_serving:
             self._process.kill()
         if self._process.returncode is None:
-            self._process.communicate()
+            self._process.communicate(b"done\n")
         self._scratch.cleanup()
 
 
@@ -110,7 +117,12 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
         for kill in (os.kill, os.killpg):  # the group has its data loaders, if it has got as far as making one
             with contextlib.suppress(OSError):
                 kill(child, signal.SIGKILL)
-    shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)
+    scratch = Path(listener.getsockname()).parent
+    if not sys.stdin.readline():  # the driver was killed; Ray's agents would outlive it by a minute
+        for agent in (scratch / "agents").read_text().split():
+            with contextlib.suppress(OSError):
+                os.kill(int(agent), signal.SIGKILL)
+    shutil.rmtree(scratch, ignore_errors=True)
     for child in children:
         os.waitpid(child, 0)
     os._exit(0)

@@ -162,7 +162,7 @@ class Search(Settings):
     time: Duration | None = None
     algorithm: Literal["grid", "random", "tpe"] | None = None
     scheduler: Scheduler = Scheduler()
-    fuse: Literal["auto", False] = "auto"
+    fuse: Literal["auto", False] | PositiveInt = "auto"
     space: dict[str, Range] = Field({})
 
     @model_validator(mode="before")
@@ -243,3 +243,8 @@ class Experiment(Settings):
         if not re.fullmatch(r"\w[\w .+=,()-]{0,99}", name):
             raise ValueError("names a folder, so use up to 100 letters, digits, spaces and . _ - + = , ( )")
         return name
+
+    def for_rehearsal(self) -> Self:
+        """Without what is slow to start, for trying one batch."""
+        quick = self.trainer.model_copy(update={"compile": False, "loader_workers": 0})
+        return self.model_copy(update={"trainer": quick})

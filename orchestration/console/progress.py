@@ -76,8 +76,7 @@ class Progress:
             self.say(self._status())
 
     def _share_done(self) -> float:
-        trials = self.ledger.trials.values()
-        done = sum(1 if trial.has_ended else trial.step / trial.facts.get("total_steps", 1) for trial in trials)
+        done = sum(trial.share_done for trial in self.ledger.trials.values())
         by_time = self.ledger.seconds_at(time.time()) / self.time_budget if self.time_budget else 0
         return min(1.0, max(done / (self.ledger.budget or 1), by_time))
 

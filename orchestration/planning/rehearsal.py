@@ -34,7 +34,6 @@ def rehearse(experiment: Experiment, workload: Workload, job: Job) -> tuple[Run,
 
 
 def _start(experiment: Experiment, workload: Workload, job: Job) -> Run:
-    quick = experiment.trainer.model_copy(update={"compile": False, "loader_workers": 0, "precision": "fp32"})
-    run = Run(0, experiment.model_copy(update={"trainer": quick}), workload, Ranks(torch.device("cpu")))
+    run = Run(0, experiment.for_rehearsal(), workload, Ranks(torch.device("cpu")))
     starts.start(run, job, ())
     return run

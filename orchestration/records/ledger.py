@@ -43,6 +43,10 @@ class Trial:
         return self.state in ENDINGS
 
     @property
+    def share_done(self) -> float:
+        return 1.0 if self.has_ended else self.step / self.facts.get("total_steps", 1)
+
+    @property
     def best_metrics(self) -> dict[str, float]:
         return (self.best.metrics if self.best else {}) | (self.test.metrics if self.is_tested and self.test else {})
 

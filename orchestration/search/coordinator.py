@@ -1,8 +1,11 @@
 """Hands out assignments and takes in reports. The local and the Tune driver both run on this."""
 
 import itertools
+import math
 import time
 from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 from orchestration.config.experiment import Scheduler
 from orchestration.console.progress import Progress
@@ -12,6 +15,7 @@ from orchestration.messages import Assignment, Member, News, Report
 from orchestration.planning.plan import Plan
 from orchestration.records.ledger import Trial
 from orchestration.records.recorder import Recorder
+from orchestration.search.backlog import Backlog, Waiting
 from orchestration.search.pruners import Pruner
 from orchestration.search.searchers import make_searcher
 from orchestration.search.signals import StopSignal
@@ -40,7 +44,7 @@ class Coordinator:
         self.searcher = make_searcher(plan.experiment, ledger)
         self.pruner = Pruner(search.scheduler if search else Scheduler(), ledger)
 
-        self.waiting = [trial.number for trial in ledger.trials.values() if not trial.has_ended]
+        self.backlog = Backlog(plan, ledger, self.searcher, self.budget, progress.say_once)
         self.active: dict[int, Assignment] = {}
         self.numbers = itertools.count()
         self.losses: Counter[int] = Counter()
@@ -59,7 +63,7 @@ class Coordinator:
     def trials_to_start(self) -> int:
         if self.signal.number or self.fatal or self.out_of_time:
             return 0
-        return len(self.waiting) + max(0, self.budget - len(self.ledger.trials))
+        return len(self.backlog)
 
     @property
     def is_done(self) -> bool:
@@ -68,13 +72,13 @@ class Coordinator:
     def assign(self, slots: int) -> Assignment | None:
         """More work, if there is any now. `slots` is how many assignments can run at once."""
         while self.trials_to_start:
-            trial = self.ledger.trials[self.waiting.pop(0)] if self.waiting else self._new_trial()
-            try:
-                member = Member(trial.number, self._settings(trial), self.recorder.retention.to_resume(trial))
-            except InputError as error:  # values that are fine alone, but not together
-                self._take_news(News(trial.number, ended="failed", error=str(error)))
-                continue
-            return self._issue(Assignment(next(self.numbers), (member,), judged=self.pruner.judged))
+            running = [trial for assignment in self.active.values() for trial in self._unended(assignment)]
+            cohort, measure = self.backlog.take(slots, len(running), sum(1 - trial.share_done for trial in running))
+            members = tuple(filter(None, map(self._member, cohort)))
+            # A cohort should leave most of a time budget for others.
+            within = (self.time_budget or math.inf) / 4 if measure else None
+            if members:
+                return self._issue(Assignment(next(self.numbers), members, "train", self.pruner.judged, within))
         if not self.active and (best := self._needs_test()) and best.best:
             member = Member(best.number, self._settings(best), (best.best.checkpoint,))
             return self._issue(Assignment(next(self.numbers), (member,), "test"))
@@ -86,6 +90,12 @@ class Coordinator:
         for note in report.notes:
             self.progress.say_once(note)
         self.fatal = self.fatal or report.fatal
+        if report.fusion:
+            self.backlog.learn(self.ledger.trials[assignment.members[0].trial].params, report.fusion)
+        if report.handed_back:
+            staying = tuple(member for member in assignment.members if member.trial not in report.handed_back)
+            self.active[number] = assignment = replace(assignment, members=staying)
+            self.backlog.put_back(report.handed_back)
         pruned = []
         for news in report.news:
             if assignment.task == "test":
@@ -120,15 +130,26 @@ class Coordinator:
     def _settings(self, trial: Trial) -> dict[str, object]:
         return self.plan.project.configure(trial.params)[0]
 
-    def _new_trial(self) -> Trial:
-        number = len(self.ledger.trials)
+    def _unended(self, assignment: Assignment) -> list[Trial]:
+        trials = (self.ledger.trials[member.trial] for member in assignment.members)
+        return [trial for trial in trials if not trial.has_ended]
+
+    def _member(self, waiting: Waiting) -> Member | None:
+        trial = self.ledger.trials.get(waiting.number) or self._new_trial(waiting.number, waiting.params)
+        try:
+            return Member(trial.number, self._settings(trial), self.recorder.retention.to_resume(trial))
+        except InputError as error:  # values that are fine alone, but not together
+            self._take_news(News(trial.number, ended="failed", error=str(error)))
+            return None
+
+    def _new_trial(self, number: int, params: dict[str, Any]) -> Trial:
         details = {}
         if best := self.plan.inherited:
             checkpoint = name_for(number, best.step)
             files.write(self.recorder.folder / checkpoint, files.read(best.checkpoint))
             self.recorder.retention.add(number, checkpoint)
             details["inherited"] = {"step": best.step, "metrics": best.metrics, "checkpoint": checkpoint}
-        self.recorder.record("trial", trial=number, params=self.searcher.suggest(number), **details)
+        self.recorder.record("trial", trial=number, params=params, **details)
         return self.ledger.trials[number]
 
     def _take_news(self, news: News) -> bool:
@@ -164,8 +185,7 @@ class Coordinator:
                     take(News(trial.number, ended="failed", error=error))
                     continue
                 self.progress.say(f"Trial {trial.number} lost its worker, and will go on from its last checkpoint.")
-            if not trial.has_ended and assignment.task == "train":
-                self.waiting.append(trial.number)
+        self.backlog.put_back([trial.number for trial in self._unended(assignment) if assignment.task == "train"])
 
     def _handle_failure(self, trial: Trial, error: str) -> None:
         *frames, cause = error.splitlines()

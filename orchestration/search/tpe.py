@@ -18,10 +18,11 @@ class _SeededPerTrial(optuna.samplers.BaseSampler):
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
+        self.number = 0
 
     def before_trial(self, study: optuna.Study, trial: optuna.trial.FrozenTrial) -> None:
         with warnings.catch_warnings(action="ignore"):
-            seed = derive_seed("tpe", self.seed, trial.number)
+            seed = derive_seed("tpe", self.seed, self.number)
             self.sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
 
     def infer_relative_search_space(self, *args: Any) -> Any:
@@ -42,12 +43,13 @@ class Tpe(Searcher):
         self.ledger = ledger
         # Tune splits keys at slashes, and Optuna takes only simple choices, so both see positions.
         self.axes = {str(position): (key, space[key]) for position, key in enumerate(sorted(space))}
+        self.sampler = _SeededPerTrial(seed)
         earlier = [ledger.trials[number] for number in sorted(ledger.trials)]
         self.search = OptunaSearch(
             {name: _distribution(values) for name, (_, values) in self.axes.items()},
             metric="cost",
             mode="min",
-            sampler=_SeededPerTrial(seed),
+            sampler=self.sampler,
             points_to_evaluate=[self._point(trial.params) for trial in earlier],
         )
         for trial in earlier:
@@ -56,6 +58,7 @@ class Tpe(Searcher):
                 self.learn(trial)
 
     def suggest(self, number: int) -> dict[str, Any]:
+        self.sampler.number = number
         point = self.search.suggest(str(number))
         assert point
         return {

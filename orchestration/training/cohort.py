@@ -1,25 +1,47 @@
-"""Runs that step together."""
+"""Runs that step together. A cohort of one is the ordinary case, and a larger one is fused."""
 
 from collections.abc import Collection
 
+from orchestration.training.fusion.probe import Probe
+from orchestration.training.fusion.stepper import FusedStepper
 from orchestration.training.run import Run
 from orchestration.training.step import SingleStepper
 
 
 class Cohort:
-    def __init__(self, runs: list[Run]) -> None:
+    def __init__(self, runs: list[Run], probe: Probe | None = None) -> None:
         self.runs = runs
         self.timeline = runs[0].timeline
-        self.stepper = SingleStepper(runs[0])
+        self.dropouts = {run: traced.dropouts for run, traced in zip(runs, probe.traces, strict=True)} if probe else {}
+        self.trained = probe.trained if probe else set()
+        self.stepper: SingleStepper | FusedStepper | None = None
+        self.is_settled = True
 
     def take_step(self) -> int:
+        if self.stepper is None:
+            dropouts = [self.dropouts.get(run, []) for run in self.runs]
+            is_fused = len(self.runs) > 1
+            self.stepper = FusedStepper(self.runs, dropouts, self.trained) if is_fused else SingleStepper(self.runs[0])
         self.stepper.take_step()
+        self.is_settled = False
         for run in self.runs:
             run.progress.step += 1
         return self.runs[0].progress.step
 
-    def settle(self) -> None:
-        self.stepper.settle()
+    def settle(self, means_only: bool = False) -> None:
+        """Brings each run's own state up to date, to be logged, validated or saved."""
+        if self.stepper is None or self.is_settled:
+            return
+        if means_only:
+            self.stepper.settle_means()
+        else:
+            self.stepper.settle()
+            self.is_settled = True
 
     def drop(self, trials: Collection[int]) -> None:
-        self.runs = [run for run in self.runs if run.news.trial not in trials]
+        """The rest go on as a narrower cohort, so a dropped run costs no more time or memory."""
+        if trials:
+            self.settle()
+            self.runs = [run for run in self.runs if run.news.trial not in trials]
+            self.dropouts = {run: own for run, own in self.dropouts.items() if run in self.runs}
+            self.stepper = None

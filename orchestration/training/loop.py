@@ -14,7 +14,7 @@ def train(cohort: Cohort) -> Iterator[int]:
         step = cohort.take_step()
         logs, validates = timeline.logs(step), timeline.validates(step)
         if logs:
-            cohort.settle()
+            cohort.settle(means_only=not validates)
         for run in cohort.runs:
             metrics = run.training_metrics() if logs else {}
             if validates:
@@ -22,9 +22,9 @@ def train(cohort: Cohort) -> Iterator[int]:
                 run.judge(metrics)
             if logs:
                 run.log(metrics)
-            if not run.news.diverged:
+            if run.schedules and not run.news.diverged:
                 for schedule in run.schedules.values():
                     schedule.advance(step, metrics if validates else None)
-        if validates:
+        if validates:  # so that how often a run is validated doesn't change its training
             randomness.restore(cohort.runs[0].random, cohort.runs[0].ranks.device)
         yield step

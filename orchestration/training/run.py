@@ -35,7 +35,9 @@ class Progress:
 
 
 class Run:
-    def __init__(self, trial: int, experiment: Experiment, workload: Workload, ranks: Ranks) -> None:
+    def __init__(
+        self, trial: int, experiment: Experiment, workload: Workload, ranks: Ranks, channels_last: bool = False
+    ) -> None:
         self.experiment = experiment
         self.workload = workload
         self.ranks = ranks
@@ -48,6 +50,9 @@ class Run:
         randomness.seed_all(experiment.seed)
         self.trainable = workload.new_trainable()
         self.model = self._build_model()
+        for module in self.model.modules() if channels_last else ():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizers = build_optimizers(experiment, self.model, self.trainable.parameters(self.model))
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=trainer.precision == "fp16")
         self.extra = dict(self.trainable.state(self.model))

@@ -58,8 +58,10 @@ class SingleStepper:
         self.micro_batches = list(zip(next(self.batches), self.shares.pop(0), strict=True))
         self.run.trainable.step(self.run.model, self)
 
+    def settle_means(self) -> None:
+        """They are the run's own already."""
+
     def settle(self) -> None:
-        """Brings the run's own state up to date, for validation or a checkpoint."""
         self.run.random = randomness.capture(self.run.ranks.device)
 
     def __call__(self, loss: LossFunction, optimizer: str = "main") -> None:

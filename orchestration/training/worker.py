@@ -5,9 +5,9 @@ import math
 import os
 import socket
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -19,10 +19,11 @@ from orchestration.messages import Assignment, Member, News, Report
 from orchestration.training import checkpoints, starts
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
+from orchestration.training.forming import Former, after_fused_error
 from orchestration.training.loop import train
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
-from orchestration.training.workload import Job, Workload, Workloads
+from orchestration.training.workload import Job, Workload
 
 PROGRESS_SECONDS = 1.0
 
@@ -54,7 +55,9 @@ def torch_settings(experiment: Experiment) -> Iterator[None]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), warnings.catch_warnings():
+            # A fused step, or one that fp16 skips, is a step all the same.
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             yield
     finally:
         torch.set_num_threads(before[0])
@@ -68,52 +71,45 @@ def failure_report(assignment: Assignment, error: BaseException) -> Report:
     """The last report of an assignment that raised. Errors that aren't a trial's fault go on up."""
     if isinstance(error, ExperimentError | bdb.BdbQuit):
         raise error
-    news = [News(member.trial, ended="failed", error=describe(error)) for member in assignment.members]
-    return Report(news, last=True)
+    if len(assignment.members) > 1:
+        return Report(fusion=after_fused_error(error, len(assignment.members)), last=True)
+    return Report([News(assignment.members[0].trial, ended="failed", error=describe(error))], last=True)
 
 
 class Worker:
     def __init__(self, job: Job, ranks: Ranks, loaded: Workload | None = None) -> None:
         self.job = job
         self.ranks = ranks
-        self.workloads = Workloads(job, ranks.device, loaded)
+        self.former = Former(job, ranks, loaded)
         self.state_is_loadable = False
 
     def work(self, assignment: Assignment, link: Link) -> None:
         """Every rank calls this. It ends with the assignment's last report, or raises."""
         first = assignment.members[0]
-        with torch_settings(self.workloads.typed(first.settings)):
+        with torch_settings(self.former.workloads.typed(first.settings)):
             if assignment.task == "test":
                 self._test(first, link)
             else:
                 self._train(assignment, link)
 
-    def start_run(self, member: Member) -> Run:
-        run = Run(member.trial, *self.workloads.prepare(member.settings), self.ranks)
-        starts.start(run, self.job, member.checkpoints)
-        if self.job.step_limit:
-            last = min(run.timeline.total, run.progress.step + self.job.step_limit)
-            run.timeline = replace(run.timeline, total=last)
-        return run
-
     def _test(self, member: Member, link: Link) -> None:
-        run = Run(member.trial, *self.workloads.prepare(member.settings), self.ranks)
+        run = self.former.build(member)
         run.load_state_dict(checkpoints.load_ours(files.join(self.job.folder, member.checkpoints[0])))
         run.log(evaluate(run, "test", self.job.step_limit))
         self._send(link, [run], last=True)
 
     def _train(self, assignment: Assignment, link: Link) -> None:
-        runs = [self.start_run(member) for member in assignment.members]
-        for run in runs:
-            run.news.started = self._facts(run, len(runs))
+        cohort, fusion = self.former.form(assignment)
+        left_out = {member.trial for member in assignment.members} - {run.news.trial for run in cohort.runs}
+        for run in cohort.runs:
+            run.news.started = self._facts(run, len(cohort.runs))
             run.news.ended = "finished" if run.is_over else None
-        if runs[0].is_over:
-            self._send(link, runs, last=True)
+        is_over = cohort.runs[0].is_over
+        self._send(link, cohort.runs, fusion=fusion, handed_back=sorted(left_out), last=is_over)
+        if is_over:
             return
-        self._send(link, runs)
 
-        cohort = Cohort(runs)
-        every = runs[0].experiment.checkpoint.every
+        every = cohort.runs[0].experiment.checkpoint.every
         save_seconds = every.amount if every.unit == "seconds" else math.inf
         saved_at = sent_at = time.monotonic()
         for step in train(cohort):

@@ -1,0 +1,92 @@
+"""Turns an assignment's members into a cohort that is ready to step."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from orchestration.messages import Assignment, Fusion, Member
+from orchestration.training import starts
+from orchestration.training.cohort import Cohort
+from orchestration.training.evaluation import evaluate
+from orchestration.training.fusion.probe import Probe
+from orchestration.training.fusion.tracing import CannotFuse
+from orchestration.training.ranks import Ranks
+from orchestration.training.run import Run
+from orchestration.training.workload import Job, Workload, Workloads
+
+
+class Former:
+    def __init__(self, job: Job, ranks: Ranks, loaded: Workload | None) -> None:
+        self.job = job
+        self.ranks = ranks
+        self.workloads = Workloads(job, ranks.device, loaded)
+        self.takes_channels_last: dict[str, bool] = {}
+
+    def form(self, assignment: Assignment) -> tuple[Cohort, Fusion | None]:
+        """The cohort may leave members out. With it comes what was learnt about fusing such trials."""
+        first = self.start(assignment.members[0])
+        if len(assignment.members) == 1 or first.is_over:
+            return Cohort([first]), None
+        probe, learnt = Probe(first), None
+        members = assignment.members[1 : probe.fitting_in_memory()]
+        if assignment.measure_within is not None:
+            learnt = probe.measure(
+                self.start(assignment.members[0]), len(assignment.members), assignment.measure_within
+            )
+            cohorts = math.ceil(len(assignment.members) / learnt.width)
+            members = assignment.members[1 : math.ceil(len(assignment.members) / cohorts)]
+        matching = sum(probe.add(self.start(member)) for member in members)
+        if 2 * matching < len(members):
+            learnt = replace(learnt or Fusion(len(assignment.members)), members_differ=True)
+        if matching:
+            probe.verify()
+        return Cohort(probe.runs, probe), learnt
+
+    def build(self, member: Member) -> Run:
+        experiment, workload = self.workloads.prepare(member.settings)
+        key = repr((experiment.model, experiment.data))
+        if key not in self.takes_channels_last:
+            run = Run(member.trial, experiment, workload, self.ranks)
+            if not _gains_from_channels_last(run):
+                return run
+            del run
+            alone = Ranks(self.ranks.device)
+            self.takes_channels_last[key] = _works(
+                Run(0, experiment.for_rehearsal(), workload, alone, channels_last=True)
+            )
+        return Run(member.trial, experiment, workload, self.ranks, self.takes_channels_last[key])
+
+    def start(self, member: Member) -> Run:
+        run = self.build(member)
+        starts.start(run, self.job, member.checkpoints)
+        if self.job.step_limit:
+            run.timeline = replace(run.timeline, total=min(run.timeline.total, run.progress.step + self.job.step_limit))
+        return run
+
+
+def after_fused_error(error: BaseException, width: int) -> Fusion:
+    """The members go on from their checkpoints: in narrower cohorts, or singly, where an error is one trial's."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return Fusion(width // 2, reason="two trials don't fit in memory" if width < 4 else None)
+    if isinstance(error, CannotFuse):
+        return Fusion(reason=str(error))
+    first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0]
+    return Fusion(reason=f"fusing them raised {type(error).__name__}: {first_sentence:.200}")
+
+
+def _gains_from_channels_last(run: Run) -> bool:
+    """A fixed rule and not a timing, since a trial has to round the same way every time it runs."""
+    pays = run.ranks.device.type == "cpu" or run.experiment.trainer.precision != "fp32"
+    return pays and any(isinstance(module, nn.Conv2d) for module in run.model.modules())
+
+
+def _works(rehearsal: Run) -> bool:
+    """Code that calls `.view` on a convolution's output doesn't."""
+    try:
+        Cohort([rehearsal]).take_step()
+        evaluate(rehearsal, "val", most_batches=1)
+    except RuntimeError:
+        return False
+    return True

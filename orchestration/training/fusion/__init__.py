@@ -1,0 +1,1 @@
+"""Several trials of one shape, trained as one vectorised model."""

@@ -1,0 +1,126 @@
+"""Decides, on the user's own model, which trials can be fused and how many at a time pay."""
+
+import copy
+import math
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+from orchestration.data.batches import load
+from orchestration.messages import Fusion
+from orchestration.training.fusion.stacks import FUSABLE_OPTIMIZERS
+from orchestration.training.fusion.stepper import FusedStepper
+from orchestration.training.fusion.tracing import CannotFuse, Trace, trace
+from orchestration.training.run import Run
+from orchestration.training.step import SingleStepper
+
+_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
+_WORTHWHILE = 0.85  # of a single trial's time
+_MEMORY_SHARE = 0.5
+_COPIES_OF_WEIGHTS = 12  # weights and two moments, stacked, unstacked and being saved; and gradients
+_TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+
+
+def next_batch(run: Run) -> tuple[Any, int]:
+    draws = run.order.draws(run.progress.step, run.progress.step + 1)
+    return next(load(run.workload.fetchers["train"], [list(draws)], run.ranks.device))[0]
+
+
+class Probe:
+    """Collects runs whose step is the same as the first's."""
+
+    def __init__(self, first: Run) -> None:
+        if type(first.optimizers["main"]) not in FUSABLE_OPTIMIZERS:
+            raise CannotFuse("only SGD, Adam and AdamW can be fused")
+        self.batches = {first.order: next_batch(first)}
+        self.runs, self.traces = [first], [self._trace(first)]
+        self.trained = set(self.traces[0].gradients)
+
+    def add(self, run: Run) -> bool:
+        first = self.runs[0]
+        if run.progress.step != first.progress.step or run.timeline != first.timeline:
+            return False
+        traced = self._trace(run)
+        if traced.operations != self.traces[0].operations:
+            return False
+        self.runs.append(run)
+        self.traces.append(traced)
+        return True
+
+    def verify(self) -> None:
+        """One fused step has to give every member the loss, gradients and buffers that it gets alone."""
+        stepper = FusedStepper(self.runs, [traced.dropouts for traced in self.traces], self.trained)
+        losses, gradients = stepper.backward(copy.deepcopy(self.batches))
+        tolerance = _TOLERANCE[self.runs[0].experiment.trainer.precision]
+        for part, fused in (("loss", {"": losses}), ("gradients", gradients), ("buffers", stepper.buffers)):
+            own = [{"": traced.loss} if part == "loss" else getattr(traced, part) for traced in self.traces]
+            alone = {name: torch.stack([member[name] for member in own]) for name in fused}
+            errors = {name: _sizes(fused[name].double() - alone[name].double()) for name in fused}
+            sizes = {name: _sizes(alone[name]) for name in fused}
+            # A gradient that should be zero, as a bias's is before batch norm, is all rounding error.
+            floor = 1e-2 * sum(sizes.values())
+            for name in fused:
+                is_wrong = ~(errors[name] <= tolerance * (sizes[name] + floor)) & torch.as_tensor(floor).isfinite()
+                if is_wrong.any():
+                    raise CannotFuse(f"a fused step gave other {part} than a single one{f' ({name})' * bool(name)}")
+
+    def measure(self, spare: Run, most: int, seconds: float) -> Fusion:
+        """Times copies of the first run. `spare` is another, to use up. A cohort should end within `seconds`."""
+        first = self.runs[0]
+        single = SingleStepper(spare)
+        single.micro_batches = [(self.batches[first.order], 1.0)]
+        alone = self._time(lambda: single(spare.trainable.loss))
+        steps = first.timeline.total - first.progress.step
+        most = min(most, self.fitting_in_memory())
+        costs: dict[int, float] = {}  # per member, against a single trial's
+        for width in [*(width for width in _WIDTHS if width < most), most]:
+            stepper = FusedStepper([first] * width, [self.traces[0].dropouts] * width, self.trained)
+            stepper.forward.streams *= width  # as if each had a dropout rate of its own
+            took = self._time(lambda: stepper.learn_from(self.batches))  # noqa: B023
+            if costs and took * steps > seconds:
+                break
+            best, costs[width] = min(costs.values(), default=math.inf), took / width / alone
+            if costs[width] > 0.97 * best or (took > 0.01 and costs[width] > 1.2):
+                break
+        paying = [width for width, cost in costs.items() if cost < _WORTHWHILE and width > 1]
+        if not paying:
+            why = f"fusing doesn't pay here: a fused trial takes {min(costs.values()):.0%} of the time of a single one"
+            return Fusion(reason="two trials wouldn't fit in memory" if most < 2 else why)
+        width = min(paying, key=costs.__getitem__)
+        return Fusion(width, narrowest=paying[0], speedup=1 / costs[width])
+
+    def fitting_in_memory(self) -> int:
+        first = self.runs[0]
+        weights = sum(tensor.nbytes for tensor in (*first.model.parameters(), *first.model.buffers()))
+        if first.ranks.device.type == "cuda":
+            gpus = first.experiment.resources.gpus
+            free = torch.cuda.mem_get_info(first.ranks.device)[0] * (1 if gpus == "auto" else gpus)
+        else:
+            free = psutil.virtual_memory().available * min(1, first.experiment.resources.cpus / psutil.cpu_count())
+        return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * weights + 3 * self.traces[0].activation_bytes)))
+
+    def _trace(self, run: Run) -> Trace:
+        if run.order not in self.batches:
+            self.batches[run.order] = next_batch(run)
+        return trace(run, copy.deepcopy(self.batches[run.order][0]))
+
+    def _time(self, step: Callable[[], Any]) -> float:
+        on_gpu = self.runs[0].ranks.device.type == "cuda"
+        clock = time.perf_counter if on_gpu else time.thread_time  # other processes may be starting on this core
+        times: list[float] = []
+        with warnings.catch_warnings(action="ignore"):
+            while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 0.01):
+                began = clock()
+                step()
+                if on_gpu:
+                    torch.cuda.synchronize()
+                times.append(clock() - began)
+        return min(times[1:])
+
+
+def _sizes(stacked: torch.Tensor) -> torch.Tensor:
+    return stacked.reshape(len(stacked), -1).double().norm(dim=1)
