@@ -22,8 +22,9 @@ _EXIT_SECONDS = 20.0
 
 def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitStack) -> None:
     """Leaves Ray's teardown to `cleanup`, so that the results can be written first."""
-    experiment, progress = coordinator.plan.experiment, coordinator.progress
-    blame = coordinator.plan.project.document.blame
+    plan, progress = coordinator.plan, coordinator.progress
+    experiment = plan.experiment
+    blame = plan.project.document.blame
     if site.address is None:
         with blame():
             Needs.on(experiment.resources, Counter([NodeKind(os.cpu_count() or 1, torch.cuda.device_count())]))
@@ -38,7 +39,7 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     from orchestration.cluster.nodes import nodes_possible, nodes_up
     from orchestration.cluster.pool import Pool
     from orchestration.cluster.session import ray_session
-    from orchestration.cluster.trainers import Trainers
+    from orchestration.cluster.trainers import Trainers, share
     from orchestration.cluster.tuning import Tuning
 
     scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-", ignore_cleanup_errors=True))
@@ -69,7 +70,9 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
         ray.remote(Exchange).options(name=name, num_cpus=0, max_concurrency=100_000, scheduling_strategy=here).remote()
     )
     variables = {variable: os.environ[variable] for variable in experiment.environment.env}
-    trainers = Trainers(exchange, job, needs, variables, coordinator.plan.project.pip, scratch, site.address is None)
+    trainers = Trainers(
+        exchange, job, share(plan.workload), needs, variables, plan.project.pip, scratch, site.address is None
+    )
     pool = Pool(trainers, progress.say_once)
 
     def release() -> None:

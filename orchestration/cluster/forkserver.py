@@ -21,7 +21,8 @@ import tempfile
 from pathlib import Path
 
 # Libraries that are known to survive a fork. They are loaded if the driver has needed them.
-_FORKABLE = ("torchmetrics", "sklearn.model_selection", "sklearn.datasets", "trainables.tabular")
+_LIKELY = ("torchmetrics", "sklearn.model_selection")
+_FORKABLE = (*_LIKELY, "sklearn.datasets", "trainables.tabular.metrics")
 _ALWAYS = (
     "ray.train.torch",
     "ray.tune",
@@ -96,6 +97,9 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
     gc.disable()
     for module in ("torch", "torch._dynamo"):  # making any optimizer imports the second
         importlib.import_module(module)
+    for module in _LIKELY:  # while there is nothing better to do
+        if not select.select([sys.stdin], [], [], 0)[0]:
+            importlib.import_module(module)
     for module in sys.stdin.readline().split():
         if not select.select([sys.stdin], [], [], 0)[0]:
             with contextlib.suppress(ImportError):

@@ -106,7 +106,7 @@ def serve(config: dict[str, Any]) -> None:
     os.environ.update(config["variables"])  # Ray's runtime_env expands any $ in a value
     prints = PrintCapture()
     ranks = Ranks.of_process_group(ray.train.torch.get_device())
-    worker = Worker(job, ranks)
+    worker = Worker(job, ranks, lambda: config["workload"] and ray.get(config["workload"]))
     while (assignment := ranks.from_first(None if ranks.rank else ray.get(exchange.take.remote(group)))) != "quit":
         if isinstance(assignment, Assignment):
             with contextlib.closing(RayLink(exchange, assignment.number, job.folder, prints, not ranks.rank)) as link:

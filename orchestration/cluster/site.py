@@ -14,6 +14,12 @@ from orchestration.config.experiment import Experiment
 from orchestration.errors import InputError
 from orchestration.records.tracking import python_path
 
+# By default glibc hands a step's large temporaries back to the system, and faults them in again the next step.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TOP_PAD_": str(64 * 2**20),
+}
 _QUIET_LIBRARIES = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
@@ -59,7 +65,7 @@ def choose_site(address: str | None, experiment: Experiment) -> Iterator[Site]:
         yield Site(None)
     else:
         threads = {"OMP_NUM_THREADS": str(max(1, int(experiment.resources.cpus)))}
-        fork_server = ForkServer(threads | os.environ | Site(None).environment)
+        fork_server = ForkServer(threads | KEEP_FREED_MEMORY | os.environ | Site(None).environment)
         try:
             yield Site(None, fork_server)
         finally:

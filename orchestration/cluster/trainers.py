@@ -3,19 +3,24 @@
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from orchestration.cluster.capacity import Needs
 from orchestration.cluster.group import serve
 from orchestration.cluster.rendezvous import FileRendezvous
-from orchestration.training.workload import Job
+from orchestration.cluster.site import KEEP_FREED_MEMORY
+from orchestration.training.workload import Job, Workload
+
+_MOST_SHARED_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
 class Trainers:
     exchange: Any
     job: Job
+    workload: Any  # a reference to the driver's, if workers can share it
     needs: Needs
     variables: dict[str, str]
     pip: list[str]
@@ -29,14 +34,34 @@ class Trainers:
         # A lost group's trials go to whichever group is free, so Train itself retries nothing.
         no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0}
         environment: dict[str, Any] = {
-            "worker_runtime_env": {"env_vars": self.variables, **({"pip": self.pip} if self.pip else {})}
+            "worker_runtime_env": {
+                "env_vars": KEEP_FREED_MEMORY | self.variables,
+                **({"pip": self.pip} if self.pip else {}),
+            }
         }
         return TorchTrainer(
             serve,
-            train_loop_config={"exchange": self.exchange, "group": group, "job": self.job, "variables": self.variables},
+            train_loop_config={
+                "exchange": self.exchange,
+                "group": group,
+                "job": self.job,
+                "workload": self.workload,
+                "variables": self.variables,
+            },
             scaling_config=ScalingConfig(
                 num_workers=needs.workers, use_gpu=needs.gpus > 0, resources_per_worker=needs.bundle
             ),
             torch_config=through_file if self.is_private else TorchConfig(backend),
             run_config=RunConfig(name, self.scratch, failure_config=FailureConfig(**no_retries), **environment),
         )
+
+
+def share(workload: Workload) -> Any:
+    """Puts data that is all in memory in Ray's object store, so that it is read once, and held once per node."""
+    stores = [node["Resources"].get("object_store_memory", 0) for node in ray.nodes() if node["Alive"]]
+    if workload.nbytes > min(min(stores) / 4, _MOST_SHARED_BYTES):
+        return None
+    try:
+        return ray.put(workload)
+    except (TypeError, RuntimeError):  # the trainable holds something that can't be sent, such as an open file
+        return None

@@ -1,6 +1,8 @@
 """YAML 1.2 text to plain values and back, with the line of every key."""
 
+import functools
 import io
+import json
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -60,9 +62,17 @@ def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
 
 
 def dump(settings: dict[str, Any]) -> str:
+    # A sweep's trials share most sections, and writing YAML is slow.
+    return "".join(_dump_section(json.dumps({name: section})) for name, section in settings.items())
+
+
+@functools.lru_cache(64)
+def _dump_section(section: str) -> str:
     writer = YAML(typ="safe", pure=True)
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     writer.width = 110
     text = io.StringIO()
-    writer.dump(settings, text)
+    content = json.loads(section)
+    writer.default_flow_style = None if isinstance(next(iter(content.values())), dict) else False
+    writer.dump(content, text)
     return text.getvalue()

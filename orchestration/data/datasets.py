@@ -1,8 +1,10 @@
 """What a trainable's `data` may return, brought into one form."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset
@@ -61,12 +63,26 @@ class Columns:
     def to(self, device: torch.device) -> "Columns":
         return Columns([c.to(device) if torch.is_tensor(c) else c for c in self.columns], self.names)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As NumPy arrays, which all workers on a node can read from one copy in shared memory."""
+        return _from_arrays, ([c.numpy() if torch.is_tensor(c) else c for c in self.columns], self.names)
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """As on the TensorDataset that this may stand in for."""
+        return tuple(self.columns)
+
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.columns)
 
     def _shaped(self, values: list[Any], sequence: type) -> Any:
         return dict(zip(self.names, values, strict=True)) if self.names else sequence(values)
+
+
+def _from_arrays(columns: list[Any], names: list[str] | None) -> Columns:
+    with warnings.catch_warnings(action="ignore"):  # they are read-only, and batches are copies
+        return Columns([torch.from_numpy(c) if isinstance(c, np.ndarray) else c for c in columns], names)
 
 
 def as_splits(returned: Any, settings: DataSettings) -> Splits:

@@ -54,7 +54,7 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
         experiment = project.configure({})[1]
         # With one thread, so that sums in the user's preprocessing come out the same on any machine.
         with torch_settings(experiment.model_copy(update={"resources": type(experiment.resources)()})):
-            workload = Workload(project.trainable, experiment.data, CPU)
+            workload = Workload(project.trainable, experiment.data)
             samples = "" if project.is_shipped else sample_digest(workload.splits)
 
             contents: dict[str, Any] = {"rows": {name: len(rows) for name, rows in workload.splits.present().items()}}

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from orchestration.config import keys
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
@@ -102,7 +100,11 @@ class Project:
         for key, chosen in ({"optimizer": experiment.optimizer} | named).items():
             optimizer_class(key, chosen)
             if try_values and "." not in chosen.name and ":" not in chosen.name:
-                build_optimizer(key, chosen, [torch.nn.Parameter(torch.zeros(2, 2))])
+                try:  # torch checks its arguments first, and given parameters would go on to a slow import
+                    build_optimizer(key, chosen, [])
+                except SettingError as error:
+                    if "empty parameter list" not in error.problem:
+                        raise
         if experiment.lr_scheduler:
             scheduler_class(experiment.lr_scheduler)
 

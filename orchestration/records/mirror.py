@@ -30,7 +30,8 @@ from orchestration.records.summary import MLFLOW_LINK
 from orchestration.records.tables import shown_state
 from orchestration.records.tracking import sqlite_file
 
-SYNC_SECONDS = 5.0
+_SYNC_SECONDS = 2.0
+_YOUNG_SECONDS = 20.0
 _STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _RESULT_SECTIONS = (
     "seed",
@@ -76,6 +77,10 @@ class Mirror:
         self.changed: set[int] = set()
         self.connected = False
 
+    @property
+    def has_live_runs(self) -> bool:
+        return self.connected and any(sent.status == "RUNNING" for sent in self.children.values())
+
     def sync(self, writer_is_gone: bool) -> None:
         for event in self.journal:
             self.ledger.apply(event)
@@ -88,9 +93,12 @@ class Mirror:
                 self._connect()
             if is_over:
                 self.changed |= {number for number, trial in self.ledger.trials.items() if not trial.has_ended}
-            for number in sorted(self.changed):
-                self._sync_trial(self.ledger.trials[number])
-                self.changed.remove(number)
+            for trial in (self.ledger.trials[number] for number in sorted(self.changed)):
+                # A sweep's short trials go in one batch when they end, which costs a fraction of several.
+                is_young = self.is_sweep and time.time() - (trial.started or 0) < _YOUNG_SECONDS
+                if is_over or trial.has_ended or not is_young:
+                    self._sync_trial(trial)
+                    self.changed.remove(trial.number)
             if is_over:
                 self._conclude()
             self._set_status(self.parent, self.ledger.state, self.ledger.error if self.is_sweep else None)
@@ -143,16 +151,20 @@ class Mirror:
             if not (token := page.token):
                 return
 
-    def _create(self, name: str, tags: dict[str, str], started: float) -> Sent:
-        tags = tags | {_FOLDER_ID: self.folder.manifest["id"]}
+    def _create(self, name: str, tags: Mapping[str, Any], started: float) -> Sent:
+        tags = _tag_texts({**tags, _FOLDER_ID: self.folder.manifest["id"]})
         return Sent.of(self.client.create_run(self.experiment, int(started * 1000), tags, name))
 
     def _sync_trial(self, trial: Trial) -> None:
         if trial.started is None and not trial.has_ended:
             return
+        state = shown_state(trial, self.ledger)
+        how = {f"orchestration.{name}": trial.facts.get(name) for name in ("workers", "cohort_width")}
+        tags = self._tags() | how | {_STATE: state, "orchestration.error": trial.error}
         if self.is_sweep and trial.number not in self.children:
-            tags: dict[str, Any] = {_TRIAL: str(trial.number), "mlflow.parentRunId": self.parent.run_id}
-            self.children[trial.number] = self._create(f"trial-{trial.number:04d}", tags, trial.started or time.time())
+            family = {_TRIAL: trial.number, "mlflow.parentRunId": self.parent.run_id}
+            started = trial.started or time.time()
+            self.children[trial.number] = self._create(f"trial-{trial.number:04d}", tags | family, started)
         sent = self.children.get(trial.number, self.parent)
         params: dict[str, Any] = {
             name: trial.facts[name] for name in ("parameter_count", "total_steps") if name in trial.facts
@@ -164,14 +176,7 @@ class Mirror:
         rows = [*trial.rows, *([trial.test] if trial.test else [])]
         if trial.has_ended and trial.best:
             rows.append(self._best_row(trial, "best/"))
-        state = shown_state(trial, self.ledger)
-        tags = self._tags() | {_STATE: state, "orchestration.error": trial.error}
-        self._log(
-            sent,
-            params,
-            rows,
-            tags | {f"orchestration.{name}": trial.facts.get(name) for name in ("workers", "cohort_width")},
-        )
+        self._log(sent, params, rows, tags)
         if self.is_sweep:
             self._set_status(sent, state, trial.error, trial.updated)
 
@@ -229,7 +234,7 @@ class Mirror:
     ) -> None:
         """Sends only what the run doesn't have yet."""
         new_params = [Param(_key(key), _text(value)) for key, value in params.items() if _key(key) not in sent.params]
-        wanted = {_key(key): _text(value) for key, value in tags.items() if value is not None}
+        wanted = _tag_texts(tags)
         new_tags = [RunTag(key, value) for key, value in wanted.items() if sent.tags.get(key) != value]
         metrics = [
             Metric(key, value, int(row.time * 1000), row.step)
@@ -263,6 +268,10 @@ def _key(name: str) -> str:
     return safe if safe == name and len(name) <= _MAX_KEY else f"{safe[: _MAX_KEY - 7]}-{digest(name)[:6]}"
 
 
+def _tag_texts(tags: Mapping[str, Any]) -> dict[str, str]:
+    return {_key(key): _text(value) for key, value in tags.items() if value is not None}
+
+
 def _text(value: Any) -> str:
     text = files.without_credentials(value if isinstance(value, str) else json.dumps(value))
     return text if len(text) <= _MAX_VALUE else "..." + text[3 - _MAX_VALUE :]
@@ -275,6 +284,7 @@ def follow(folder: Folder, uri: str) -> int:
         mirror = Mirror(folder, uri)
         is_over = False
         while True:
+            began = time.process_time()
             try:
                 mirror.sync(writer_is_gone=is_over)
             except Exception as error:
@@ -283,7 +293,9 @@ def follow(folder: Folder, uri: str) -> int:
                     return 1
             if is_over:
                 return 0
-            is_over = bool(select.select([sys.stdin], [], [], SYNC_SECONDS)[0])
+            # Following many running trials shouldn't take a core from them.
+            rest = max(_SYNC_SECONDS, 3 * (time.process_time() - began) * bool(mirror.has_live_runs))
+            is_over = bool(select.select([sys.stdin], [], [], rest)[0])
 
 
 def main() -> None:

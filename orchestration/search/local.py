@@ -39,7 +39,7 @@ def drive_locally(coordinator: Coordinator, job: Job) -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     one_worker = f", as one worker in place of {resources.workers}" * (resources.workers > 1)
     coordinator.progress.say(f"Training in this process, on the {'GPU' if on_gpu else 'CPU'}{one_worker}.")
-    worker = Worker(job, Ranks(device), None if on_gpu else coordinator.plan.workload)
+    worker = Worker(job, Ranks(device), lambda: coordinator.plan.workload)
     with randomness.preserved(device):
         while assignment := coordinator.assign(slots=1):
             link = LocalLink(coordinator, assignment)

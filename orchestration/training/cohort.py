@@ -1,7 +1,9 @@
 """Runs that step together. A cohort of one is the ordinary case, and a larger one is fused."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 
+from orchestration.training.fusion.kernels import FastLinear
 from orchestration.training.fusion.probe import Probe
 from orchestration.training.fusion.stepper import FusedStepper
 from orchestration.training.run import Run
@@ -16,6 +18,8 @@ class Cohort:
         self.trained = probe.trained if probe else set()
         self.stepper: SingleStepper | FusedStepper | None = None
         self.is_settled = True
+        # A trial on its own uses torch's defaults, so that it rounds the same way every time it runs.
+        self.kernels = FastLinear if len(runs) > 1 else nullcontext
 
     def take_step(self) -> int:
         if self.stepper is None:

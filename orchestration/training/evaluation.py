@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
@@ -20,11 +20,13 @@ from orchestration.training.step import precision
 from orchestration.training.trainable import Output, as_output
 
 
-def evaluate(run: Run, split: str, most_batches: int | None = None) -> dict[str, float]:
+def evaluate(
+    run: Run, split: str, most_batches: int | None = None, kernels: Callable[[], Any] = nullcontext
+) -> dict[str, float]:
     """Leaves the global random generators changed; see `randomness.preserved`."""
-    if split not in run.workload.fetchers:
+    if split not in run.workload.splits.present():
         return {}
-    ranks, trainer, fetcher = run.ranks, run.experiment.trainer, run.workload.fetchers[split]
+    ranks, trainer, fetcher = run.ranks, run.experiment.trainer, run.workload.fetcher(split, run.ranks.device)
     by_default = None if most_batches else run.trainable.val_batch_size
     batch_size = trainer.val_batch_size or by_default or -(-trainer.batch_size // trainer.micro_batches)
     # A capped validation takes a fixed random sample, since the first rows may all be of one class.
@@ -40,7 +42,7 @@ def evaluate(run: Run, split: str, most_batches: int | None = None) -> dict[str,
     randomness.seed_all(derive_seed("evaluation", ranks.rank))
     with torch.no_grad(), _evaluating(model):
         for [(batch, samples)] in load(fetcher, own, ranks.device, trainer.loader_workers):
-            with autocast():
+            with autocast(), kernels():
                 output = as_output(run.trainable.evaluate(model, batch))
             means.add_output(output, samples)
             # Metrics may raise on NaN, and the loss will end this run anyway.

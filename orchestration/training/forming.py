@@ -1,6 +1,7 @@
 """Turns an assignment's members into a cohort that is ready to step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -18,10 +19,10 @@ from orchestration.training.workload import Job, Workload, Workloads
 
 
 class Former:
-    def __init__(self, job: Job, ranks: Ranks, loaded: Workload | None) -> None:
+    def __init__(self, job: Job, ranks: Ranks, preloaded: Callable[[], Workload | None]) -> None:
         self.job = job
         self.ranks = ranks
-        self.workloads = Workloads(job, ranks.device, loaded)
+        self.workloads = Workloads(job, preloaded)
         self.takes_channels_last: dict[str, bool] = {}
 
     def form(self, assignment: Assignment) -> tuple[Cohort, Fusion | None]:

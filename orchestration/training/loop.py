@@ -18,7 +18,7 @@ def train(cohort: Cohort) -> Iterator[int]:
         for run in cohort.runs:
             metrics = run.training_metrics() if logs else {}
             if validates:
-                metrics |= evaluate(run, "val", run.experiment.trainer.val_batches)
+                metrics |= evaluate(run, "val", run.experiment.trainer.val_batches, cohort.kernels)
                 run.judge(metrics)
             if logs:
                 run.log(metrics)

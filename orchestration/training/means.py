@@ -18,10 +18,13 @@ class Means:
         self.pending: dict[str, list[tuple[Any, Any]]] = {}
 
     def add(self, name: str, value: Tensor | float, count: Tensor | float) -> None:
-        pending = self.pending.setdefault(name, [])
-        pending.append((value.detach() if isinstance(value, Tensor) else value, count))
-        if len(pending) >= _MAX_PENDING:
-            self._settle()
+        if isinstance(value, Tensor) and not value.is_cpu:
+            pending = self.pending.setdefault(name, [])
+            pending.append((value.detach(), count))
+            if len(pending) >= _MAX_PENDING:
+                self._settle()
+        else:
+            self._add_number(name, value.item() if isinstance(value, Tensor) else float(value), float(count))
 
     def add_output(self, output: Output, samples: int, loss_name: str = "loss") -> None:
         count = samples if output.weight is None else output.weight
@@ -44,12 +47,15 @@ class Means:
 
     def _settle(self) -> None:
         for name, pending in self.pending.items():
-            sums = self.totals.setdefault(name, [0.0, 0.0])
             for value, count in zip(*map(_numbers, zip(*pending, strict=True)), strict=True):
-                if count:
-                    sums[0] += value * count
-                    sums[1] += count
+                self._add_number(name, value, count)
         self.pending = {}
+
+    def _add_number(self, name: str, value: float, count: float) -> None:
+        sums = self.totals.setdefault(name, [0.0, 0.0])
+        if count:
+            sums[0] += value * count
+            sums[1] += count
 
 
 def combine(states: list[dict[str, list[float]]]) -> dict[str, list[float]]:

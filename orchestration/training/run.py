@@ -88,7 +88,7 @@ class Run:
         model.to(device)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             first = next(Order(len(self.workload.splits.train), 2, 0).draws(0, 1))
-            [(batch, _)] = next(load(self.workload.fetchers["train"], [[first]], device))
+            [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
             with torch.no_grad():
                 self.trainable.loss(model.eval(), batch)
         if not model.training:  # as downloaded models are; parts that the user froze keep their mode

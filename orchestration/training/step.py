@@ -49,7 +49,7 @@ class SingleStepper:
         if self.trainer.compile:
             self.forward = torch.compile(self.forward)
         self.shares: list[list[float]] = []
-        fetcher = run.workload.fetchers["train"]
+        fetcher = run.workload.fetcher("train", run.ranks.device)
         self.batches = load(fetcher, self._own_draws(), run.ranks.device, self.trainer.loader_workers)
         randomness.restore(run.random, run.ranks.device)
 

@@ -6,7 +6,7 @@ import os
 import socket
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -77,10 +77,10 @@ def failure_report(assignment: Assignment, error: BaseException) -> Report:
 
 
 class Worker:
-    def __init__(self, job: Job, ranks: Ranks, loaded: Workload | None = None) -> None:
+    def __init__(self, job: Job, ranks: Ranks, preloaded: Callable[[], Workload | None]) -> None:
         self.job = job
         self.ranks = ranks
-        self.former = Former(job, ranks, loaded)
+        self.former = Former(job, ranks, preloaded)
         self.state_is_loadable = False
 
     def work(self, assignment: Assignment, link: Link) -> None:

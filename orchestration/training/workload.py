@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +50,7 @@ def import_trainable(source: Source, reference: str) -> type[Trainable]:
 
 
 class Workload:
-    def __init__(self, trainable: type[Trainable], settings: DataSettings, device: torch.device) -> None:
+    def __init__(self, trainable: type[Trainable], settings: DataSettings) -> None:
         seed_all(derive_seed("data", settings.split_seed))
         self.settings = settings
         self._prototype = trainable()
@@ -56,11 +58,19 @@ class Workload:
         self.splits: Splits = as_splits(self._prototype.data(settings), settings)
         checkpoints.require_loadable(self.splits.info, "Splits.info")
         self._made_by_data = [v for name, v in vars(self._prototype).items() if v is not before.get(name)]
-        collate = self._prototype.collate if overrides(self._prototype, "collate") else None
-        self.fetchers = {
-            name: Fetcher(dataset if collate else _near(dataset, device), collate)
-            for name, dataset in self.splits.present().items()
-        }
+        self._fetchers: dict[tuple[str, torch.device], Fetcher] = {}
+
+    @property
+    def nbytes(self) -> float:
+        """Infinite unless all of the data is whole columns in memory."""
+        return sum(rows.nbytes if isinstance(rows, Columns) else math.inf for rows in self.splits.present().values())
+
+    def fetcher(self, split: str, device: torch.device) -> Fetcher:
+        if (split, device) not in self._fetchers:
+            dataset = getattr(self.splits, split)
+            collate = self._prototype.collate if overrides(self._prototype, "collate") else None
+            self._fetchers[split, device] = Fetcher(dataset if collate else _near(dataset, device), collate)
+        return self._fetchers[split, device]
 
     def new_trainable(self) -> Trainable:
         """A trainable as it was after `data()`. Only what `data()` set on it is shared with other trials."""
@@ -70,10 +80,10 @@ class Workload:
 class Workloads:
     """Keeps the most recently used data."""
 
-    def __init__(self, job: Job, device: torch.device, loaded: Workload | None = None) -> None:
+    def __init__(self, job: Job, preloaded: Callable[[], Workload | None]) -> None:
         self.job = job
-        self.device = device
-        self.latest = loaded
+        self.preloaded = preloaded  # what the driver has read; it can be asked for only after the code's import
+        self.latest: Workload | None = None
         self._import = functools.cache(functools.partial(import_trainable, job.source))
 
     def typed(self, settings: dict[str, Any]) -> Experiment:
@@ -81,9 +91,10 @@ class Workloads:
 
     def prepare(self, settings: dict[str, Any]) -> tuple[Experiment, Workload]:
         experiment, trainable = self.typed(settings), self._import(settings["trainable"])
+        self.latest = self.latest or self.preloaded()
         if not (self.latest and self.latest.settings == experiment.data and self.job.data_is_repeatable):
             self.latest = None  # free the old data first
-            self.latest = Workload(trainable, experiment.data, self.device)
+            self.latest = Workload(trainable, experiment.data)
         return experiment, self.latest
 
 

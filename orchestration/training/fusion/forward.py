@@ -1,78 +1,65 @@
-"""The user's loss for all members at once, each with the dropout masks that it would have had alone."""
+"""The user's loss for all members at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from orchestration.data import randomness
+from orchestration.training.fusion import kernels
 from orchestration.training.fusion.dropout import DropoutMode, attention_weights
-from orchestration.training.fusion.linear import linear
-from orchestration.training.fusion.tracing import Dropout
+from orchestration.training.fusion.masks import MaskRequest, Masks
 from orchestration.training.run import Run
 from orchestration.training.step import LossModule, precision
 
-
-@dataclass
-class Stream:
-    """A random stream, which members with the same seed and rates share."""
-
-    state: Tensor
-    dropouts: list[Dropout]
+_READ_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.item, Tensor.data_ptr, Tensor.__dlpack__}
+_FASTER: dict[Any, Any] = {F.linear: kernels.linear, F.cross_entropy: kernels.cross_entropy}
 
 
 class FusedForward(DropoutMode):
-    def __init__(self, runs: list[Run], dropouts: list[list[Dropout]]) -> None:
+    def __init__(self, template: Run, masks: Masks) -> None:
         super().__init__()
-        self.template = runs[0]
-        self.module = LossModule(self.template.model)
-        self.precision = precision(self.template)
-        self.device = self.template.ranks.device
-        self.generator = randomness.torch_generator(self.device)
-        states = [run.random[self.device.type] for run in runs]
-        keys = [(state.numpy().tobytes(), tuple(own)) for state, own in zip(states, dropouts, strict=True)]
-        distinct = {key: Stream(*parts) for key, *parts in zip(keys, states, dropouts, strict=True)}  # type: ignore[arg-type]
-        self.streams = list(distinct.values())
-        self.stream_of = [list(distinct).index(key) for key in keys]
-        self.stream_numbers = torch.tensor(self.stream_of, device=self.device)
-        self.is_ever_active = [any(own.rate for own in calls) for calls in zip(*dropouts, strict=True)]
-        self.has_tied_weights = len(list(self.module.parameters())) < len(
-            list(self.module.named_parameters(remove_duplicate=False))
-        )
+        self.loss = template.trainable.loss
+        self.module = LossModule(template.model)
+        self.precision = precision(template)
+        self.masks = masks
+        self.members = torch.arange(len(masks.of_member), device=template.ranks.device)
+        every_use = list(self.module.named_parameters(remove_duplicate=False))
+        self.has_tied_weights = len(list(self.module.parameters())) < len(every_use)
+        self.reads_values = False  # from tensors into Python, where a recording wouldn't follow them
 
     def __call__(
-        self, tensors: dict[str, Tensor], batch: Any, batch_is_shared: bool
+        self, tensors: dict[str, Tensor], batch: Any, is_shared: bool, drawn: list[Tensor] | None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The members' losses and logged values. The latter have the loss's weight under "", if it has one."""
-        # Tracing has shown that dropout is the only randomness, and that is drawn for each stream by hand.
-        vectorised = torch.vmap(self._loss, (0, None if batch_is_shared else 0, 0), randomness="same")
-        with self.precision():
-            return vectorised({f"model.{name}": tensor for name, tensor in tensors.items()}, batch, self.stream_numbers)
+        """The members' losses and logged values; among the latter, the loss's weight as "", if it has one.
 
-    def _loss(self, tensors: dict[str, Tensor], batch: Any, stream: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        self.stream, self.calls = stream, 0
+        Masks are drawn as they are needed, unless those for `requests` have been `drawn` beforehand.
+        """
+        self.requests: list[MaskRequest] = []
+        self.drawn, self.calls = drawn, 0
+        # Tracing has shown that dropout is the only randomness, and that is drawn for each member by hand.
+        vectorised = torch.vmap(self._loss, (0, None if is_shared else 0, 0), randomness="same")
+        with self.precision():
+            return vectorised({f"model.{name}": tensor for name, tensor in tensors.items()}, batch, self.members)
+
+    def _loss(self, tensors: dict[str, Tensor], batch: Any, member: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        self.member = member
         with self:
-            output = torch.func.functional_call(
-                self.module, tensors, (self.template.trainable.loss, batch), tie_weights=self.has_tied_weights
-            )
+            arguments = self.loss, batch
+            output = torch.func.functional_call(self.module, tensors, arguments, tie_weights=self.has_tied_weights)
         logged = dict(output.log or {}) | ({} if output.weight is None else {"": output.weight})
-        return output.loss, {name: torch.as_tensor(value).detach().reshape(()) for name, value in logged.items()}
+        device = output.loss.device
+        return output.loss, {name: torch.as_tensor(n, device=device).detach().reshape(()) for name, n in logged.items()}
 
     def dropout(self, func: Callable[..., Tensor], values: Tensor, rate: float, inplace: bool) -> Tensor:
         call, self.calls = self.calls, self.calls + 1
-        if not self.is_ever_active[call]:
+        if not self.masks.is_ever_active[call]:
             return values
-        layout = self.streams[0].dropouts[call].layout or range(values.dim())
-        ones = torch.empty_permuted(values.shape, list(layout), dtype=values.dtype, device=self.device).fill_(1)
-        masks = []
-        for stream in self.streams:
-            self.generator.set_state(stream.state)
-            masks.append(func(ones, stream.dropouts[call].rate, True))
-            stream.state = self.generator.get_state()
-        mask = masks[0] if len(masks) == 1 else torch.stack(masks).index_select(0, self.stream[None])[0]
+        request = MaskRequest(call, func, values.shape, values.dtype)
+        masks = self.masks.draw(request) if self.drawn is None else self.drawn[len(self.requests)]
+        self.requests.append(request)
+        mask = masks[0] if len(self.masks.streams) == 1 else masks.index_select(0, self.member[None])[0]
         return values.mul_(mask) if inplace else values * mask
 
     def attention(
@@ -92,4 +79,5 @@ class FusedForward(DropoutMode):
         return self.dropout(F.dropout, weights, dropout_p, inplace=False) @ value
 
     def other(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return (linear if func is F.linear else func)(*args, **kwargs)
+        self.reads_values |= func in _READ_VALUES
+        return _FASTER.get(func, func)(*args, **kwargs)

@@ -18,7 +18,7 @@ from orchestration.training.fusion.tracing import CannotFuse, Trace, trace
 from orchestration.training.run import Run
 from orchestration.training.step import SingleStepper
 
-_WIDTHS = (2, 4, 8, 16, 32, 64, 128, 256)
+_WIDTHS = (2, 8, 32)
 _WORTHWHILE = 0.85  # of a single trial's time
 _MEMORY_SHARE = 0.5
 _COPIES_OF_WEIGHTS = 12  # weights and two moments, stacked, unstacked and being saved; and gradients
@@ -27,7 +27,7 @@ _TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
 
 def next_batch(run: Run) -> tuple[Any, int]:
     draws = run.order.draws(run.progress.step, run.progress.step + 1)
-    return next(load(run.workload.fetchers["train"], [list(draws)], run.ranks.device))[0]
+    return next(load(run.workload.fetcher("train", run.ranks.device), [list(draws)], run.ranks.device))[0]
 
 
 class Probe:
@@ -54,7 +54,7 @@ class Probe:
     def verify(self) -> None:
         """One fused step has to give every member the loss, gradients and buffers that it gets alone."""
         stepper = FusedStepper(self.runs, [traced.dropouts for traced in self.traces], self.trained)
-        losses, gradients = stepper.backward(copy.deepcopy(self.batches))
+        losses, gradients = stepper.gradients(copy.deepcopy(self.batches))
         tolerance = _TOLERANCE[self.runs[0].experiment.trainer.precision]
         for part, fused in (("loss", {"": losses}), ("gradients", gradients), ("buffers", stepper.buffers)):
             own = [{"": traced.loss} if part == "loss" else getattr(traced, part) for traced in self.traces]
@@ -78,20 +78,25 @@ class Probe:
         most = min(most, self.fitting_in_memory())
         costs: dict[int, float] = {}  # per member, against a single trial's
         for width in [*(width for width in _WIDTHS if width < most), most]:
-            stepper = FusedStepper([first] * width, [self.traces[0].dropouts] * width, self.trained)
-            stepper.forward.streams *= width  # as if each had a dropout rate of its own
-            took = self._time(lambda: stepper.learn_from(self.batches))  # noqa: B023
+            took = self._time_fused(width)
             if costs and took * steps > seconds:
                 break
             best, costs[width] = min(costs.values(), default=math.inf), took / width / alone
-            if costs[width] > 0.97 * best or (took > 0.01 and costs[width] > 1.2):
+            # Widening spreads a step's fixed cost. Once that is small, it only crowds the caches.
+            if costs[width] > best / 1.75 or (took > 0.01 and costs[width] > 1.2):
                 break
         paying = [width for width, cost in costs.items() if cost < _WORTHWHILE and width > 1]
         if not paying:
             why = f"fusing doesn't pay here: a fused trial takes {min(costs.values()):.0%} of the time of a single one"
             return Fusion(reason="two trials wouldn't fit in memory" if most < 2 else why)
-        width = min(paying, key=costs.__getitem__)
+        width = min(width for width in paying if costs[width] <= 1.1 * min(map(costs.__getitem__, paying)))
         return Fusion(width, narrowest=paying[0], speedup=1 / costs[width])
+
+    def _time_fused(self, width: int) -> float:
+        # As if each member had a dropout rate of its own.
+        dropouts = [[one._replace(rate=one.rate * 0.999**n) for one in self.traces[0].dropouts] for n in range(width)]
+        stepper = FusedStepper([self.runs[0]] * width, dropouts, self.trained)
+        return self._time(lambda: stepper.learn_from(self.batches))
 
     def fitting_in_memory(self) -> int:
         first = self.runs[0]
@@ -113,7 +118,7 @@ class Probe:
         clock = time.perf_counter if on_gpu else time.thread_time  # other processes may be starting on this core
         times: list[float] = []
         with warnings.catch_warnings(action="ignore"):
-            while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 0.01):
+            while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 0.1):
                 began = clock()
                 step()
                 if on_gpu:

@@ -1,6 +1,8 @@
 """One optimizer step of several runs at once. Between validations, their true state is here."""
 
+import copy
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,31 +11,39 @@ from torch.utils.data import default_collate
 
 from orchestration.data.batches import load
 from orchestration.training.fusion.forward import FusedForward
+from orchestration.training.fusion.masks import Masks
+from orchestration.training.fusion.replay import record
 from orchestration.training.fusion.stacks import make_blocks
 from orchestration.training.fusion.tracing import Dropout
 from orchestration.training.run import Run
 
-_MAX_PENDING = 512
+_STEPS_THAT_REPAY_A_RECORDING = 150
+
+_Result = tuple[dict[str, Tensor], list[Tensor]]  # logged values by name, and each block's gradients
 
 
 class FusedStepper:
     def __init__(self, runs: list[Run], dropouts: list[list[Dropout]], trained: set[str]) -> None:
         self.runs = runs
         first, device = runs[0], runs[0].ranks.device
-        self.forward = FusedForward(runs, dropouts)
+        self.masks = Masks(runs, dropouts)
+        self.forward = FusedForward(first, self.masks)
         self.blocks = make_blocks(runs, trained)
         self.leaves = {name: leaf for block in self.blocks for name, leaf in block.leaves.items()}
         self.buffers = _stack([dict(run.model.named_buffers()) for run in runs])
         frozen = [{name: p for name, p in run.model.named_parameters() if name not in trained} for run in runs]
         self.tensors = self.leaves | self.buffers | _stack(frozen)
-        self.pending: list[tuple[dict[str, Tensor], Any]] = []
+        self.sums: dict[str, Tensor] = {}  # of each logged value, and as "" of their weights
+        self.recordings: dict[Any, Callable[[Any], _Result] | None] = {}  # by the batch's shapes
+        self.batch_size = min(first.order.batch_size, first.order.samples)
+        self.steps_left = first.timeline.total - first.progress.step
 
         def limits(name: str) -> Tensor | None:
             given = [getattr(run.experiment.trainer, name) for run in runs]
             return torch.tensor([limit or math.inf for limit in given], device=device)[:, None] if any(given) else None
 
         self.clip_value, self.clip_norm = limits("clip_value"), limits("clip_norm")
-        fetcher, workers = first.workload.fetchers["train"], first.experiment.trainer.loader_workers
+        fetcher, workers = first.workload.fetcher("train", device), first.experiment.trainer.loader_workers
         self.batches = {
             order: load(
                 fetcher, ([draw] for draw in order.draws(first.progress.step, first.timeline.total)), device, workers
@@ -45,7 +55,62 @@ class FusedStepper:
         self.learn_from({order: next(batches)[0] for order, batches in self.batches.items()})
 
     def learn_from(self, batches: dict[Any, tuple[Any, int]]) -> None:
-        _, gradients = self.backward(batches)
+        """Takes a batch and its size for each sample order."""
+        batch, samples = self._joined(batches)
+        shapes = _shapes(batch)
+        replay = self.recordings.get(shapes)
+        logged, gradients = replay(batch) if replay else self._step(self.tensors, batch, None)
+        # An epoch's short last batch isn't worth recording, and nor are batches whose shapes keep changing.
+        is_usual = samples == self.batch_size and len(self.recordings) < 2
+        if shapes and shapes not in self.recordings and is_usual and self.steps_left > _STEPS_THAT_REPAY_A_RECORDING:
+            self.recordings[shapes] = self._record(batch)
+        for block, gradient in zip(self.blocks, gradients, strict=True):
+            block.update(gradient)
+
+        if not self.sums:
+            self.sums = {name: torch.zeros_like(logged["loss"], dtype=torch.float64) for name in ("", *logged)}
+        weight = logged.pop("", None)
+        self.sums[""] += samples if weight is None else weight
+        for name, values in logged.items():
+            if weight is None:
+                self.sums[name].add_(values, alpha=samples)
+            else:
+                self.sums[name] += torch.where(weight != 0, values.double() * weight, 0)
+
+    def gradients(self, batches: dict[Any, tuple[Any, int]]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each member's loss and gradients, with no update."""
+        logged, gradients = self._backward(self.tensors, self._joined(batches)[0], None)
+        return logged["loss"], gradients
+
+    def settle_means(self) -> None:
+        sums = {name: values.tolist() for name, values in self.sums.items()}
+        for member, weight in enumerate(sums.pop("", [])):
+            for name, totals in sums.items():
+                self.runs[member].means.add(name, totals[member] / (weight or 1), weight)
+        self.sums = {}
+
+    def settle(self) -> None:
+        self.settle_means()
+        for block in self.blocks:
+            block.write_back()
+        for member, run in enumerate(self.runs):
+            run.random[run.ranks.device.type] = self.masks.of_member[member].state
+            for name, stacked in self.buffers.items():
+                run.model.get_buffer(name).copy_(stacked[member])
+
+    def _joined(self, batches: dict[Any, tuple[Any, int]]) -> tuple[Any, int]:
+        batch, samples = next(iter(batches.values()))
+        return default_collate([batches[run.order][0] for run in self.runs]) if len(batches) > 1 else batch, samples
+
+    def _backward(
+        self, tensors: dict[str, Tensor], batch: Any, masks: list[Tensor] | None
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        losses, logged = self.forward(tensors, batch, len(self.batches) == 1, masks)
+        gradients = torch.autograd.grad(losses.sum(), [tensors[name] for name in self.leaves])
+        return {"loss": losses.detach()} | logged, dict(zip(self.leaves, gradients, strict=True))
+
+    def _step(self, tensors: dict[str, Tensor], batch: Any, masks: list[Tensor] | None) -> _Result:
+        logged, gradients = self._backward(tensors, batch, masks)
         joined = [block.join(gradients) for block in self.blocks]
         if self.clip_value is not None:
             joined = [part.clamp(-self.clip_value, self.clip_value).to(part.dtype) for part in joined]
@@ -53,41 +118,31 @@ class FusedStepper:
             norms = torch.stack([part.norm(dim=1) for part in joined], 1).norm(dim=1, keepdim=True)
             shrink = (self.clip_norm / (norms + 1e-6)).clamp(max=1)
             joined = [(part * shrink).to(part.dtype) for part in joined]
-        for block, part in zip(self.blocks, joined, strict=True):
-            block.update(part)
-        if len(self.pending) >= _MAX_PENDING:
-            self.settle_means()
+        return logged, joined
 
-    def backward(self, batches: dict[Any, tuple[Any, int]]) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each member's loss and gradients, given a batch and its size for each sample order."""
-        batch, samples = next(iter(batches.values()))
-        if len(batches) > 1:
-            batch = default_collate([batches[run.order][0] for run in self.runs])
-        losses, logged = self.forward(self.tensors, batch, batch_is_shared=len(batches) == 1)
-        weight = logged.pop("", samples)
-        self.pending.append(({"loss": losses.detach()} | logged, weight))
-        gradients = torch.autograd.grad(losses.sum(), list(self.leaves.values()))
-        return losses.detach(), dict(zip(self.leaves, gradients, strict=True))
+    def _record(self, batch: Any) -> Callable[[Any], _Result] | None:
+        """Call this after an ordinary step on the batch, which shows what masks it needs."""
+        if self.forward.reads_values:
+            return None
+        requests = self.forward.requests
+        spare = self.tensors | {name: buffer.clone() for name, buffer in self.buffers.items()}
+        states = [stream.state for stream in self.masks.streams]
+        recording = record(self._step, spare, copy.deepcopy(batch), [self.masks.draw(request) for request in requests])
+        for stream, state in zip(self.masks.streams, states, strict=True):
+            stream.state = state
+        tensors, masks = self.tensors, self.masks  # without `self`, so that no cycle keeps the memory
+        return recording and (lambda batch: recording(tensors, batch, [masks.draw(request) for request in requests]))
 
-    def settle_means(self) -> None:
-        for name in self.pending[0][0] if self.pending else ():
-            values = torch.stack([logged[name] for logged, _ in self.pending]).double()
-            given = [weight for _, weight in self.pending]
-            weights = torch.stack(given) if isinstance(given[0], Tensor) else torch.tensor(given)[:, None]
-            weights = weights.to(values).expand_as(values)
-            totals = torch.where(weights != 0, values * weights, 0).sum(0)
-            for run, total, weight in zip(self.runs, totals.tolist(), weights.sum(0).tolist(), strict=True):
-                run.means.add(name, total / (weight or 1), weight)
-        self.pending = []
 
-    def settle(self) -> None:
-        self.settle_means()
-        for block in self.blocks:
-            block.write_back()
-        for member, run in enumerate(self.runs):
-            run.random[run.ranks.device.type] = self.forward.streams[self.forward.stream_of[member]].state
-            for name, stacked in self.buffers.items():
-                run.model.get_buffer(name).copy_(stacked[member])
+def _shapes(batch: Any) -> Any:
+    """None unless the batch is a tensor, or a list or dict of tensors and nothing else."""
+    parts = batch.items() if type(batch) is dict else enumerate(batch if type(batch) in (list, tuple) else [batch])
+    shapes = []
+    for name, part in parts:
+        if type(part) is not Tensor or part.layout != torch.strided:
+            return None
+        shapes.append((name, part.shape, part.stride(), part.dtype))
+    return tuple(shapes)
 
 
 def _stack(members: list[dict[str, Any]]) -> dict[str, Tensor]:

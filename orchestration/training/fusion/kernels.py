@@ -1,4 +1,4 @@
-"""Large linear layers of a cohort through oneDNN, on processors where torch's default library is slower."""
+"""Faster ways, on a CPU, to do the two operations that most of a small model's time goes to."""
 
 import functools
 import time
@@ -7,27 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 _FEWEST_MULTIPLICATIONS = 2**21  # below this, the Python around the product costs more than is saved
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, for use under vmap."""
-    if (
-        input.numel() * weight.shape[0] < _FEWEST_MULTIPLICATIONS
-        or not (input.is_cpu and input.dtype == weight.dtype == torch.float32 and weight.dim() == 2)
-        or torch.is_autocast_enabled("cpu")
-        or input.layout != torch.strided
-        or not _onednn_is_faster()
-    ):
+    """`F.linear` under vmap: large products go through oneDNN, where that is faster than torch's default."""
+    if not _suits_onednn(input, weight):
         return F.linear(input, weight, bias)
     output = _PerMember.apply(input.reshape(-1, input.shape[-1]), weight).reshape(*input.shape[:-1], -1)
     return output if bias is None else output + bias
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`."""
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+def cross_entropy(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """With few classes, softmax is several times faster if the samples lie side by side."""
+    if input.is_cpu and input.dim() == 2 == target.dim() + 1 and input.shape[1] < 16 and kwargs["reduction"] != "none":
+        input, target = input.T[None].contiguous(), target[None]
+    return F.cross_entropy(input, target, *args, **kwargs)
+
+
+class FastLinear(TorchFunctionMode):
+    """The same products for one member's validation, which has no gradients."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and len(args) == 3 and not torch.is_grad_enabled() and _suits_onednn(*args[:2]):
+            return _product(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def _suits_onednn(input: Tensor, weight: Tensor) -> bool:
+    return (
+        input.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
+        and input.is_cpu
+        and input.dtype == weight.dtype == torch.float32
+        and weight.dim() == 2
+        and input.layout == torch.strided
+        and not torch.is_autocast_enabled("cpu")
+        and _onednn_is_faster()
+    )
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right.T + bias`."""
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
 
 
 @functools.cache

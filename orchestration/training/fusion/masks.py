@@ -1,0 +1,53 @@
+"""Dropout masks for a cohort: for each member, the ones that it would have drawn alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestration.data import randomness
+from orchestration.training.fusion.tracing import Dropout
+from orchestration.training.run import Run
+
+
+class MaskRequest(NamedTuple):
+    call: int  # which of the forward pass's dropouts
+    func: Callable[..., Tensor]
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+@dataclass
+class _Stream:
+    state: Tensor
+    dropouts: list[Dropout]
+
+
+class Masks:
+    """Members with the same seed and rates share one random stream."""
+
+    def __init__(self, runs: list[Run], dropouts: list[list[Dropout]]) -> None:
+        self.device = runs[0].ranks.device
+        self.generator = randomness.torch_generator(self.device)
+        self.is_ever_active = [any(own.rate for own in calls) for calls in zip(*dropouts, strict=True)]
+        streams: dict[object, _Stream] = {}
+        self.of_member = []
+        for run, own in zip(runs, dropouts, strict=True):
+            state = run.random[self.device.type]
+            self.of_member.append(streams.setdefault((state.numpy().tobytes(), *own), _Stream(state, own)))
+        self.streams = list(streams.values())
+
+    def draw(self, request: MaskRequest) -> Tensor:
+        """A mask for each member, scaled as dropout scales."""
+        layout = self.streams[0].dropouts[request.call].layout or range(len(request.shape))
+        ones = torch.empty_permuted(request.shape, list(layout), dtype=request.dtype, device=self.device).fill_(1)
+        masks = {}
+        for stream in self.streams:
+            self.generator.set_state(stream.state)
+            masks[id(stream)] = request.func(ones, stream.dropouts[request.call].rate, True)
+            stream.state = self.generator.get_state()
+        if len(masks) == 1:
+            return masks.popitem()[1].expand(len(self.of_member), *request.shape)
+        return torch.stack([masks[id(stream)] for stream in self.of_member])
