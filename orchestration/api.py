@@ -15,6 +15,7 @@ from orchestration.config.document import Overrides
 from orchestration.config.experiment import Experiment
 from orchestration.config.validation import validate
 from orchestration.console import text
+from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress, choose_progress
 from orchestration.data import files
 from orchestration.errors import ExperimentError, InputError
@@ -45,6 +46,7 @@ class Options:
     resume: str | os.PathLike[str] | None = None
     fresh: bool = False
     retry_failed: bool = False
+    profile: bool = False
 
 
 def run(experiment: str | os.PathLike[str], overrides: Overrides = (), **options: Any) -> Result:
@@ -74,6 +76,7 @@ def conduct(
     for first, second in [("resume", "fresh"), ("resume", "debug"), ("address", "local"), ("address", "debug")]:
         if getattr(options, first) and getattr(options, second):
             raise InputError(f"--{first} and --{second} can't be used together.")
+    profile = Profile()
     document, outline = read_outline(experiment, overrides, searching)
     if options.debug:
         fewer: dict[str, Any] = {"trainer.val_batches": 2} | (
@@ -109,8 +112,11 @@ def conduct(
         recorder = Recorder(folder, plan.experiment.checkpoint.keep)
         if site is None:
             loading.close()  # training code may need its cycles of large tensors collected
-        _train(plan, recorder, progress, stop, site, options)
+        _train(plan, recorder, progress, stop, site, profile, options)
         result = recorder.publish_summary()
+        if options.profile:
+            progress.show(profile.table())
+            progress.say(f"Traces of torch's profiler, for Perfetto or chrome://tracing, are in {folder}/profile.")
         if searching and result.best:
             progress.show(text.leaderboard(recorder.ledger, 5))
         progress.say(text.conclusion(result, recorder.ledger))
@@ -148,12 +154,18 @@ def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
 
 
 def _train(
-    plan: "Plan", recorder: Recorder, progress: Progress, stop: StopSignal, site: Site | None, options: Options
+    plan: "Plan",
+    recorder: Recorder,
+    progress: Progress,
+    stop: StopSignal,
+    site: Site | None,
+    profile: Profile,
+    options: Options,
 ) -> None:
     from orchestration.search.coordinator import Coordinator
 
-    job = replace(plan.job, folder=recorder.folder.location)
-    coordinator = Coordinator(plan, recorder, progress, stop, options.retry_failed or bool(options.resume))
+    job = replace(plan.job, folder=recorder.folder.location, profile=options.profile)
+    coordinator = Coordinator(plan, recorder, progress, stop, profile, options.retry_failed or bool(options.resume))
     with ExitStack() as stack:
         finish_mirror = None
         if plan.experiment.mlflow.enabled and not options.debug:

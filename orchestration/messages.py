@@ -70,6 +70,7 @@ class Report:
     notes: list[str] = field(default_factory=list)  # ours, each shown once
     fusion: Fusion | None = None
     handed_back: list[int] = field(default_factory=list)  # members that the cohort has left out
+    seconds: dict[str, float] = field(default_factory=dict)  # by activity, under --profile
     awaits_verdict: bool = False
     last: bool = False
     lost: str | None = None  # why the group died

@@ -54,8 +54,8 @@ def wait_until(condition, seconds=120):
     return value
 
 
-def journal(storage="runs"):
-    segments = sorted(Path(storage).glob("*/*/journal/*.jsonl"))
+def journal(storage="runs", name="*"):
+    segments = sorted(Path(storage).glob(f"{name}/*/journal/*.jsonl"))
     return [json.loads(line) for segment in segments for line in segment.read_text().splitlines()]
 
 

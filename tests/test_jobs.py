@@ -22,7 +22,6 @@ def head(offline_environment):
 @pytest.fixture
 def results():
     """Where a job's results go by default."""
-    shutil.rmtree(Path.home() / "runs", ignore_errors=True)
     return Path.home() / "runs"
 
 
@@ -49,15 +48,15 @@ def test_a_stopped_job_checkpoints_and_the_same_job_carries_on(head, results, to
     overrides = ["model.pause=0.02", "model.dropout=0.2", "trainer.epochs=20"]
     arguments = ["run", "toy.yaml", *overrides, "mlflow.enabled=true"]
     head.submit(*arguments, flags=["--no-wait", "--submission-id", "stopped"], cwd=toy.parent)
-    wait_until(lambda: any("validation" in event for event in journal(results)))
+    wait_until(lambda: any("validation" in event for event in journal(results, "toy")))
     head.job("stop", "stopped")
-    assert journal(results)[-1]["state"] == "stopped"
+    assert journal(results, "toy")[-1]["state"] == "stopped"
     wait_until(lambda: runs_of(result_of("status", "toy", "--storage", results))[1].info.status == "KILLED")
     wait_until(lambda: head.ask("ray.available_resources().get('CPU')") == "2.0")
 
-    last_saved = [event["step"] for event in journal(results) if "checkpoint" in event][-1]
+    last_saved = [event["step"] for event in journal(results, "toy") if "checkpoint" in event][-1]
     assert head.submit(*arguments, cwd=toy.parent).returncode == 0
-    assert [event.get("step", 0) for event in journal(results) if "started" in event] == [0, last_saved]
+    assert [event.get("step", 0) for event in journal(results, "toy") if "started" in event] == [0, last_saved]
     result = result_of("status", "toy", "--storage", results)
     assert_same_training(result, run(toy, overrides))
     assert_mirrored(result)

@@ -45,11 +45,12 @@ def _training_command(searching: bool) -> Any:
         ] = None,
         fresh: Annotated[bool, typer.Option("--fresh", help="Start again in a new folder.")] = False,
         retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run failed trials again.")] = False,
+        profile: Annotated[bool, typer.Option("--profile", help="Show where the time went, and save a trace.")] = False,
         json: Json = False,
     ) -> None:
         from orchestration.api import Options, conduct
 
-        options = Options(local, debug, address, resume, fresh, retry_failed)
+        options = Options(local, debug, address, resume, fresh, retry_failed, profile)
         with _stdout_to_stderr() if json else nullcontext():
             result, stopped_by = conduct(experiment, overrides or (), searching, options)
         if json:

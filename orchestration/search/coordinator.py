@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestration.config.experiment import Scheduler
+from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress
 from orchestration.data import files
 from orchestration.errors import InputError
@@ -26,7 +27,13 @@ FAILURES_BEFORE_GIVING_UP = 5
 
 class Coordinator:
     def __init__(
-        self, plan: Plan, recorder: Recorder, progress: Progress, signal: StopSignal, retry_failed: bool
+        self,
+        plan: Plan,
+        recorder: Recorder,
+        progress: Progress,
+        signal: StopSignal,
+        profile: Profile,
+        retry_failed: bool,
     ) -> None:
         self.plan = plan
         self.recorder = recorder
@@ -50,6 +57,7 @@ class Coordinator:
         self.losses: Counter[int] = Counter()
         self.errors_shown: set[str] = set()
         self.fatal: str | None = None
+        self.profile = profile
         recorder.commit()
 
     @property
@@ -90,6 +98,7 @@ class Coordinator:
         for note in report.notes:
             self.progress.say_once(note)
         self.fatal = self.fatal or report.fatal
+        self.profile.add(report.seconds)
         if report.fusion:
             self.backlog.learn(self.ledger.trials[assignment.members[0].trial].params, report.fusion)
         if report.handed_back:

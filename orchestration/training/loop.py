@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from orchestration.data import randomness
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
+from orchestration.training.profiling import stopwatch
 
 
 def train(cohort: Cohort) -> Iterator[int]:
@@ -12,6 +13,7 @@ def train(cohort: Cohort) -> Iterator[int]:
     timeline = cohort.timeline
     while cohort.runs:
         step = cohort.take_step()
+        stopwatch.lap("step")
         logs, validates = timeline.logs(step), timeline.validates(step)
         if logs:
             cohort.settle(means_only=not validates)
@@ -27,4 +29,5 @@ def train(cohort: Cohort) -> Iterator[int]:
                     schedule.advance(step, metrics if validates else None)
         if validates:  # so that how often a run is validated doesn't change its training
             randomness.restore(cohort.runs[0].random, cohort.runs[0].ranks.device)
+            stopwatch.lap("validation")
         yield step

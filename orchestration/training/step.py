@@ -12,6 +12,7 @@ from orchestration.data import randomness
 from orchestration.data.batches import load
 from orchestration.data.order import Draw
 from orchestration.errors import suggest
+from orchestration.training.profiling import stopwatch
 from orchestration.training.run import Run
 from orchestration.training.trainable import LossFunction, Output, as_output
 
@@ -56,6 +57,7 @@ class SingleStepper:
     def take_step(self) -> None:
         self.step = self.run.progress.step
         self.micro_batches = list(zip(next(self.batches), self.shares.pop(0), strict=True))
+        stopwatch.lap("data")
         self.run.trainable.step(self.run.model, self)
 
     def settle_means(self) -> None:

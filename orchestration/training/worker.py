@@ -21,6 +21,7 @@ from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former, after_fused_error
 from orchestration.training.loop import train
+from orchestration.training.profiling import stopwatch, traced
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.workload import Job, Workload
@@ -82,9 +83,12 @@ class Worker:
         self.ranks = ranks
         self.former = Former(job, ranks, preloaded)
         self.state_is_loadable = False
+        self.wants_trace = job.profile and ranks.rank == 0
+        stopwatch.start(job.profile)
 
     def work(self, assignment: Assignment, link: Link) -> None:
         """Every rank calls this. It ends with the assignment's last report, or raises."""
+        stopwatch.lap("waiting")
         first = assignment.members[0]
         with torch_settings(self.former.workloads.typed(first.settings)):
             if assignment.task == "test":
@@ -104,6 +108,7 @@ class Worker:
         for run in cohort.runs:
             run.news.started = self._facts(run, len(cohort.runs))
             run.news.ended = "finished" if run.is_over else None
+        stopwatch.lap("set-up")
         is_over = cohort.runs[0].is_over
         self._send(link, cohort.runs, fusion=fusion, handed_back=sorted(left_out), last=is_over)
         if is_over:
@@ -112,7 +117,7 @@ class Worker:
         every = cohort.runs[0].experiment.checkpoint.every
         save_seconds = every.amount if every.unit == "seconds" else math.inf
         saved_at = sent_at = time.monotonic()
-        for step in train(cohort):
+        for step in self._steps(cohort, link):
             now = time.monotonic()
             stopping, save_is_due, report_is_due = self.ranks.flags_from_first(
                 link.stop_requested, now - saved_at > save_seconds, now - sent_at > PROGRESS_SECONDS
@@ -121,6 +126,7 @@ class Worker:
             if not (saving or report_is_due):
                 continue
             saved = self._checkpoint(cohort, step) if saving else {}
+            stopwatch.lap("checkpoints")
             ended = [run.news.trial for run in cohort.runs if run.news.ended]
             last = stopping or len(ended) == len(cohort.runs)
             judged = not last and any(
@@ -131,10 +137,21 @@ class Worker:
                 if last:
                     return
                 pruned = self.ranks.from_first(link.verdict() if self.ranks.rank == 0 else []) if judged else []
+            stopwatch.lap("waiting")
             cohort.drop([*ended, *pruned])
             sent_at = time.monotonic()
             saved_at = sent_at if saving else saved_at
         self._send(link, [], last=True)
+
+    def _steps(self, cohort: Cohort, link: Link) -> Iterator[int]:
+        if not self.wants_trace:
+            return train(cohort)
+        self.wants_trace = False
+        name, steps = (
+            f"profile/trial-{cohort.runs[0].news.trial:04d}.json",
+            cohort.timeline.total - cohort.runs[0].progress.step,
+        )
+        return traced(train(cohort), steps, lambda trace: link.send(Report(), {name: trace}))
 
     def _checkpoint(self, cohort: Cohort, step: int) -> dict[str, bytes]:
         cohort.settle()
@@ -153,7 +170,7 @@ class Worker:
         return saved
 
     def _send(self, link: Link, runs: list[Run], saved: dict[str, bytes] | None = None, **flags: Any) -> None:
-        report = Report(**flags)
+        report = Report(seconds=stopwatch.take(), **flags)
         for run in runs:
             run.news.step = run.progress.step
             report.news.append(run.news)

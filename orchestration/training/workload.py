@@ -33,6 +33,7 @@ class Job:
     data_fingerprint: str
     data_is_repeatable: bool  # if not, it has state of its own, and each trial needs it afresh
     step_limit: int | None = None  # for --debug
+    profile: bool = False
 
 
 def import_trainable(source: Source, reference: str) -> type[Trainable]:

@@ -14,7 +14,11 @@ from orchestration.training.run import Run
 from orchestration.training.step import LossModule, precision
 
 _READ_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.item, Tensor.data_ptr, Tensor.__dlpack__}
-_FASTER: dict[Any, Any] = {F.linear: kernels.linear, F.cross_entropy: kernels.cross_entropy}
+_OUR_OWN: dict[Any, Any] = {
+    F.linear: kernels.linear,
+    F.cross_entropy: kernels.cross_entropy,
+    F.embedding: kernels.embedding,
+}
 
 
 class FusedForward(DropoutMode):
@@ -80,4 +84,4 @@ class FusedForward(DropoutMode):
 
     def other(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.reads_values |= func in _READ_VALUES
-        return _FASTER.get(func, func)(*args, **kwargs)
+        return _OUR_OWN.get(func, func)(*args, **kwargs)

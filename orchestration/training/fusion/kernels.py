@@ -1,4 +1,4 @@
-"""Faster ways, on a CPU, to do the two operations that most of a small model's time goes to."""
+"""Operations that a cohort does in its own way, because vmap's is slow or wrong."""
 
 import functools
 import time
@@ -25,6 +25,14 @@ def cross_entropy(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> T
     if input.is_cpu and input.dim() == 2 == target.dim() + 1 and input.shape[1] < 16 and kwargs["reduction"] != "none":
         input, target = input.T[None].contiguous(), target[None]
     return F.cross_entropy(input, target, *args, **kwargs)
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+    """vmap would keep the gradient from only the first member's padding row."""
+    rows = F.embedding(input, weight, **options)
+    if padding_idx is None:
+        return rows
+    return torch.where((input == padding_idx % len(weight))[..., None], rows.detach(), rows)
 
 
 class FastLinear(TorchFunctionMode):

@@ -42,12 +42,14 @@ class Masks:
     def draw(self, request: MaskRequest) -> Tensor:
         """A mask for each member, scaled as dropout scales."""
         layout = self.streams[0].dropouts[request.call].layout or range(len(request.shape))
-        ones = torch.empty_permuted(request.shape, list(layout), dtype=request.dtype, device=self.device).fill_(1)
+        ones = torch.ones([request.shape[axis] for axis in layout], dtype=request.dtype, device=self.device)
         masks = {}
         for stream in self.streams:
             self.generator.set_state(stream.state)
             masks[id(stream)] = request.func(ones, stream.dropouts[request.call].rate, True)
             stream.state = self.generator.get_state()
         if len(masks) == 1:
-            return masks.popitem()[1].expand(len(self.of_member), *request.shape)
-        return torch.stack([masks[id(stream)] for stream in self.of_member])
+            stacked = masks.popitem()[1].expand(len(self.of_member), *ones.shape)
+        else:
+            stacked = torch.stack([masks[id(stream)] for stream in self.of_member])
+        return stacked.permute(0, *(1 + layout.index(axis) for axis in range(len(layout))))

@@ -15,6 +15,7 @@ from orchestration.training.fusion.masks import Masks
 from orchestration.training.fusion.replay import record
 from orchestration.training.fusion.stacks import make_blocks
 from orchestration.training.fusion.tracing import Dropout
+from orchestration.training.profiling import stopwatch
 from orchestration.training.run import Run
 
 _STEPS_THAT_REPAY_A_RECORDING = 150
@@ -52,7 +53,9 @@ class FusedStepper:
         }
 
     def take_step(self) -> None:
-        self.learn_from({order: next(batches)[0] for order, batches in self.batches.items()})
+        batches = {order: next(batches)[0] for order, batches in self.batches.items()}
+        stopwatch.lap("data")
+        self.learn_from(batches)
 
     def learn_from(self, batches: dict[Any, tuple[Any, int]]) -> None:
         """Takes a batch and its size for each sample order."""

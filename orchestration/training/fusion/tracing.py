@@ -50,7 +50,9 @@ class _Recorder(DropoutMode):
         self.random_state = self.generator.get_state()
 
     def dropout(self, func: Callable[..., Tensor], values: Tensor, rate: float, inplace: bool) -> Tensor:
-        self.dropouts.append(Dropout(rate, None if values.is_contiguous() else values.dim_order()))
+        self.dropouts.append(
+            Dropout(rate, None if values.is_contiguous() or func is not F.dropout else values.dim_order())
+        )
         return self._record(func, (values, inplace), self._drawing(lambda: func(values, rate, True, inplace)))
 
     def attention(
