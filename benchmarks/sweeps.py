@@ -76,7 +76,7 @@ def time_side(side: str, case: Case, path: str) -> tuple[float, float]:
             work = asdict(case) | {"path": path, "trials": trials, "val_batch_size": val_batch_size(case)}
             program = [f"{HERE}/peers.py", side, "work.json"]
         Path(folder, "work.json").write_text(json.dumps(work))
-        environment = os.environ | {"PYTHONPATH": str(HERE), "MLFLOW_DISABLE_TELEMETRY": "true"}
+        environment = os.environ | {"PYTHONPATH": f"{HERE}:{HERE.parent}", "MLFLOW_DISABLE_TELEMETRY": "true"}
         environment.pop("MLFLOW_TRACKING_URI", None)
         began = time.perf_counter()
         done = subprocess.run([sys.executable, *program], cwd=folder, env=environment, capture_output=True, text=True)

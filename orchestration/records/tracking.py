@@ -17,7 +17,14 @@ from orchestration.records.summary import MLFLOW_LINK
 
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p", "wekafs", "afs")
 _SQLITE = "sqlite:///"
-_START_MIRROR = "import gc; gc.set_threshold(500_000); from orchestration.records.mirror import main; main()"
+# `ray job stop` signals every process of a job, and the mirror still has to record the stop.
+_START_MIRROR = """
+import gc, signal
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+gc.set_threshold(500_000)
+from orchestration.records.mirror import main
+main()
+"""
 
 MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -106,8 +106,11 @@ class SingleStepper:
                 nn.utils.clip_grad_value_(own, trainer.clip_value)
             if trainer.clip_norm:
                 nn.utils.clip_grad_norm_(own, trainer.clip_norm)
-        scaler.step(optimizer)
-        scaler.update()
+        if scaler.is_enabled():
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
 
     def _own_draws(self) -> Iterator[list[Draw]]:
         """This rank's micro-batches. Each one's share of the loss joins `shares`; DDP averages over ranks."""
