@@ -14,6 +14,7 @@ from orchestration.config import keys
 from orchestration.config.document import Overrides
 from orchestration.config.experiment import Experiment
 from orchestration.config.validation import validate
+from orchestration.config.values import is_uri
 from orchestration.console import text
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress, choose_progress
@@ -100,6 +101,8 @@ def conduct(
         folder = _folder_for(plan, options, progress)
         stop = stack.enter_context(StopSignal())
         try:
+            if not is_uri(plan.storage) and not files.exists(plan.storage):
+                files.write(f"{plan.storage}/.gitignore", b"*\n")  # also keeps results out of a job's upload
             stack.enter_context(lock.hold(folder))
             project = document.origin("trainable" if plan.project.source.files else "").folder
             describe_experiment(

@@ -1,6 +1,7 @@
 """Real Ray nodes on loopback."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -40,8 +41,8 @@ class Node:
 
 
 class Head(Node):
-    def __init__(self, *arguments, dashboard=True, **environment):
-        port, dashboard_port = free_port(), free_port()
+    def __init__(self, *arguments, dashboard=True, port=None, **environment):
+        port, dashboard_port = port or free_port(), free_port()
         self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard_port}"
         ports = [f"--port={port}", f"--dashboard-port={dashboard_port}", f"--ray-client-server-port={free_port()}"]
         super().__init__("--head", *ports, f"--include-dashboard={dashboard}", *arguments, **environment)
@@ -70,3 +71,29 @@ class Head(Node):
         """Evaluates an expression in a driver of its own."""
         program = f"import ray; ray.init('{self.address}', logging_level='ERROR'); print({expression})"
         return subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1]
+
+
+def autoscaling_head(worker, most):
+    """A head with two CPUs, whose autoscaler starts further nodes on this machine."""
+    port, node_id = free_port(), "f" * 51 + "0" * 5
+    provider = {"use_node_id_as_ip": True, "disable_node_updaters": True, "disable_launch_config_check": True}
+    provider |= {"launch_multiple": True, "head_node_id": node_id, "gcs_address": f"127.0.0.1:{port}"}
+    kinds = {
+        "ray.head.default": {"resources": {"CPU": 2}, "node_config": {}, "max_workers": 0},
+        "worker": {"resources": worker | {"object_store_memory": 10**8}, "node_config": {}, "max_workers": most},
+    }
+    config = {"cluster_name": "fake", "max_workers": most, "provider": {"type": "fake_multinode"} | provider}
+    config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "auth": {}, "file_mounts": {}}
+    stages = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    Path("autoscaler.yaml").write_text(json.dumps(config | {f"{stage}_commands": [] for stage in stages}))
+    return Head(
+        "--num-cpus=2",
+        f"--autoscaling-config={Path('autoscaler.yaml').absolute()}",
+        dashboard=False,
+        port=port,
+        AUTOSCALER_UPDATE_INTERVAL_S="1",
+        RAY_FAKE_CLUSTER="1",
+        RAY_enable_autoscaler_v2="1",
+        RAY_CLOUD_INSTANCE_ID=node_id,
+        RAY_OVERRIDE_NODE_ID_FOR_TESTING=node_id,
+    )

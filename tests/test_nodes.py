@@ -1,10 +1,11 @@
 """Clusters of several nodes, which come and go."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
-from clusters import Head
-from support import as_arguments, history, journal, result_of, start, sweep, wait_until
+from clusters import Head, autoscaling_head
+from support import as_arguments, command, history, journal, result_of, start, sweep, wait_until
 
 from orchestration import InputError
 from orchestration.cluster.capacity import Needs, NodeKind
@@ -49,3 +50,25 @@ def test_a_sweep_grows_onto_a_new_node_and_survives_its_loss(toy):
         assert sweeping.returncode == 0, output
         wait_until(lambda: head.ask("ray.available_resources().get('CPU')") == "1.0")
     assert history(result_of("status", "toy")) == history(expected)
+
+
+def test_a_cluster_with_no_workers_yet_is_judged_by_its_autoscaler_and_scales_up(toy):
+    """The node only claims to have a GPU, so its worker trains on the CPU."""
+    with autoscaling_head({"CPU": 1, "GPU": 1}, most=1) as head:
+        refusal = command("run", toy, "resources.workers=2", "--address", head.address, status=2).stderr
+        assert "2 workers x (1 CPU, 1 GPU)" in refusal
+        assert "1 x (1 CPU, 1 GPU) holds 1" in refusal
+        done = command("run", toy, "resources.gpus=0.5", "--address", head.address)
+        assert "room for 0 at once, and 1 once it has scaled up" in done.stdout
+        assert head.ask("ray.cluster_resources()['GPU']") == "1.0"
+
+
+def test_a_node_that_cannot_see_the_storage_is_named_before_the_first_step(toy):
+    """To the workers, which start later, the folder looks as it would on a node without the mount."""
+    with start("run", toy) as running:
+        wait_until(journal)
+        next(Path("runs").glob("*/*/manifest.json")).unlink()
+        output = running.communicate()[0]
+    assert running.returncode == 1
+    assert "can't see" in output
+    assert not any("started" in event for event in journal())

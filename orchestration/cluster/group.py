@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import re
+import socket
 import sys
 import tempfile
 import threading
@@ -16,6 +17,7 @@ import torch
 from orchestration.data import files
 from orchestration.errors import ExperimentError
 from orchestration.messages import Assignment, Report
+from orchestration.records.folder import Folder
 from orchestration.training.ranks import Ranks
 from orchestration.training.worker import Worker, failure_report
 from orchestration.training.workload import Job
@@ -113,11 +115,23 @@ def serve(config: dict[str, Any]) -> None:
                 _work(worker, assignment, link)
 
 
+def _require_storage(location: str) -> None:
+    """Otherwise checkpoints would go to this node's own disk, and be lost with it."""
+    if not (folder := Folder(location)).exists():
+        raise ExperimentError(
+            f"Node {socket.gethostname()} ({ray.util.get_node_ip_address()}) can't see {folder}. "
+            "Set storage or ORCHESTRATION_STORAGE to a place that every node shares."
+        )
+
+
 def _work(worker: Worker, assignment: Assignment, link: RayLink) -> None:
     try:
+        _require_storage(worker.job.folder)
         worker.work(assignment, link)
     except ExperimentError as error:
         link.send(Report(last=True, fatal=str(error)), {})
+        if worker.ranks.size > 1:
+            raise
     except (Exception, SystemExit) as error:
         alone = worker.ranks.size == 1
         if alone or not (isinstance(error, torch.distributed.DistError) or _PEER_LOST.search(str(error))):

@@ -22,7 +22,7 @@ _METRICS = pa.schema(
 
 
 def shown_state(trial: Trial, ledger: Ledger) -> str:
-    return trial.state if trial.has_ended or ledger.state == "running" else "stopped"
+    return trial.state if trial.state != "running" or ledger.state == "running" else "stopped"
 
 
 def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:

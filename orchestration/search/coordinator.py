@@ -133,7 +133,8 @@ class Coordinator:
 
     def _issue(self, assignment: Assignment) -> Assignment:
         self.active[assignment.number] = assignment
-        self.recorder.journal.flush()
+        with files.storage_errors():
+            self.recorder.journal.flush()
         return assignment
 
     def _settings(self, trial: Trial) -> dict[str, object]:
