@@ -7,7 +7,7 @@ import math
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 
 import pyarrow.parquet as pq
@@ -27,7 +27,7 @@ SPACE = {
 def scores_over_time(side: str, seed: int) -> list[tuple[float, float]]:
     """Each validation loss, with the seconds of search that it came after."""
     algorithm, fuse = SIDES[side]
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         overrides = {
             "seed": seed,
             "model.hidden": [64],

@@ -63,6 +63,7 @@ def train(content, **overrides):
         ('a,label\n"1,234",0\n"12,500",1\n7,1\n', "decimal mark or a thousands separator"),
         ("a,label\n1,0\n2x,1\n3,1\n", "column 'a', row 2: '2x' is not a plain number"),
         ("a,label\n$1,0\n$2,1\n$3,1\n", "'\\$1' is not a plain number"),
+        ("a,label\n01/02/2024,0\n03/04/2024,1\n", "holds dates"),
         ("a,label\n1,0\ninf,1\n3,1\n", "row 2: is infinite"),
         ("a,label\n1,0\n2,\n3,1\n", "row 2: has no target"),
         ("a,label\n1,yes\n2,Yes\n3,no\n", "both 'Yes' and 'yes'"),
@@ -159,6 +160,11 @@ def test_preprocessing_is_fitted_on_training_rows_only_and_saved():
     rows = split_rows(400, DataSettings(), table["label"].to_numpy())
     fitted = last_state(train(as_csv(table)))["info"]["numeric"]["size"]["mean"]
     assert fitted == pytest.approx(np.nanmean(table["size"].to_numpy()[rows.train]), abs=1e-9)
+
+
+def test_iso_dates_are_numbers():
+    result = train("day,label\n2024-01-01,0\n2024-01-03,1\n", **{"data.val": "table.csv"})
+    assert last_state(result)["info"]["numeric"]["day"]["scale"] == 86_400e6
 
 
 def test_splits_are_stratified_disjoint_and_seeded():

@@ -155,6 +155,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # an ASCII log mustn't end a run
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="orchestrate")

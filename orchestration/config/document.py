@@ -73,7 +73,10 @@ def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ())
         raise InputError(f"{path}: should hold keys such as 'trainable:'. `orchestrate init` writes a starter.")
     folder = path.absolute().parent
     origins = {key: Origin(f"{path}, line {line}", folder) for key, line in lines.items()}
-    document = Document({"name": path.stem, **values}, {**origins, "": Origin(str(path), folder)})
+    document = Document(
+        values | ({} if values.get("name") is not None else {"name": path.stem}),
+        {**origins, "": Origin(str(path), folder)},
+    )
     changes = _parse_overrides(overrides)
     for key, value in changes.items():
         document = document.with_value(key, value, Origin(f"the override of {key}", Path.cwd()))

@@ -240,8 +240,8 @@ class Experiment(Settings):
     @field_validator("name")
     @classmethod
     def _fits_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w .+=,()-]{0,99}", name):
-            raise ValueError("names a folder, so use up to 100 letters, digits, spaces and . _ - + = , ( )")
+        if not re.fullmatch(r"[^./\\?#\x00-\x1f][^/\\?#\x00-\x1f]*", name) or len(name.encode()) > 200:
+            raise ValueError("names a folder, so keep it under 200 bytes, without / \\ ? # or a leading dot")
         return name
 
     def for_rehearsal(self) -> Self:

@@ -28,7 +28,8 @@ def read_table(location: str | os.PathLike[str], text: Collection[str] = ()) -> 
     """Reads a table by its file's ending. In CSV and TSV, the columns named in `text` stay text.
 
     Names and cells lose their surrounding spaces, empty rows are dropped, and the usual marks of a missing
-    value become nulls. A column becomes numeric only if all of its cells are numbers.
+    value become nulls. A column becomes numeric only if all of its cells are numbers, and
+    timestamps if all are ISO dates.
     """
     location = os.fspath(location)
     shown = files.without_credentials(location)
@@ -164,6 +165,8 @@ def _typed(cells: pa.ChunkedArray, separator: str, where: str) -> pa.ChunkedArra
     try:
         numbers = pc.cast(cells, pa.float64())
     except pa.ArrowInvalid:
+        if every(r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?$"):
+            return pc.cast(cells, pa.timestamp("s"))
         if not every(rf"{_COMMA_NUMBER}|^[+-]?\d+([eE][+-]?\d+)?$"):
             return cells
         refuse_if_grouped(",")

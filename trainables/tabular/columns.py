@@ -11,6 +11,7 @@ from orchestration import InputError
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _FORMATTED_NUMBER = r"^[-+(\x{2212}$€£ ]*\d[\d\x{a0}\x{202f} ',]*(\.\d*)?[ %$€£)]*$"
+_DATE = r"^\d{1,4}[-/. ](\d{1,2}|[A-Za-z]{3})[-/. ]\d{2,4}\b"
 _MOST_CATEGORIES = 10_000
 
 
@@ -29,6 +30,8 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def as_numbers(column: pa.ChunkedArray, where: str) -> np.ndarray:
     """Missing values become NaN."""
     if pa.types.is_temporal(column.type):
+        if pa.types.is_date(column.type) or pa.types.is_timestamp(column.type):  # in one unit, whatever the file's
+            column = pc.cast(column, pa.timestamp("us"), safe=False)
         column = pc.cast(column, pa.int32() if column.type.bit_width == 32 else pa.int64())
     try:
         numbers = pc.cast(column, pa.float64(), safe=False).to_numpy()
@@ -47,6 +50,9 @@ def require_categories(column: pa.ChunkedArray, where: str) -> None:
     look_numeric = pc.match_substring_regex(cells, f"{_NUMBER}|{_FORMATTED_NUMBER}")
     if (pc.mean(look_numeric).as_py() or 0) > 0.5:
         raise not_a_number(cells, where)
+    if (pc.mean(pc.match_substring_regex(cells, _DATE)).as_py() or 0) > 0.5:
+        fix = "Write every one as 2024-01-31, or name the column in data.drop or data.categorical."
+        raise InputError(f"{where}: holds dates in a form that is ambiguous or mixed. {fix}")
 
 
 def not_a_number(column: pa.ChunkedArray, where: str) -> InputError:
