@@ -1,5 +1,6 @@
 """What the driver and the workers say to each other."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +24,8 @@ class Assignment:
     members: tuple[Member, ...]
     task: Literal["train", "test"] = "train"
     judged: range | frozenset[int] = frozenset()  # the validations after which to wait for a verdict
-    measure_within: float | None = None  # find the best width, for a cohort that takes no more seconds than this
+    measure_up_to: int = 0  # find the best width, up to this one
+    measure_within: float = math.inf  # for a cohort that takes no more seconds than this
 
 
 @dataclass(frozen=True)

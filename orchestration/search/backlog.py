@@ -60,8 +60,8 @@ class Backlog:
         for trial in (self.ledger.trials[number] for number in reversed(numbers)):
             self.waiting.appendleft(Waiting(trial.number, trial.params, next(reversed(trial.checkpoints), 0)))
 
-    def take(self, slots: int, running: int, unfinished: float) -> tuple[list[Waiting], bool]:
-        """The next cohort, and whether its width is still to be measured.
+    def take(self, slots: int, running: int, unfinished: float) -> tuple[list[Waiting], int]:
+        """The next cohort, and up to what width its worker should measure, if that is still to do.
 
         `running` trials are out already, with `unfinished` trials' worth of work left in them.
         """
@@ -86,7 +86,7 @@ class Backlog:
             cohort = [first]
         for trial in cohort:
             self.waiting.remove(trial)
-        return cohort, len(cohort) > 1 and not learnt and not self.fixed_width
+        return cohort, 0 if len(cohort) == 1 or learnt or self.fixed_width else width
 
     def learn(self, params: dict[str, Any], fusion: Fusion) -> None:
         if fusion.members_differ and (suspects := sorted(key for key in self.free if key.startswith("model."))):

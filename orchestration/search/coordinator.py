@@ -84,9 +84,11 @@ class Coordinator:
             cohort, measure = self.backlog.take(slots, len(running), sum(1 - trial.share_done for trial in running))
             members = tuple(filter(None, map(self._member, cohort)))
             # A cohort should leave most of a time budget for others.
-            within = (self.time_budget or math.inf) / 4 if measure else None
+            within = (self.time_budget or math.inf) / 4
             if members:
-                return self._issue(Assignment(next(self.numbers), members, "train", self.pruner.judged, within))
+                return self._issue(
+                    Assignment(next(self.numbers), members, "train", self.pruner.judged, measure, within)
+                )
         if not self.active and (best := self._needs_test()) and best.best:
             member = Member(best.number, self._settings(best), (best.best.checkpoint,))
             return self._issue(Assignment(next(self.numbers), (member,), "test"))

@@ -32,9 +32,9 @@ class Former:
             return Cohort([first]), None
         probe, learnt = Probe(first), None
         members = assignment.members[1 : probe.fitting_in_memory()]
-        if assignment.measure_within is not None:
+        if assignment.measure_up_to:
             learnt = probe.measure(
-                self.start(assignment.members[0]), len(assignment.members), assignment.measure_within
+                self.start(assignment.members[0]), assignment.measure_up_to, assignment.measure_within
             )
             cohorts = math.ceil(len(assignment.members) / learnt.width)
             members = assignment.members[1 : math.ceil(len(assignment.members) / cohorts)]
