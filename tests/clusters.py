@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 from support import free_port, wait_until
 
+FAKE_NODES = "ray.autoscaler._private.fake_multi_node.node_provider"
 BIN = Path(sys.executable).parent
 
 
@@ -70,7 +71,7 @@ class Head(Node):
     def ask(self, expression):
         """Evaluates an expression in a driver of its own."""
         program = f"import ray; ray.init('{self.address}', logging_level='ERROR'); print({expression})"
-        return subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1]
+        return subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).splitlines()[-1]
 
 
 def autoscaling_head(worker, most):
@@ -78,12 +79,15 @@ def autoscaling_head(worker, most):
     port, node_id = free_port(), "f" * 51 + "0" * 5
     provider = {"use_node_id_as_ip": True, "disable_node_updaters": True, "disable_launch_config_check": True}
     provider |= {"launch_multiple": True, "head_node_id": node_id, "gcs_address": f"127.0.0.1:{port}"}
+    # Ray's wheel lacks the defaults file that its "fake_multinode" type needs.
+    provider |= {"type": "external", "module": f"{FAKE_NODES}.FakeMultiNodeProvider"}
     kinds = {
         "ray.head.default": {"resources": {"CPU": 2}, "node_config": {}, "max_workers": 0},
         "worker": {"resources": worker | {"object_store_memory": 10**8}, "node_config": {}, "max_workers": most},
     }
-    config = {"cluster_name": "fake", "max_workers": most, "provider": {"type": "fake_multinode"} | provider}
+    config = {"cluster_name": "fake", "max_workers": most, "provider": provider}
     config |= {"available_node_types": kinds, "head_node_type": "ray.head.default", "auth": {}, "file_mounts": {}}
+    config |= {"cluster_synced_files": [], "idle_timeout_minutes": 5, "upscaling_speed": 1}
     stages = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
     Path("autoscaler.yaml").write_text(json.dumps(config | {f"{stage}_commands": [] for stage in stages}))
     return Head(

@@ -48,17 +48,18 @@ def test_a_sweep_grows_onto_a_new_node_and_survives_its_loss(toy):
                 wait_until(lambda: running_at_once() == 2)
             output = sweeping.communicate()[0]
         assert sweeping.returncode == 0, output
+        assert "holds 1" in command("run", toy, "resources.workers=9", "--address", head.address, status=2).stderr
         wait_until(lambda: head.ask("ray.available_resources().get('CPU')") == "1.0")
     assert history(result_of("status", "toy")) == history(expected)
 
 
 def test_a_cluster_with_no_workers_yet_is_judged_by_its_autoscaler_and_scales_up(toy):
-    """The node only claims to have a GPU, so its worker trains on the CPU."""
-    with autoscaling_head({"CPU": 1, "GPU": 1}, most=1) as head:
+    """The node only claims to have a GPU, so the run that trains asks for what the head lacks in CPUs."""
+    with autoscaling_head({"CPU": 3, "GPU": 1}, most=1) as head:
         refusal = command("run", toy, "resources.workers=2", "--address", head.address, status=2).stderr
         assert "2 workers x (1 CPU, 1 GPU)" in refusal
-        assert "1 x (1 CPU, 1 GPU) holds 1" in refusal
-        done = command("run", toy, "resources.gpus=0.5", "--address", head.address)
+        assert "1 x (3 CPU, 1 GPU) holds 1" in refusal
+        done = command("run", toy, "resources={cpus: 3, gpus: 0}", "--address", head.address)
         assert "room for 0 at once, and 1 once it has scaled up" in done.stdout
         assert head.ask("ray.cluster_resources()['GPU']") == "1.0"
 

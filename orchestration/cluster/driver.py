@@ -36,7 +36,7 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     from orchestration.cluster.exchange import Exchange
-    from orchestration.cluster.nodes import nodes_possible, nodes_up
+    from orchestration.cluster.nodes import UNLIMITED, nodes_possible, nodes_up
     from orchestration.cluster.pool import Pool
     from orchestration.cluster.session import ray_session
     from orchestration.cluster.trainers import Trainers, share
@@ -53,11 +53,16 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     if coordinator.signal.number:
         return
 
-    up, possible = nodes_up(), nodes_possible()
+    up, possible = nodes_up(), Counter() if site.address is None else nodes_possible()
+    is_open_ended = possible is None
+    if possible is None:  # nothing can be ruled out, so ask for nodes like those that a worker needs
+        wants_gpu = experiment.resources.gpus not in ("auto", 0) or any(kind.gpus for kind in up)
+        possible = Counter({NodeKind(experiment.resources.cpus, float(wants_gpu)): UNLIMITED})
     with blame():
         needs = Needs.on(experiment.resources, up, possible)
-    chosen = f" gpus: auto chose {'a GPU each' if needs.gpus else 'the CPU, as no node has or can have a GPU'}."
+    chosen = f" gpus: auto chose {'a GPU each' if needs.gpus else 'the CPU, as no node is known to have a GPU'}."
     growth = f", and {needs.slots(possible)} once it has scaled up" * (needs.slots(possible) > needs.slots(up))
+    growth = ", and may have more if it scales up (its limits can't be seen from here)" if is_open_ended else growth
     cluster = "A private Ray" if site.address is None else "The Ray cluster"
     progress.say(
         f"{cluster} has room for {needs.slots(up)} at once{growth}; "
@@ -73,7 +78,7 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     trainers = Trainers(
         exchange, job, share(plan.workload), needs, variables, plan.project.pip, scratch, site.address is None
     )
-    pool = Pool(trainers, progress.say_once)
+    pool = Pool(trainers, needs.slots(possible), progress.say_once)
 
     def release() -> None:
         pool.dismiss_all(_EXIT_SECONDS)

@@ -1,25 +1,45 @@
-"""The cluster's nodes, as Ray and its autoscaler know them."""
+"""The cluster's nodes: those that are up, and those that its autoscaler may start."""
 
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 
+import psutil
 import ray
-from ray._private.state import state
+from ruamel.yaml import YAML
 
 from orchestration.cluster.capacity import NodeKind, Nodes
 
-_UNLIMITED = 10_000
+UNLIMITED = 10_000
 
 
 def nodes_up() -> Nodes:
     return Counter(_kind(node["Resources"]) for node in ray.nodes() if node["Alive"])
 
 
-def nodes_possible() -> Nodes:
-    """All that an autoscaler may start; empty without one. Ray has no public call for this."""
+def nodes_possible() -> Nodes | None:
+    """Empty for a fixed cluster. None if its autoscaler is out of sight, as KubeRay's is.
+
+    Ray doesn't publish the autoscaler's node types, so they come from the file that it was started with.
+    """
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if ours in words and any("autoscaler" in word and word.endswith("monitor.py") for word in words):
+            flag = "--autoscaling-config="
+            file = next((word.removeprefix(flag) for word in words if word.startswith(flag)), None)
+            return _node_types(Path(file).expanduser()) if file else Counter()
+    return None
+
+
+def _node_types(file: Path) -> Nodes:
+    config = YAML(typ="safe").load(file)
+    most = config.get("max_workers", UNLIMITED)
     nodes: Nodes = Counter()
-    for group in config.node_group_configs if (config := state.get_cluster_config()) else ():
-        nodes[_kind(group.resources)] += _UNLIMITED if group.max_count < 0 else group.max_count
+    for name, kind in config.get("available_node_types", {}).items():
+        is_head = name == config.get("head_node_type")
+        workers = min(most, kind.get("max_workers", 0 if is_head else most))
+        nodes[_kind(kind.get("resources", {}))] += workers + is_head
     return +nodes
 
 

@@ -10,7 +10,7 @@ import ray
 from ray.train.torch import TorchTrainer
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from orchestration.cluster.nodes import nodes_possible, nodes_up
+from orchestration.cluster.nodes import nodes_up
 from orchestration.cluster.trainers import Trainers
 from orchestration.errors import ExperimentError
 
@@ -37,10 +37,11 @@ class Group(threading.Thread):
 
 
 class Pool:
-    def __init__(self, trainers: Trainers, say: Callable[[str], None]) -> None:
+    def __init__(self, trainers: Trainers, slots_possible: int, say: Callable[[str], None]) -> None:
         self.trainers = trainers
         self.exchange = trainers.exchange
         self.needs = trainers.needs
+        self.slots_possible = slots_possible
         self.say = say
         self.groups: dict[int, Group] = {}
         self.numbers = itertools.count()
@@ -91,7 +92,7 @@ class Pool:
 
     def _grow(self, missing: int) -> None:
         if missing > 0:
-            room = max(self.needs.slots(nodes_up()), self.needs.slots(nodes_possible()), 1) - self.slots
+            room = max(self.needs.slots(nodes_up()), self.slots_possible, 1) - self.slots
             missing = min(missing, room, _MOST_SCOUTS)
         self._recall_scouts(keep=max(0, missing))
         fresh = [placement_group([self.needs.bundle] * self.needs.workers) for _ in range(missing - len(self.scouts))]

@@ -13,6 +13,7 @@ from unittest import mock
 
 import psutil
 import ray
+import torch
 from ray._private import ray_constants
 
 from orchestration.cluster.site import Site
@@ -55,6 +56,7 @@ def _private_ray(site: Site) -> Iterator[None]:
                     log_to_driver=False,
                     configure_logging=False,
                     runtime_env=runtime_env,
+                    num_gpus=None if torch.cuda.device_count() else 0,  # none that a CPU build of torch could use
                 )
             yield
         finally:
