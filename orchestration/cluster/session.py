@@ -14,7 +14,7 @@ from unittest import mock
 import psutil
 import ray
 import torch
-from ray._private import ray_constants
+from ray._private import ray_constants, worker
 
 from orchestration.cluster.site import Site
 from orchestration.data import files
@@ -71,15 +71,21 @@ def _family(process: psutil.Process) -> list[psutil.Process]:
 
 
 def _end(processes: list[psutil.Process]) -> None:
+    is_shut_down = threading.Event()
+
     def kill_all() -> None:
+        # The driver's own goodbye to them comes first, or it would wait seconds for an answer.
+        while hasattr(worker.global_worker, "core_worker") and not is_shut_down.wait(0.01):
+            pass
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
     # Ray gives each of its processes a second to leave, though they hold nothing that needs saving.
-    impatience = threading.Timer(0.1, kill_all)
+    impatience = threading.Thread(target=kill_all, daemon=True)
     impatience.start()
     ray.shutdown()
+    is_shut_down.set()
     impatience.join()
 
 
