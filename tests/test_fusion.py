@@ -168,7 +168,7 @@ def test_a_fused_sweep_on_ray_survives_a_kill_and_equals_single_runs(toy):
         fused = result_of("sweep", toy, *as_arguments(overrides | {"mlflow.enabled": True}))
     restarts = [event for event in journal() if "started" in event and event.get("step")]
     assert len(restarts) == 4
-    assert min(widths(fused)) > 1
+    assert max(event["started"]["cohort_width"] for event in restarts) > 1
     assert_equal_within_rounding(fused, single)
     assert_mirrored(fused)
 

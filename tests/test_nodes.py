@@ -48,7 +48,10 @@ def test_a_sweep_grows_onto_a_new_node_and_survives_its_loss(toy):
                 wait_until(lambda: running_at_once() == 2)
             output = sweeping.communicate()[0]
         assert sweeping.returncode == 0, output
-        assert "holds 1" in command("run", toy, "resources.workers=9", "--address", head.address, status=2).stderr
+        assert (
+            "holds 1"
+            in command("run", toy, "name=big", "resources.workers=9", "--address", head.address, status=2).stderr
+        )
         wait_until(lambda: head.ask("ray.available_resources().get('CPU')") == "1.0")
     assert history(result_of("status", "toy")) == history(expected)
 
