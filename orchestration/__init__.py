@@ -1,52 +1,69 @@
 """Experiment orchestration for PyTorch on Ray."""
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestration.api import run, sweep
+    from orchestration.config.source import resolve
     from orchestration.config.values import DataSettings, Location, Settings
     from orchestration.data.datasets import Splits
+    from orchestration.data.fingerprints import cache_folder, digest, fingerprint
+    from orchestration.data.imbalance import ClassWeights
     from orchestration.data.splits import split_rows
     from orchestration.data.tables import find_column, read_table
-    from orchestration.errors import InputError, SettingError
+    from orchestration.errors import InputError, SettingError, suggest
+    from orchestration.figures import Figure, Heatmap, Picture, confusion_matrix
     from orchestration.records.summary import Result
-    from orchestration.training.trainable import Output, Trainable, Update
+    from orchestration.serving.evaluating import evaluate
+    from orchestration.serving.exporting import export
+    from orchestration.serving.predicting import predict
+    from orchestration.training.artifacts import log_artifact
+    from orchestration.training.prediction import class_columns
+    from orchestration.training.trainable import File, Graph, Output, Trainable, Update
 
 __all__ = [
+    "ClassWeights",
     "DataSettings",
+    "Figure",
+    "File",
+    "Graph",
+    "Heatmap",
     "InputError",
     "Location",
     "Output",
+    "Picture",
     "Result",
     "SettingError",
     "Settings",
     "Splits",
     "Trainable",
     "Update",
+    "cache_folder",
+    "class_columns",
+    "confusion_matrix",
+    "digest",
+    "evaluate",
+    "export",
     "find_column",
+    "fingerprint",
+    "log_artifact",
+    "predict",
     "read_table",
+    "resolve",
     "run",
     "split_rows",
+    "suggest",
     "sweep",
 ]
 
-# Names load on first use, so that `--help` and `status` don't wait for torch.
-_MODULES = (
-    "errors",
-    "config.values",
-    "data.tables",
-    "records.summary",
-    "api",
-    "data.splits",
-    "data.datasets",
-    "training.trainable",
-)
-
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for module in _MODULES:
-            if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-                return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Names load on first use, so that `--help` and `status` don't wait for torch. The imports above say from where."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    imports = (node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom))
+    home = next(node.module for node in imports if name in (alias.name for alias in node.names))
+    return globals().setdefault(name, getattr(import_module(str(home)), name))

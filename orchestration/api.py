@@ -13,6 +13,7 @@ from orchestration.cluster.site import Site, choose_site
 from orchestration.config import keys
 from orchestration.config.document import Overrides
 from orchestration.config.experiment import Experiment
+from orchestration.config.search import ALGORITHMS
 from orchestration.config.validation import validate
 from orchestration.config.values import is_uri
 from orchestration.console import text
@@ -24,7 +25,7 @@ from orchestration.planning.outline import read_outline
 from orchestration.records import lock
 from orchestration.records.folder import Folder, find_folder, in_ray_job
 from orchestration.records.identity import choose_folder, require_resumable
-from orchestration.records.provenance import describe_experiment
+from orchestration.records.provenance import describe_data, describe_experiment
 from orchestration.records.recorder import Recorder
 from orchestration.records.summary import Result
 from orchestration.records.tracking import mirroring
@@ -83,7 +84,8 @@ def conduct(
         fewer: dict[str, Any] = {"trainer.val_batches": 2} | (
             {"search.trials": DEBUG_TRIALS, "search.fuse": False} if searching else {}
         )
-        fewer |= {"search.algorithm": outline.search.algorithm} if outline.search else {}
+        fewer |= {"search.algorithm": outline.search.dump()["algorithm"], "search.confirm": 0} if outline.search else {}
+        fewer |= {"replicates.fuse": False}
         document = replace(document, values=keys.with_values(document.values, fewer))
         outline = validate(Experiment, document.values)
     progress = choose_progress(plain=options.debug)
@@ -94,6 +96,8 @@ def conduct(
         from orchestration.planning.plan import make_plan  # imports torch, so only after the quick checks
 
         plan = make_plan(document, outline)
+        if outline.search:
+            _try_search(plan)
         if options.debug:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-debug-"))
             plan = replace(plan, storage=scratch, job=replace(plan.job, step_limit=DEBUG_STEPS))
@@ -108,6 +112,7 @@ def conduct(
             describe_experiment(
                 folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint
             )
+            describe_data(folder, plan.folds, plan.workload.class_weights)
         except OSError as error:
             raise InputError(
                 files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")
@@ -135,6 +140,20 @@ def _few_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def _try_search(plan: "Plan") -> None:
+    """A searcher or a scheduler may refuse its settings, and should do so before there is a folder."""
+    search = plan.experiment.search
+    with plan.project.document.blame():
+        if search and search.algorithm not in ALGORITHMS:
+            from orchestration.search.suggestions import make_searcher
+
+            make_searcher(plan)
+        if search and search.scheduler.name not in ("none", "asha", "median"):
+            from orchestration.search.schedulers import make_scheduler
+
+            make_scheduler(plan)
 
 
 def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:

@@ -4,14 +4,31 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Ending = Literal["finished", "pruned", "failed"]
+Ending = Literal["finished", "failed"]
+
+
+class RunId(NamedTuple):
+    """One training."""
+
+    trial: int
+    replicate: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.trial}" + f" (replicate {self.replicate})" * bool(self.replicate)
+
+    def checkpoint(self, step: int) -> str:
+        replicate = f"-replicate-{self.replicate}" * bool(self.replicate)
+        return f"checkpoints/trial-{self.trial:04d}/step-{step:07d}{replicate}.pt"
+
+    def artifact(self, name: str) -> str:
+        return f"artifacts/trial-{self.trial:04d}/" + f"replicate-{self.replicate}/" * bool(self.replicate) + name
 
 
 @dataclass(frozen=True)
 class Member:
-    """One trial of a cohort."""
+    """One training of a cohort."""
 
-    trial: int
+    run: RunId
     settings: dict[str, Any]
     checkpoints: tuple[str, ...] = ()  # to continue from, newest first; relative to the experiment folder
 
@@ -22,7 +39,7 @@ class Assignment:
 
     number: int
     members: tuple[Member, ...]
-    task: Literal["train", "test"] = "train"
+    task: Literal["train", "confirm", "test", "figures"] = "train"
     judged: range | frozenset[int] = frozenset()  # the validations after which to wait for a verdict
     measure_up_to: int = 0  # find the best width, up to this one
     measure_within: float = math.inf  # for a cohort that takes no more seconds than this
@@ -50,9 +67,9 @@ class Row(NamedTuple):
 
 @dataclass
 class News:
-    """What has happened to one trial since its last news."""
+    """What has happened to one training since its last news."""
 
-    trial: int
+    run: RunId
     step: int = 0
     started: dict[str, Any] | None = None  # facts about how it runs; it goes on from `step`
     rows: list[Row] = field(default_factory=list)
@@ -62,6 +79,8 @@ class News:
     ended: Ending | None = None
     error: str | None = None
     diverged: bool = False
+    out_of_memory: bool = False  # and smaller micro-batches would give the same result
+    artifacts: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -71,7 +90,7 @@ class Report:
     news: list[News] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # ours, each shown once
     fusion: Fusion | None = None
-    handed_back: list[int] = field(default_factory=list)  # members that the cohort has left out
+    handed_back: list[RunId] = field(default_factory=list)  # members that the cohort has left out
     seconds: dict[str, float] = field(default_factory=dict)  # by activity, under --profile
     awaits_verdict: bool = False
     last: bool = False

@@ -3,7 +3,7 @@
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import TensorDataset
 from torchmetrics import Accuracy, Metric
 
 from orchestration import DataSettings, Output, Settings, Splits, Trainable
@@ -14,9 +14,10 @@ class SmallCnn(Trainable):
         channels: int = 16
         dropout: float = 0.1
 
-    def data(self, settings: DataSettings) -> Dataset:  # split by `data.val` and `data.test`
+    def data(self, settings: DataSettings) -> Splits:  # split by `data.val` and `data.test`
         digits = load_digits()
-        return TensorDataset(torch.tensor(digits.images[:, None] / 16).float(), torch.tensor(digits.target))
+        images, labels = torch.tensor(digits.images[:, None]).float(), torch.tensor(digits.target)
+        return Splits(TensorDataset(images, labels), labels=labels)  # with labels, the splits are stratified
 
     def model(self, settings: Model, data: Splits) -> nn.Module:
         return nn.Sequential(
@@ -30,7 +31,7 @@ class SmallCnn(Trainable):
 
     def loss(self, model: nn.Module, batch: list[torch.Tensor]) -> Output:
         images, labels = batch
-        logits = model(images)
+        logits = model(images / 16)  # scaled here, so that `predict` and `export` take raw pixels
         return Output(nn.functional.cross_entropy(logits, labels), logits, labels)
 
     def metrics(self, data: Splits) -> dict[str, Metric]:

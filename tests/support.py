@@ -75,16 +75,16 @@ def trials(result):
     return pq.read_table(f"{result.folder}/trials.parquet").to_pylist()
 
 
-def history(result, trial=None):
-    """Every point, by trial, step and metric. Fails if one is there twice."""
-    points = pq.read_table(f"{result.folder}/metrics.parquet").to_pylist()
+def history(result, trial=None, replicate=0):
+    """A replicate's every point, by trial, step and metric. Fails if one is there twice."""
+    points = pq.read_table(f"{result.folder}/metrics.parquet", filters=[("replicate", "=", replicate)]).to_pylist()
     found = {(p["trial"], p["step"], p["metric"]): p["value"] for p in points}
     assert len(found) == len(points) > 0
     return found if trial is None else {key[1:]: value for key, value in found.items() if key[0] == trial}
 
 
-def series(result, metric, trial=0):
-    return {step: value for (step, name), value in history(result, trial).items() if name == metric}
+def series(result, metric, trial=0, replicate=0):
+    return {step: value for (step, name), value in history(result, trial, replicate).items() if name == metric}
 
 
 def last_state(result, trial=0):
@@ -97,6 +97,24 @@ def assert_same_training(first, second, tolerance=0.0):
     torch.testing.assert_close(history(first), history(second), **close)
     for part in ("model", "extra"):
         torch.testing.assert_close(last_state(first)[part], last_state(second)[part], **close)
+
+
+def search(space, **settings):
+    return {"search": {"space": space, "fuse": False, **settings}}
+
+
+def scripted(scores, offsets, **settings):
+    """A trial's validation losses are the scores plus its offset."""
+    return search({"model.free.offset": offsets}, **settings) | {
+        "trainable": "project/toy.py:Scripted",
+        "model.free": {"scores": scores, "per_epoch": 1},
+        "data": {"rows": 8, "val_rows": 1},
+        "trainer.epochs": len(scores),
+    }
+
+
+def starts(storage="runs"):
+    return [event for event in journal(storage) if "started" in event]
 
 
 def snapshot(folder):

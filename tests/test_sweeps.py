@@ -5,23 +5,9 @@ import math
 from pathlib import Path
 
 import pytest
-from support import command, history, journal, run, series, sweep, trials
+from support import command, history, journal, run, scripted, search, series, sweep, trials
 
 RATES = {"optimizer.lr": {"loguniform": [1e-4, 1e-1]}}
-
-
-def search(space, **settings):
-    return {"search": {"space": space, "fuse": False, **settings}}
-
-
-def scripted(scores, offsets, **settings):
-    """A trial's validation losses are the scores plus its offset."""
-    return search({"model.free.offset": offsets}, **settings) | {
-        "trainable": "project/toy.py:Scripted",
-        "model.free": {"scores": scores, "per_epoch": 1},
-        "data": {"rows": 8, "val_rows": 1},
-        "trainer.epochs": len(scores),
-    }
 
 
 def outcomes(result):

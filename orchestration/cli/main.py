@@ -1,15 +1,15 @@
 """The commands. Each imports what it needs only when called, so that `--help` comes at once."""
 
 import gc
-import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
 
+from orchestration.cli import model_commands
+from orchestration.cli.arguments import Experiment, FolderName, Json, Overrides, Storage, stdout_to_stderr
 from orchestration.errors import ExperimentError, InputError, describe
 
 app = typer.Typer(
@@ -19,16 +19,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Experiment = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped one.", metavar="EXPERIMENT")]
-Overrides = Annotated[list[str] | None, typer.Argument(help="Dotted keys with YAML values.", metavar="[KEY=VALUE]...")]
-FolderName = Annotated[
-    str, typer.Argument(help="An experiment's folder, or its name for the latest.", metavar="FOLDER")
-]
-Storage = Annotated[
-    str | None, typer.Option(help="Where experiments are. Default: ORCHESTRATION_STORAGE, else ./runs.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 
 def _training_command(searching: bool) -> Any:
@@ -51,7 +41,7 @@ def _training_command(searching: bool) -> Any:
         from orchestration.api import Options, conduct
 
         options = Options(local, debug, address, resume, fresh, retry_failed, profile)
-        with _stdout_to_stderr() if json else nullcontext():
+        with stdout_to_stderr() if json else nullcontext():
             result, stopped_by = conduct(experiment, overrides or (), searching, options)
         if json:
             print(result.model_dump_json(indent=2))
@@ -119,6 +109,11 @@ def status(folder: FolderName, storage: Storage = None, json: Json = False) -> N
     print(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger))
 
 
+app.command()(model_commands.evaluate)
+app.command()(model_commands.predict)
+app.command()(model_commands.export)
+
+
 @app.command()
 def ui(
     folder: FolderName,
@@ -138,20 +133,6 @@ def sync(folder: FolderName, storage: Storage = None) -> None:
 
     link = sync_folder(folder, storage)
     print(f"MLflow is up to date: {link.uri}, run {link.run_id}")
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, so that it holds for child processes and C code too."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
 
 
 def main() -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestration.messages import Assignment, Report
+from orchestration.messages import Assignment, Report, RunId
 
-Order = list[int] | Literal["stop"]  # a verdict is the list of pruned trials
+Order = list[RunId] | Literal["stop"]  # a verdict is the list of members to drop
 
 _IDLE_SECONDS = 30  # the other ranks wait for the first in a collective, which must not time out
 

@@ -16,8 +16,9 @@ import torch
 
 from orchestration.data import files
 from orchestration.errors import ExperimentError
-from orchestration.messages import Assignment, Report
+from orchestration.messages import Assignment, Report, RunId
 from orchestration.records.folder import Folder
+from orchestration.records.user_mlflow import inbox_for
 from orchestration.training.ranks import Ranks
 from orchestration.training.worker import Worker, failure_report
 from orchestration.training.workload import Job
@@ -50,7 +51,7 @@ class RayLink:
         self.prints = prints
         self.stop_requested = False
         self.outbox: queue.Queue[tuple[Report, dict[str, bytes]] | None] = queue.Queue(maxsize=1)
-        self.verdicts: queue.Queue[list[int]] = queue.Queue()
+        self.verdicts: queue.Queue[list[RunId]] = queue.Queue()
         self.sender = threading.Thread(target=self._send_all, daemon=True)
         self.sender.start()
         if is_first_rank:
@@ -59,7 +60,7 @@ class RayLink:
     def send(self, report: Report, saved: dict[str, bytes]) -> None:
         self.outbox.put((report, saved))
 
-    def verdict(self) -> list[int]:
+    def verdict(self) -> list[RunId]:
         return self.verdicts.get()
 
     def close(self) -> None:
@@ -108,7 +109,7 @@ def serve(config: dict[str, Any]) -> None:
     os.environ.update(config["variables"])  # Ray's runtime_env expands any $ in a value
     prints = PrintCapture()
     ranks = Ranks.of_process_group(ray.train.torch.get_device())
-    worker = Worker(job, ranks, lambda: config["workload"] and ray.get(config["workload"]))
+    worker = Worker(job, ranks, lambda: config["workload"] and ray.get(config["workload"]), inbox_for(job.source))
     while (assignment := ranks.from_first(None if ranks.rank else ray.get(exchange.take.remote(group)))) != "quit":
         if isinstance(assignment, Assignment):
             with contextlib.closing(RayLink(exchange, assignment.number, job.folder, prints, not ranks.rank)) as link:

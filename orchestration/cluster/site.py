@@ -54,13 +54,20 @@ class Site:
         return _QUIET_LIBRARIES | (_PRIVATE | {"PYTHONPATH": python_path()} if self.address is None else {})
 
 
+def joined_site(address: str | None) -> Site | None:
+    """The cluster that this process is on, or is pointed to."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return Site("")
+    if (address := address or os.environ.get("RAY_ADDRESS")) and address != "local":
+        _require_reachable(address)
+        return Site(address)
+    return None
+
+
 @contextmanager
 def choose_site(address: str | None, experiment: Experiment) -> Iterator[Site]:
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield Site("")
-    elif (address := address or os.environ.get("RAY_ADDRESS")) and address != "local":
-        _require_reachable(address)
-        yield Site(address)
+    if site := joined_site(address):
+        yield site
     elif experiment.environment.pip or sys.platform != "linux":  # with pip, Ray runs workers in another Python
         yield Site(None)
     else:

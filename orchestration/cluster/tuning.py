@@ -136,7 +136,7 @@ class Tuning:
                 self.told_to_stop[number] = time.monotonic()
                 self.pool.exchange.order.remote(number, "stop")
         try:
-            self.pool.maintain(max(1, len(coordinator.active) + coordinator.trials_to_start))
+            self.pool.maintain(max(1, len(coordinator.active) + coordinator.work_left))
         except Exception as error:
             self.failure = error
         coordinator.progress.tick()

@@ -32,9 +32,7 @@ class Document:
         return self.origins[key]
 
     def absolute(self, key: str, location: str) -> str:
-        if is_uri(location):
-            return location
-        return os.path.abspath(self.origin(key).folder / os.path.expanduser(location))
+        return absolute(location, self.origin(key).folder)
 
     def with_value(self, key: str, value: Any, origin: Origin) -> "Document":
         kept = {known: place for known, place in self.origins.items() if not keys.is_within(known, key)}
@@ -53,6 +51,10 @@ class Document:
         except* SettingError as group:
             lines = [self.explain(error) for error in group.exceptions if isinstance(error, SettingError)]
             raise InputError("\n".join(lines)) from None
+
+
+def absolute(location: str, base: Path = Path()) -> str:
+    return location if is_uri(location) else os.path.abspath(base / os.path.expanduser(location))
 
 
 def shipped_files() -> dict[str, Path]:
@@ -77,7 +79,7 @@ def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ())
         values | ({} if values.get("name") is not None else {"name": path.stem}),
         {**origins, "": Origin(str(path), folder)},
     )
-    changes = _parse_overrides(overrides)
+    changes = parse_overrides(overrides)
     for key, value in changes.items():
         document = document.with_value(key, value, Origin(f"the override of {key}", Path.cwd()))
     return replace(document, overridden=tuple(changes))
@@ -95,7 +97,7 @@ def _find(experiment: str) -> Path:
     raise InputError(f"{experiment}: no such experiment file or shipped example. {hint}")
 
 
-def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return {key: _plain(value) for key, value in overrides.items()}
     parsed = {}

@@ -17,10 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from orchestration.config.space import Range
-from orchestration.config.values import AnySpan, Duration, Interval, Location, Settings, Span
+from orchestration.config.search import Replicates, Search
+from orchestration.config.values import AnySpan, Duration, Interval, Location, Named, Settings, Span
 
-MAX_TRIALS = 1_000_000
 DEFAULT_EPOCHS = 10
 
 Mode = Literal["min", "max"]
@@ -31,24 +30,10 @@ _HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "auc", "precision", "reca
 
 def known_mode(metric: str) -> Mode | None:
     """The direction of a metric whose name leaves no doubt: `val/dice_loss` is a loss."""
+    if metric == "parameter_count":
+        return "min"
     last_word = re.split(r"[^a-z0-9]+", metric.lower())[-1]
     return "min" if last_word in _LOWER_IS_BETTER else "max" if last_word in _HIGHER_IS_BETTER else None
-
-
-class Named(Settings):
-    """Something chosen by name. Keys that aren't declared are its own arguments."""
-
-    model_config = ConfigDict(extra="allow")
-    name: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
 
 
 class ParameterGroup(Settings):
@@ -77,6 +62,7 @@ class Trainer(Settings):
     val_batch_size: PositiveInt | None = None
     val_batches: PositiveInt | None = None
     log_every: Interval = Span(1, "epochs")
+    histograms_every: Interval | None = None
     patience: PositiveInt | None = None
     min_delta: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = None
@@ -106,7 +92,7 @@ class Checkpoint(Settings):
     numbered: Interval | None = None
 
 
-class Objective(Settings):
+class Goal(Settings):
     metric: str = "val/loss"
     mode: Mode = "min"
 
@@ -129,61 +115,33 @@ class Objective(Settings):
 
     def cost(self, score: float) -> float:
         """The score on a scale where lower is better, and anything that isn't finite is worst."""
-        return math.inf if not math.isfinite(score) else score if self.mode == "min" else -score
+        return math.inf if not math.isfinite(score) else float(score if self.mode == "min" else -score)
 
 
-class Replicates(Settings):
-    seeds: Literal[1] = 1
+class Objective(Goal):
+    """The first goal picks checkpoints, prunes and ranks. With more, there is also a Pareto front."""
 
-
-class Scheduler(Settings):
-    """Tune's scheduler and its options. Time is counted in validations."""
-
-    name: Literal["none", "asha", "median"] = "none"
-    grace_period: PositiveInt = 1
-    reduction_factor: int = Field(3, ge=2)
-    max_t: PositiveInt | None = None
-    min_samples_required: PositiveInt = 3
+    also: list[Goal] = Field([])
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _options_apply(self) -> Self:
-        if self.max_t and self.max_t < self.grace_period:
-            raise ValueError("needs max_t to be at least grace_period")
-        return self
-
-
-class Search(Settings):
-    trials: int | None = Field(None, gt=0, le=MAX_TRIALS)
-    time: Duration | None = None
-    algorithm: Literal["grid", "random", "tpe"] | None = None
-    scheduler: Scheduler = Scheduler()
-    fuse: Literal["auto", False] | PositiveInt = "auto"
-    space: dict[str, Range] = Field({})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _choose_algorithm(cls, value: Any) -> Any:
-        if isinstance(value, dict) and not value.get("algorithm"):
-            return {**value, "algorithm": "tpe" if value.get("trials") or value.get("time") else "grid"}
-        return value
-
-    @field_validator("fuse", mode="before")
-    @classmethod
-    def _true_is_auto(cls, value: Any) -> Any:
-        return "auto" if value is True else value
+    def _from_a_list(cls, value: Any) -> Any:
+        if not (isinstance(value, list) and value):
+            return value
+        return (value[0] if isinstance(value[0], dict) else {"metric": value[0]}) | {"also": value[1:]}
 
     @property
-    def budget(self) -> int:
-        """How many trials to run, if time allows."""
-        if self.algorithm != "grid":
-            return self.trials or MAX_TRIALS
-        points = math.prod(len(values.values or ()) for values in self.space.values())
-        return min(points, self.trials or points)
+    def goals(self) -> list[Goal]:
+        return [self, *self.also]
+
+
+class Inference(Settings):
+    """Predictions written during training."""
+
+    every: Interval = Span(1, "epochs")
+    start: Interval | None = None
+    split: Literal["train", "val"] = "val"
+    embeddings: str | None = None  # the name of a module, whose output is written too
 
 
 class Resources(Settings):
@@ -191,6 +149,7 @@ class Resources(Settings):
     cpus: PositiveFloat = 1
     gpus: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
     retries: NonNegativeInt = 3
+    timeout: Duration = Span(1800, "seconds")  # without a batch done, after which a worker counts as hung
 
 
 class Environment(Settings):
@@ -225,6 +184,7 @@ class Experiment(Settings):
     checkpoint: Checkpoint = Checkpoint()
     objective: Objective = Objective()
     replicates: Replicates = Replicates()
+    inference: Inference | None = None
     search: Search | None = None
     resources: Resources = Resources()
     environment: Environment = Environment()

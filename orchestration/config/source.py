@@ -1,6 +1,7 @@
 """The user's own source files: finding them, and importing exactly that version anywhere."""
 
 import ast
+import copy
 import importlib
 import importlib.metadata
 import importlib.util
@@ -55,6 +56,14 @@ class Source:
                     raise SettingError(key, f"passes {MAX_BYTES >> 20} MiB at {file}. Name data under data:.")
                 self._add_file(name.as_posix(), file)
 
+    def imports(self) -> set[str]:
+        """The top-level names of all that it imports."""
+        code = {name: content for name, content in self.files.items() if name.endswith(".py")}
+        return {found.partition(".")[0] for name in code for found in _imports(code[name], name, Path(name))}
+
+    def logs_artifacts(self) -> bool:
+        return "mlflow" in self.imports() or any(b"log_artifact" in content for content in self.files.values())
+
     def activate(self) -> None:
         """Makes imports find these files, in place of an earlier project's or an earlier edit's."""
         global _active
@@ -78,10 +87,12 @@ class Source:
             cached = Path(importlib.util.cache_from_source(name))
             if cached.exists() and cached.stat().st_mtime < Path(name).stat().st_mtime:
                 cached.unlink(missing_ok=True)
-        _active = self, folders
+        _active = copy.deepcopy(self), folders
 
     def _originals_unchanged(self) -> bool:
         paths = {name: Path(original) for name, original in self.originals.items()}
+        if paths.keys() != self.files.keys():  # it comes from an experiment's folder
+            return False
         return all(path.is_file() and path.read_bytes() == self.files[name] for name, path in paths.items())
 
     def _unpack(self) -> str:
@@ -148,12 +159,19 @@ def resolve(key: str, reference: str) -> Any:
     try:
         found = importlib.import_module(module) if ":" in reference else pkgutil.resolve_name(module)
     except Exception as error:
-        fix = " Install what it needs, or name that in environment.pip." * isinstance(error, ModuleNotFoundError)
+        fix = f" {_how_to_install(module)}" * isinstance(error, ModuleNotFoundError)
         raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
     if not hasattr(found, attribute):
         classes = [name for name, value in vars(found).items() if isinstance(value, type)]
         raise SettingError(key, f"{module} has no '{attribute}'. {suggest(attribute, classes)}")
     return getattr(found, attribute)
+
+
+def _how_to_install(module: str) -> str:
+    package, _, extra = module.partition(".")
+    if package == "trainables":  # a shipped workload's extra has its name
+        return f"In a checkout of orchestration, run: pip install '.[{extra.partition('.')[0]}]'"
+    return "Install what it needs, or name that in environment.pip."
 
 
 def _module_name(file: str) -> str:

@@ -1,8 +1,10 @@
 """The search-space language: one range for each dotted key."""
 
+import graphlib
+import itertools
+import json
 import math
-import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field, FiniteFloat, model_validator
@@ -20,6 +22,7 @@ class Range(Settings):
     integer: tuple[int, int] | None = Field(None, alias="int")
     logint: tuple[int, int] | None = None
     choice: list[Any] | None = Field(None, min_length=1)
+    when: dict[str, Any] | None = None  # other keys, each with the value or values under which this one applies
 
     @model_validator(mode="before")
     @classmethod
@@ -30,7 +33,7 @@ class Range(Settings):
 
     @model_validator(mode="after")
     def _one_sound_range(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
+        if sum(value is not None for name, value in self if name != "when") != 1:
             raise ValueError("needs exactly one of uniform, loguniform, int, logint and choice")
         if self.choice is None and self.bounds[0] >= self.bounds[1]:
             raise ValueError("needs its lower bound first, and below the upper one")
@@ -51,14 +54,27 @@ class Range(Settings):
         """Every value, or None for a continuous range."""
         if whole := self.integer or self.logint:
             return range(whole[0], whole[1] + 1)
-        return self.choice
+        return self.choice and list({point_key({"": value}): value for value in self.choice}.values())
 
     @property
     def extremes(self) -> Sequence[Any]:
         """Values that stand for the whole range when settings are validated."""
         return self.choice or self.bounds
 
-    def draw(self, generator: random.Random) -> Any:
+    @property
+    def is_fractional(self) -> bool:
+        kinds = set(map(type, self.extremes))
+        return float in kinds and kinds <= {int, float}
+
+    def __contains__(self, value: Any) -> bool:
+        if self.choice:
+            return value in self.choice
+        return type(value) in (int, float if self.values is None else int) and self.bounds[0] <= value <= self.bounds[1]
+
+    def applies(self, params: Mapping[str, Any]) -> bool:
+        return all(key in params and meets(params[key], wanted) for key, wanted in (self.when or {}).items())
+
+    def draw(self, generator: Any) -> Any:
         share = generator.random()
         if self.choice is not None:
             return self.choice[int(share * len(self.choice))]
@@ -66,3 +82,66 @@ class Range(Settings):
         top = high + (self.values is not None)
         value = low * (top / low) ** share if self.is_log else low + (top - low) * share
         return min(high, value if self.values is None else math.floor(value))
+
+
+Space = Mapping[str, Range]
+
+
+def meets(value: Any, wanted: Any) -> bool:
+    return bool(value == wanted or (isinstance(wanted, list) and value in wanted))
+
+
+def in_order(space: Space) -> list[str]:
+    """Alphabetical, but with each key after those that it depends on."""
+    return list(
+        graphlib.TopologicalSorter({key: sorted(space[key].when or ()) for key in sorted(space)}).static_order()
+    )
+
+
+def applicable(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for key in in_order(space):
+        if key in params and space[key].applies(kept):
+            kept[key] = params[key]
+    return kept
+
+
+def point_key(params: Mapping[str, Any]) -> str:
+    """The same for settings that train the same thing."""
+    return json.dumps(json.loads(json.dumps(params), parse_int=_as_float_if_exact), sort_keys=True)
+
+
+def _as_float_if_exact(digits: str) -> float:
+    return float(digits) if len(digits) < 16 else int(digits)
+
+
+def grid(space: Space) -> Iterator[dict[str, Any]]:
+    """Every point of a space with no continuous range."""
+
+    def extend(params: dict[str, Any], keys: list[str]) -> Iterator[dict[str, Any]]:
+        if not keys:
+            yield params
+        elif not space[keys[0]].applies(params):
+            yield from extend(params, keys[1:])
+        else:
+            for value in space[keys[0]].values or ():
+                yield from extend(params | {keys[0]: value}, keys[1:])
+
+    return extend({}, in_order(space))
+
+
+def branches(space: Space) -> Iterator[dict[str, Any]]:
+    """Every combination of the keys that others depend on."""
+    parents = set(itertools.chain(*(values.when or () for values in space.values())))
+    return grid({key: space[key] for key in parents})
+
+
+def count_points(space: Space) -> float:
+    return sum(
+        math.prod(
+            len(values.values or ()) or math.inf
+            for key, values in space.items()
+            if key not in branch and values.applies(branch)
+        )
+        for branch in branches(space)
+    )

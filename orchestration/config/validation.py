@@ -10,11 +10,9 @@ from pydantic_core import ErrorDetails
 
 from orchestration.config import keys
 from orchestration.config.document import Document
-from orchestration.config.experiment import MAX_TRIALS, Experiment, Search
+from orchestration.config.experiment import Experiment
 from orchestration.config.values import DataSettings, Location, Settings
 from orchestration.errors import SettingError, suggest
-
-SEARCHABLE = ("seed", "data", "model", "optimizer", "optimizers", "lr_scheduler", "trainer")
 
 # What other tools call our keys.
 OTHER_NAMES = {
@@ -27,6 +25,8 @@ OTHER_NAMES = {
     "accumulate_grad_batches": "trainer.micro_batches",
     "gradient_accumulation_steps": "trainer.micro_batches",
     "early_stopping": "trainer.patience",
+    "points_to_evaluate": "search.start",
+    "stratified": "replicates.folds",
     "num_samples": "search.trials",
 }
 
@@ -88,24 +88,6 @@ def with_absolute_locations(document: Document, trainable: Schemas) -> tuple[dic
     return values, typed_experiment(values, trainable)
 
 
-def check_search(search: Search | None) -> None:
-    if search is None or not search.space:
-        example = "search: {trials: 16, space: {optimizer.lr: {loguniform: [1e-4, 1e-1]}}}"
-        raise SettingError("search.space", f"is empty. Use `orchestrate run`, or add, say, {example}")
-    for key, values in search.space.items():
-        if key.partition(".")[0] not in SEARCHABLE or key in ("trainer.resume_from", "trainer.pretrained"):
-            hint = suggest(key, dotted_keys(Experiment, SEARCHABLE)) if key not in OTHER_NAMES else ""
-            problem = f"can't be searched: a key starts with one of {', '.join(SEARCHABLE)}."
-            raise SettingError(f"search.space.{key}", f"{problem} {hint or _elsewhere(key)}")
-        if search.algorithm == "grid" and values.values is None:
-            fix = "List its values with choice, or set search.trials and algorithm: tpe or random."
-            raise SettingError(f"search.space.{key}", f"is continuous, and a grid can't cover it. {fix}")
-    if search.algorithm != "grid" and not (search.trials or search.time):
-        raise SettingError("search", f"needs trials or time, to end its {search.algorithm} search.")
-    if search.budget > MAX_TRIALS:
-        raise SettingError("search.space", f"makes a grid of {search.budget:,}; the limit is {MAX_TRIALS:,}.")
-
-
 def dotted_keys(schema: type[BaseModel], sections: tuple[str, ...] | None = None) -> list[str]:
     found = []
     for name, field in schema.model_fields.items():
@@ -149,10 +131,10 @@ def _nearest_key(schema: type[BaseModel], path: list[str]) -> str:
         return "In a file, nest it: 'a: {b: 1}' in place of 'a.b: 1'."
     siblings = [field.alias or name for name, field in schema.model_fields.items()]
     declare = "Declare this section's keys in the trainable's Model or Data class."
-    return _elsewhere(path[-1]) or suggest(path[-1], siblings) or declare
+    return elsewhere(path[-1]) or suggest(path[-1], siblings) or declare
 
 
-def _elsewhere(name: str) -> str:
+def elsewhere(name: str) -> str:
     """Where a key belongs that was put in the wrong section, or called by another tool's name."""
     homes = [key for key in dotted_keys(Experiment) if key.rpartition(".")[2] == name]
     home = OTHER_NAMES.get(name) or (homes[0] if len(homes) == 1 else None)

@@ -1,9 +1,9 @@
 """The kinds of value that settings are made of."""
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, model_validator
 from pydantic_core import core_schema
 
 
@@ -11,10 +11,32 @@ class Settings(BaseModel):
     """A section of the experiment file. Subclass it and annotate its keys; any other key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+    code_keys: ClassVar[tuple[str, ...]] = ()  # keys of `model:` that may name the user's code, for `resolve`
 
     def dump(self, **options: Any) -> dict[str, Any]:
         """Plain values, as they would be written in a file."""
         return self.model_dump(mode="json", by_alias=True, **options)
+
+
+class Named(Settings):
+    """Something chosen by name. Keys that aren't declared are its own arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+def names_code(name: object) -> bool:
+    """Whether a name is a dotted path or `file.py:Class`."""
+    return isinstance(name, str) and bool(set(name) & {".", ":"})
 
 
 class Location(str):
@@ -30,7 +52,21 @@ def is_uri(location: str) -> bool:
     return "://" in location
 
 
-def _share_or_file(value: Any) -> float | Location:
+class Fold(NamedTuple):
+    """One of several parts of the rows, counted from 0."""
+
+    fold: int
+    of: int
+
+
+def _share_or_file(value: Any) -> float | Location | Fold:
+    if isinstance(value, dict | Fold):
+        given = value._asdict() if isinstance(value, Fold) else value
+        if set(given) != set(Fold._fields) or any(type(number) is not int for number in given.values()):
+            raise ValueError("should name a fold as {fold: 0, of: 5}")
+        if not 0 <= given["fold"] < given["of"] > 1:
+            raise ValueError("needs at least 2 folds, and counts them from 0")
+        return Fold(**given)
     if isinstance(value, str):
         number = re.fullmatch(r"\s*(\d*\.?\d+)\s*(%?)\s*", value)
         if not number:
@@ -43,7 +79,11 @@ def _share_or_file(value: Any) -> float | Location:
     raise ValueError("should be a share below 1, such as 0.2, or a file")
 
 
-ShareOrFile = Annotated[float | Location, PlainValidator(_share_or_file), PlainSerializer(lambda same: same)]
+ShareOrFile = Annotated[
+    float | Location | Fold,
+    PlainValidator(_share_or_file),
+    PlainSerializer(lambda part: part._asdict() if isinstance(part, Fold) else part),
+]
 
 
 class DataSettings(Settings):
@@ -52,6 +92,8 @@ class DataSettings(Settings):
     val: ShareOrFile = 0.2
     test: ShareOrFile = 0.0
     split_seed: int = 0
+    weighted_loss: bool = False
+    balanced_sampling: bool = False
 
 
 class Span(NamedTuple):

@@ -17,6 +17,7 @@ from orchestration.console import text
 from orchestration.data.files import without_credentials
 from orchestration.messages import News
 from orchestration.records.ledger import Ledger
+from orchestration.records.trials import Trial
 
 _QUIET_SECONDS = 30.0
 _REDRAW_SECONDS = 0.25
@@ -29,6 +30,7 @@ class Progress:
     def __init__(self) -> None:
         self.said: set[str] = set()
         self.spoke_at = time.monotonic()
+        self.is_sweep = False
         # While Ray runs, sys.stdout and sys.stderr lead to its log.
         self.out, self.err = sys.stdout, sys.stderr
 
@@ -57,19 +59,18 @@ class Progress:
         print(printed, end="", file=self.out, flush=True)
 
     def tell(self, news: News) -> None:
-        trial = self.ledger.trials[news.trial]
         if news.started and not self.began:
             self.began = time.time(), self._share_done()
-        if not self.is_sweep:
-            for row in news.rows:
-                self.say(f"epoch {row.epoch}, step {row.step}/{trial.facts['total_steps']}: {text.pairs(row.metrics)}")
-        elif trial.has_ended:
-            self._tell_ending(news)
+        which = f"replicate {news.run.replicate}, " * (self.ledger.design.count > 1)
+        for row in () if self.is_sweep else news.rows:
+            total = self.ledger[news.run].facts["total_steps"]
+            self.say(f"{which}epoch {row.epoch}, step {row.step}/{total}: {text.pairs(row.metrics)}")
 
-    def _tell_ending(self, news: News) -> None:
-        trial, metric = self.ledger.trials[news.trial], self.ledger.objective.metric
-        score = {metric: trial.best_metrics[metric]} if trial.best else {}
-        self.say(f"trial {trial.number} {trial.state} at step {trial.step}: {text.pairs(score | trial.params)}")
+    def tell_ending(self, trial: Trial) -> None:
+        metric = self.ledger.objective.metric
+        score = {} if trial.cost is None else {metric: trial.best_metrics[metric]}
+        if self.is_sweep:
+            self.say(f"trial {trial.number} {trial.state} at step {trial.step}: {text.pairs(score | trial.params)}")
 
     def tick(self) -> None:
         if time.monotonic() - self.spoke_at > _QUIET_SECONDS:
@@ -124,7 +125,7 @@ class TerminalProgress(Progress):
     def warn(self, line: str) -> None:
         (self.say if self.err.isatty() else super().warn)(line)
 
-    def _tell_ending(self, news: News) -> None:
+    def tell_ending(self, trial: Trial) -> None:
         """The leaderboard shows it."""
 
     def tick(self) -> None:
@@ -136,8 +137,8 @@ class TerminalProgress(Progress):
         bars = Table.grid(padding=(0, 1))
         running = (trial for trial in self.ledger.trials.values() if trial.state == "running" and self.began)
         for trial in islice(running, _MOST_BARS * self.is_sweep):
-            total = trial.facts["total_steps"]
-            bars.add_row(f"trial {trial.number}", ProgressBar(total, trial.step, 24), f"step {trial.step}/{total}")
+            total = max(replicate.facts.get("total_steps", 0) for replicate in trial.replicates)
+            bars.add_row(f"trial {trial.number}", ProgressBar(1, trial.share_done, 24), f"step {trial.step}/{total}")
         bars.add_row("sweep" if self.is_sweep else "run", ProgressBar(1, self._share_done(), 24), Text(self._status()))
         return Group(text.leaderboard(self.ledger, 5), "", bars) if self.is_sweep and self.ledger.best else bars
 

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from orchestration.records import standings
 from orchestration.records.ledger import Ledger
 from orchestration.records.summary import Result
 from orchestration.records.tables import shown_state
@@ -44,26 +45,40 @@ def show(grid: Table) -> None:
     Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
 
 
+def with_interval(mean: Any, interval: tuple[float, float] | None) -> str:
+    return value(mean) + (f" ± {(interval[1] - interval[0]) / 2:.2g}" if interval else "")
+
+
 def leaderboard(ledger: Ledger, most: int) -> Table:
-    trials, metric = ledger.ranked(most), ledger.objective.metric
-    searched = list(dict.fromkeys(key for trial in trials for key in trial.params))
-    rows = [
-        [
-            trial.number,
-            shown_state(trial, ledger),
-            trial.best_metrics[metric],
-            trial.step,
-            *map(trial.params.get, searched),
-        ]
-        for trial in trials
-    ]
-    return table(["trial", "state", metric, "steps", *searched], rows)
+    rows = board_rows(ledger, most)
+    headings = list(dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row))
+    return table(headings, [list(map(row.get, headings)) for row in rows])
+
+
+def board_rows(ledger: Ledger, most: int) -> list[dict[str, Any]]:
+    """The best trials, and any others that are on the Pareto front."""
+    ties, front = standings.ties(ledger), {trial.number: trial for trial in standings.pareto_front(ledger)}
+    rows: list[dict[str, Any]] = []
+    for trial in ({trial.number: trial for trial in ledger.ranked(most)} | front).values():
+        score, scores = standings.estimate(ledger, trial.replicates), trial.lead.facts | trial.best_metrics
+        row = {"trial": trial.number, "state": shown_state(trial, ledger)}
+        row |= {goal.metric: scores.get(goal.metric) for goal in ledger.objective.goals}
+        if ties is not None and score.interval:
+            row["95% interval"] = "{:.4g} to {:.4g}".format(*score.interval)
+            row["n"] = score.replicates
+            row["against the best"] = "" if not rows else "can't tell" if trial.number in ties else "worse"
+        if confirmed := standings.confirmed(ledger, trial):
+            row["on fresh seeds"] = with_interval(confirmed.mean, confirmed.interval)
+        row |= {"Pareto": "yes" * (trial.number in front)} if front else {}
+        rows.append(row | {"steps": trial.step} | trial.best_params)
+    return rows
 
 
 def tally(ledger: Ledger) -> str:
     counts = ledger.counts()
     unfinished = counts["running"] + counts["waiting"] * (ledger.state != "running")
     parts = [f"{counts[state]} {state}" for state in ("finished", "pruned", "failed") if counts[state]]
+    parts += [f"{counts['paused']} paused"] * bool(counts["paused"])
     parts += [f"{unfinished} {'running' if ledger.state == 'running' else 'unfinished'}"] * bool(unfinished)
     return ", ".join(parts) or "no trials yet"
 
@@ -75,9 +90,19 @@ def conclusion(result: Result, ledger: Ledger) -> str:
     if result.state == "stopped":
         lines.append("The same command carries on from here.")
     if best := result.best:
-        lines.append(f"Best:       trial {best.trial} at step {best.step}: {pairs(best.metrics)}")
-        settings = " ".join(f"{key}={_typed(item)}" for key, item in best.params.items())
-        lines += [f"Settings:   {settings}"] * bool(settings)
+        how = (
+            f"at step {best.step}" if best.replicates == 1 else f"over {best.replicates} replicates, with 95% intervals"
+        )
+        shown = {name: with_interval(mean, best.intervals.get(name)) for name, mean in best.metrics.items()}
+        lines.append(f"Best:       trial {best.trial} {how}: {pairs(shown)}")
+        if best.ties:
+            lines.append(f"Tied:       {len(best.ties)} more can't be told apart from it. More replicates would help.")
+        if fresh := best.confirmed:
+            score = with_interval(fresh.mean, fresh.interval)
+            lines.append(f"Confirmed:  {result.objective.metric}={score} over {fresh.replicates} fresh trainings")
+        for stage in best.schedule:
+            lines.append(f"From step {stage['from_step']}, as trial {stage['trial']}: {pairs(stage['params'])}")
+        lines += [f"Settings:   {as_overrides(best.params)}"] * bool(best.params and not best.schedule)
         lines.append(f"Checkpoint: {best.checkpoint}")
     lines.append(f"Folder:     {result.folder}")
     if result.mlflow.run_id:
@@ -95,6 +120,11 @@ def listing(experiments: list[tuple[Result, Ledger, int]]) -> Table:
     return table(["folder", "state", "trials", "best", "last used"], rows)
 
 
-def _typed(item: Any) -> str:
-    """In full, and ready to paste as an override."""
-    return shlex.quote(item if isinstance(item, str) else json.dumps(item))
+def as_overrides(params: dict[str, Any]) -> str:
+    """In full, and ready to paste into a shell."""
+    return " ".join(shlex.quote(f"{key}={_as_yaml(item)}") for key, item in params.items())
+
+
+def _as_yaml(item: Any) -> str:
+    is_a_word = isinstance(item, str) and item.isalpha() and item.lower() not in ("true", "false", "null")
+    return item if is_a_word else json.dumps(item)

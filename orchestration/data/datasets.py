@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from orchestration.config.values import DataSettings
+from orchestration.data.imbalance import ClassWeights
 from orchestration.data.splits import Indices, split_rows
 from orchestration.errors import InputError, SettingError
 
@@ -27,6 +28,11 @@ class Splits:
     test: Any = None
     info: dict[str, Any] = field(default_factory=dict)
     description: str = ""  # for `orchestrate check` to print
+    contents: str = ""  # a digest of files that the settings lead to but don't name, such as a manifest's images
+    labels: Any = None  # a class number for each row of `train`: stratifies the splits, and gives the class weights
+    groups: Any = None  # a subject for each row of `train`: no subject ends up in two splits
+    class_weights: ClassWeights | None = None  # give these if they aren't by row, and balance the sampling yourself
+    loss_weights: torch.Tensor | None = None  # set by us under `data.weighted_loss`: each class's penalty
 
     def present(self) -> dict[str, Any]:
         named = {"train": self.train, "val": self.val, "test": self.test}
@@ -36,9 +42,10 @@ class Splits:
 class Columns:
     """Whole columns in memory. A batch is one index operation on each, with no Python per row."""
 
-    def __init__(self, columns: list[Any], names: list[str] | None = None) -> None:
+    def __init__(self, columns: list[Any], names: list[str] | None = None, is_bare: bool = False) -> None:
         self.columns = columns  # tensors, or pyarrow arrays of what a tensor can't hold
         self.names = names
+        self.is_bare = is_bare  # a sample is one tensor, and not a tuple of one
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -77,6 +84,8 @@ class Columns:
         return sum(column.nbytes for column in self.columns)
 
     def _shaped(self, values: list[Any], sequence: type) -> Any:
+        if self.is_bare:
+            return values[0]
         return dict(zip(self.names, values, strict=True)) if self.names else sequence(values)
 
 
@@ -88,7 +97,7 @@ def _from_arrays(columns: list[Any], names: list[str] | None) -> Columns:
 def as_splits(returned: Any, settings: DataSettings) -> Splits:
     """Splits that the trainable didn't make are carved from its training data, by the shares in `data:`."""
     given = returned if isinstance(returned, Splits) else Splits(returned)
-    datasets = {name: _as_dataset(name, dataset) for name, dataset in given.present().items()}
+    datasets = {name: as_dataset(name, dataset) for name, dataset in given.present().items()}
     if "train" not in datasets or not len(datasets["train"]):
         raise InputError("The trainable's data() returned no training data.")
     for name in {"val", "test"} - set(datasets):
@@ -96,23 +105,42 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
             fix = f"Read it in data(), and return Splits(train, {name}=...)."
             raise SettingError(f"data.{name}", f"is a file, which the trainable didn't read. {fix}")
     wanted = settings.model_copy(update={name: 0.0 for name in datasets if name != "train"})
+    labels = _as_labels(given.labels, len(datasets["train"]))
+    classes = 0 if labels is None else max(int(labels.max()) + 1, len(given.info.get("classes", ())))
     if wanted.val or wanted.test:
         whole = datasets["train"]
-        for name, rows in split_rows(len(whole), wanted)._asdict().items():
+        carved = split_rows(len(whole), wanted, labels, given.groups)
+        labels = None if labels is None else labels[carved.train]
+        for name, rows in carved._asdict().items():
             if len(rows):
                 datasets[name] = whole.subset(rows) if isinstance(whole, Columns) else Subset(whole, rows.tolist())
     filled: dict[str, Any] = {name: dataset if len(dataset) else None for name, dataset in datasets.items()}
-    return replace(given, **filled)
+    weights = given.class_weights or (None if labels is None else ClassWeights.of_rows(labels, classes))
+    for switch in ("weighted_loss", "balanced_sampling"):
+        if getattr(settings, switch) and not weights:
+            fix = "In a trainable of your own, return Splits(train, labels=...)."
+            raise SettingError(f"data.{switch}", f"needs classes, and this data has none. {fix}")
+    penalty = weights.penalty.float() if weights and settings.weighted_loss else None
+    return replace(given, **filled, labels=labels, groups=None, class_weights=weights, loss_weights=penalty)
 
 
-def _as_dataset(name: str, data: Any) -> Any:
+def _as_labels(labels: Any, rows: int) -> torch.Tensor | None:
+    if labels is None:
+        return None
+    numbers = np.asarray(labels)
+    if numbers.shape != (rows,) or numbers.dtype.kind not in "iub" or numbers.min() < 0:
+        raise InputError(f"Splits.labels should be a class number, from 0, for each of the {rows} training rows.")
+    return torch.tensor(numbers, dtype=torch.int64)
+
+
+def as_dataset(name: str, data: Any) -> Any:
     if type(data).__name__ == "DataFrame":
         data = pa.table(data)
     if isinstance(data, pa.Table):
         return Columns([_as_column(column) for column in data.columns], data.column_names)
     if type(data) is TensorDataset and not any(tensor.is_sparse for tensor in data.tensors):
         return Columns(list(data.tensors))
-    if type(data) is Subset and isinstance(whole := _as_dataset(name, data.dataset), Columns):
+    if type(data) is Subset and isinstance(whole := as_dataset(name, data.dataset), Columns):
         return whole.subset(torch.as_tensor(data.indices, dtype=torch.int64).numpy())
     if isinstance(data, IterableDataset | tuple | dict) or not (
         hasattr(data, "__getitem__") and hasattr(data, "__len__")

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import pyarrow as pa
@@ -30,6 +32,11 @@ def join(folder: str, *names: str) -> str:
 
 def name_of(location: str) -> str:
     return os.path.basename((urlsplit(location).path if is_uri(location) else location).rstrip("/"))
+
+
+def parent(location: str) -> str:
+    address, mark, options = location.partition("?") if is_uri(location) else (location, "", "")
+    return os.path.dirname(address.rstrip("/")) + mark + options
 
 
 def locate(location: str) -> tuple[fs.FileSystem, str]:
@@ -78,17 +85,30 @@ def read(location: str) -> bytes:
 def write(location: str, content: bytes, durable: bool = True) -> None:
     """Readers see the old file or the new one, never a part. A durable write also survives a power cut."""
     filesystem, path = locate(location)
-    if not isinstance(filesystem, fs.LocalFileSystem):
-        # An object store publishes an object when it is closed, and has no rename.
+    if isinstance(filesystem, fs.LocalFileSystem):
+        with drafting(path, durable) as file:
+            file.write(content)
+    else:  # an object store publishes an object when it is closed, and has no rename
         with filesystem.open_output_stream(path, compression=None) as stream:
             stream.write(content)
+
+
+@contextlib.contextmanager
+def drafting(location: str, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file to write in pieces, which takes its place only if all goes well."""
+    filesystem, path = locate(location)
+    if not isinstance(filesystem, fs.LocalFileSystem):
+        with tempfile.NamedTemporaryFile() as spool:
+            yield spool.file  # type: ignore[misc]
+            spool.flush()
+            fs.copy_files(spool.name, path, _LOCAL, filesystem)
         return
-    folder = os.path.dirname(path)
+    folder = os.path.dirname(os.path.abspath(path))
     os.makedirs(folder, exist_ok=True)
     draft = os.path.join(folder, f".{uuid.uuid4().hex}.draft")
     try:
         with open(draft, "wb") as file:
-            file.write(content)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

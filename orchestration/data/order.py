@@ -37,6 +37,7 @@ class Order:
     shuffle: bool = True
     drop_last: bool = False
     join_lone_sample: bool = False  # batch norm can't train on a batch of one
+    chances: "Chances | None" = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -49,9 +50,20 @@ class Order:
         for epoch in range(start // per_epoch, -(-stop // per_epoch)):
             seed = derive_seed("order", self.seed, epoch)
             # NumPy promises that RandomState's streams never change.
-            order = np.random.RandomState(seed).permutation(self.samples) if self.shuffle else None
-            rows = torch.arange(self.samples) if order is None else torch.from_numpy(order)
+            rows = torch.from_numpy(self._rows(np.random.RandomState(seed)))
             for index in range(max(0, start - epoch * per_epoch), min(per_epoch, stop - epoch * per_epoch)):
                 first = index * self.batch_size
                 takes_the_rest = index == per_epoch - 1 and not self.drop_last
                 yield Draw(rows[first : None if takes_the_rest else first + self.batch_size], seed + first)
+
+    def _rows(self, generator: np.random.RandomState) -> np.ndarray:
+        if self.chances:
+            return generator.choice(self.samples, self.samples, p=self.chances.of_rows)
+        return generator.permutation(self.samples) if self.shuffle else np.arange(self.samples)
+
+
+class Chances:
+    """For drawing rows with replacement. Compared by identity, so that an Order stays quick to hash."""
+
+    def __init__(self, weights: torch.Tensor) -> None:
+        self.of_rows = (weights / weights.sum()).numpy()

@@ -24,12 +24,24 @@ def _digest(splits: Splits) -> str:
     running = hashlib.sha256()
     for name, dataset in splits.present().items():
         running.update(f"{name} {len(dataset)}".encode())
-        rows = torch.from_numpy(np.unique(np.linspace(0, len(dataset) - 1, SAMPLED_ITEMS).astype(np.int64)))
-        fetcher = Fetcher(dataset, lambda samples: samples)
-        items: Any = (fetcher.fetch(draw) for draw in Draw(rows, 0).pieces(len(rows)))
-        for part in _content(dataset.columns if isinstance(dataset, Columns) else items):
+        for part in _content(dataset.columns if isinstance(dataset, Columns) else _items(dataset, len(dataset))):
             running.update(part)
     return running.hexdigest()
+
+
+def items_digest(dataset: Any, first: int) -> str:
+    """Of a sample from among its first items."""
+    return content_digest(_items(dataset, min(first, len(dataset))))
+
+
+def content_digest(value: Any) -> str:
+    return hashlib.sha256(b"".join(map(bytes, _content(value)))).hexdigest()
+
+
+def _items(dataset: Any, first: int) -> Iterator[Any]:
+    rows = torch.from_numpy(np.unique(np.linspace(0, first - 1, SAMPLED_ITEMS).astype(np.int64)))
+    fetcher = Fetcher(dataset, lambda samples: samples)
+    return (fetcher.fetch(draw) for draw in Draw(rows, 0).pieces(len(rows)))
 
 
 def _content(value: Any, depth: int = 0) -> Iterator[Any]:

@@ -1,11 +1,15 @@
 """Seeded splits of rows into training, validation and test."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from orchestration.config.values import DataSettings
+from orchestration.config.values import DataSettings, Fold
 from orchestration.errors import SettingError
 
 Indices = NDArray[np.int64]
@@ -17,31 +21,93 @@ class SplitRows(NamedTuple):
     test: Indices
 
 
-def split_rows(count: int, settings: DataSettings, classes: NDArray[Any] | None = None) -> SplitRows:
-    """Holds out the shares in `settings.val` and `settings.test`; a split given as a file stays empty.
+class Population(NamedTuple):
+    """All that a split depends on, besides the settings."""
 
-    With a class for each row, the splits are stratified. The test rows don't depend on the validation share.
-    """
-    rows = np.arange(count)
-    held_out = {"val": rows[:0], "test": rows[:0]}
-    for name in ("test", "val"):
-        share = getattr(settings, name)
-        if isinstance(share, float) and share:
-            size = max(1, round(share * count))
-            if size >= len(rows):
-                raise SettingError(f"data.{name}", f"leaves none of the {count} rows to train on.")
-            held_out[name] = _draw(rows, size, settings.split_seed % 2**32, classes)
+    size: int
+    classes: NDArray[Any] | None
+    groups: NDArray[Any] | None
+
+    def split(self, settings: DataSettings) -> SplitRows:
+        rows = np.arange(self.size)
+        held_out = {"val": rows[:0], "test": rows[:0]}
+        for name in ("test", "val"):
+            part, seed = getattr(settings, name), settings.split_seed % 2**32
+            if isinstance(part, Fold):
+                held_out[name] = self._fold(rows, part, seed, f"data.{name}")
+            elif isinstance(part, float) and part:
+                held_out[name] = self._share(rows, max(1, round(part * self.size)), seed)
             rows = np.setdiff1d(rows, held_out[name], assume_unique=True)
-    return SplitRows(rows, **held_out)
+            if self.size and not len(rows):
+                raise SettingError(f"data.{name}", f"leaves none of the {self.size} rows to train on.")
+        return SplitRows(rows, **held_out)
+
+    def _share(self, rows: Indices, size: int, seed: int) -> Indices:
+        classes = None if self.classes is None else self.classes[rows]
+        if self.groups is None:
+            return rows[_draw(len(rows), size, seed, classes)]
+        _, firsts, group_of_row = np.unique(self.groups[rows], return_index=True, return_inverse=True)
+        count = max(1, round(size / len(rows) * len(firsts)))
+        return rows[
+            np.isin(group_of_row, _draw(len(firsts), count, seed, None if classes is None else classes[firsts]))
+        ]
+
+    def _fold(self, rows: Indices, fold: Fold, seed: int, key: str) -> Indices:
+        from sklearn import model_selection  # slow to import
+
+        groups = None if self.groups is None else self.groups[rows]
+        classes = None if self.classes is None else self.classes[rows]
+        units = len(rows) if groups is None else len(np.unique(groups))
+        if units < fold.of:
+            raise SettingError(key, f"can't make {fold.of} folds of {units} {'rows' if groups is None else 'groups'}.")
+        kinds = ["Group" * (groups is not None) + "KFold"]
+        if classes is not None and np.unique(classes, return_counts=True)[1].max() >= fold.of:
+            kinds.insert(0, f"Stratified{kinds[0]}")
+        with warnings.catch_warnings(action="ignore"):  # a rare class can't be in every fold
+            splitters = (getattr(model_selection, kind)(fold.of, shuffle=True, random_state=seed) for kind in kinds)
+            partitions = ([held for _, held in splitter.split(rows, classes, groups)] for splitter in splitters)
+            # Balancing the classes of a few large groups can leave a fold empty.
+            return rows[next(folds for folds in partitions if all(map(len, folds)))[fold.fold]]
 
 
-def _draw(rows: Indices, size: int, seed: int, classes: NDArray[Any] | None) -> Indices:
+_populations: ContextVar[list[Population]] = ContextVar("populations")
+
+
+def split_rows(
+    count: int, settings: DataSettings, classes: ArrayLike | None = None, groups: ArrayLike | None = None
+) -> SplitRows:
+    """Holds out the shares or folds in `settings.val` and `settings.test`; a split given as a file stays empty.
+
+    With a class for each row, the splits are stratified. With a group for each, such as its subject, no group is
+    in two splits. The test rows don't depend on the validation setting.
+    """
+    columns = [None if column is None else np.asarray(column) for column in (classes, groups)]
+    if any(column is not None and column.shape != (count,) for column in columns):
+        raise ValueError(f"Classes and groups need one entry for each of the {count} rows.")
+    population = Population(count, *columns)
+    _populations.get([]).append(population)
+    return population.split(settings)
+
+
+@contextmanager
+def watching_splits() -> Iterator[list[Population]]:
+    """Collects what is split inside, which shows whether a trainable's own code has followed the settings."""
+    token = _populations.set(found := list[Population]())
+    try:
+        yield found
+    finally:
+        _populations.reset(token)
+
+
+def _draw(count: int, size: int, seed: int, classes: NDArray[Any] | None) -> Indices:
+    places = np.arange(count)
     if classes is not None:
-        _, codes, counts = np.unique(classes[rows], return_inverse=True, return_counts=True)
+        _, codes, counts = np.unique(classes, return_inverse=True, return_counts=True)
         shared = counts[codes] > 1  # a class of one row stays in training
         if (counts > 1).sum() <= min(size, shared.sum() - size) and shared.any():
             from sklearn.model_selection import train_test_split  # slow to import
 
-            drawn = train_test_split(rows[shared], test_size=size, random_state=seed, stratify=codes[shared])
-            return np.sort(drawn[1])
-    return np.sort(np.random.RandomState(seed).permutation(rows)[:size])
+            return np.sort(
+                train_test_split(places[shared], test_size=size, random_state=seed, stratify=codes[shared])[1]
+            )
+    return np.sort(np.random.RandomState(seed).permutation(places)[:size])

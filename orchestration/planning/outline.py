@@ -6,7 +6,9 @@ from dataclasses import replace
 from orchestration.config import keys
 from orchestration.config.document import Document, Overrides, read_document
 from orchestration.config.experiment import Experiment
-from orchestration.config.validation import check_search, validate
+from orchestration.config.search_checks import check_replicates, check_search
+from orchestration.config.space import meets
+from orchestration.config.validation import validate
 from orchestration.errors import SettingError
 
 
@@ -20,14 +22,30 @@ def read_outline(
     with document.blame():
         outline = validate(Experiment, document.values)
         if searching or outline.search:
-            space = outline.search.space if outline.search else {}
-            # A value given on the command line holds, even where the file would search it.
-            if pinned := [key for key in space if key in document.overridden]:
-                rest = {key: values for key, values in document.values["search"]["space"].items() if key not in pinned}
-                document = replace(document, values=keys.with_values(document.values, {"search.space": rest}))
+            if outline.search:
+                document = _with_settled_space(document, outline)
                 outline = validate(Experiment, document.values)
             check_search(outline.search)
+        check_replicates(outline)
         for index, name in enumerate(outline.environment.env):
             if name not in os.environ:
                 raise SettingError(f"environment.env.{index}", f"{name} is not set. Export it, or take it out.")
     return document, outline
+
+
+def _with_settled_space(document: Document, outline: Experiment) -> Document:
+    """A value given on the command line holds, even where the file would search it. So may a condition, or not."""
+    assert outline.search
+    space = {key: values for key, values in outline.search.space.items() if key not in document.overridden}
+    fixed = {key: value for key, value in keys.flatten(outline.dump()).items() if key not in space}
+    rest = {}
+    for key, values in space.items():
+        conditions = values.when or {}
+        if all(meets(fixed[parent], wanted) for parent, wanted in conditions.items() if parent in fixed):
+            still_open = {parent: wanted for parent, wanted in conditions.items() if parent not in fixed}
+            rest[key] = values.model_copy(update={"when": still_open or None}).model_dump(
+                by_alias=True, exclude_none=True
+            )
+    dropped = set(outline.search.space) - set(rest)
+    starts = [{key: value for key, value in point.items() if key not in dropped} for point in outline.search.start]
+    return replace(document, values=keys.with_values(document.values, {"search.space": rest, "search.start": starts}))

@@ -9,7 +9,9 @@ from orchestration.config import keys
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
 from orchestration.config.source import Source, shipped_trainables
-from orchestration.config.validation import locations, with_absolute_locations
+from orchestration.config.space import branches
+from orchestration.config.validation import locations, typed_experiment, with_absolute_locations
+from orchestration.config.values import names_code
 from orchestration.data import files
 from orchestration.errors import SettingError, suggest
 from orchestration.planning import packages
@@ -24,6 +26,7 @@ class Project:
     def __init__(self, document: Document, outline: Experiment) -> None:
         """`outline` is the document validated without the trainable's own sections."""
         self.search = outline.search
+        self.design = outline.replicates
         self.space = outline.search.space if outline.search else {}
         local = {line: document.absolute("environment.pip", line) for line in outline.environment.pip}
         self.pip = [
@@ -32,12 +35,14 @@ class Project:
         ]
         packages.provide(self.pip)
         self.source = Source()
-        self._importable: dict[str, str] = {}
+        self.importable: dict[str, str] = {}
         self._collect_code(document, outline)
         shipped = shipped_trainables().get(outline.trainable)
         self.is_shipped = shipped is not None
-        self._trainable = shipped or self._importable[outline.trainable]
+        self._trainable = shipped or self.importable[outline.trainable]
         self.trainable = import_trainable(self.source, self._trainable)
+
+        self._collect_named_classes(document)
 
         # A key without a default may be given in the search space alone.
         self.document = replace(
@@ -53,14 +58,33 @@ class Project:
     def configure(self, params: dict[str, Any]) -> tuple[dict[str, Any], Experiment]:
         """One trial's settings: plain, to send to a worker, and typed."""
         document = self._with_params(params)
-        names = {key: self._importable[name] for key, name in _class_names(document.values) if name in self._importable}
+        names = {key: self.importable[name] for key, name in _class_names(document.values) if name in self.importable}
+        written = keys.flatten(document.values) if self.code_keys else {}
+        names |= {key: self.importable[written[key]] for key in self.code_keys if names_code(written.get(key))}
         values = keys.with_values(document.values, names | {"trainable": self._trainable})
         with document.blame():
             return with_absolute_locations(replace(document, values=values), self.trainable)
 
+    def settings_of(self, params: dict[str, Any], replicate: int, halvings: int = 0) -> dict[str, Any]:
+        """One training's, after its micro-batches have been halved so many times."""
+        settings, typed = self.configure(params)
+        changes = self.design.changes(replicate, typed.seed)
+        if halvings:
+            changes["trainer.micro_batches"] = typed.trainer.micro_batches * 2**halvings
+            if size := typed.trainer.val_batch_size or self.trainable.val_batch_size:
+                changes["trainer.val_batch_size"] = max(1, size // 2**halvings)
+        return keys.with_values(settings, changes) if changes else settings
+
+    def first_replicate(self) -> Experiment:
+        return typed_experiment(self.settings_of({}, 0), self.trainable)
+
     def check_variants(self) -> Iterator[tuple[str, str]]:
         """Checks the settings as written, and at each range's extremes. Yields the files that they name."""
-        variants = [{key: value} for key, values in self.space.items() for value in values.extremes]
+        variants = [
+            (next(filter(values.applies, branches(self.space)), {}) if values.when else {}) | {key: value}
+            for key, values in self.space.items()
+            for value in values.extremes
+        ]
         for params in [{}, *variants]:
             experiment = self.configure(params)[1]
             with self._with_params(params).blame():
@@ -82,24 +106,38 @@ class Project:
             for choice in values.choice or ():
                 found = _class_names(keys.with_values({}, {key: choice}))
                 references += [(f"search.space.{key}", name) for _, name in found]
+        if search := outline.search:
+            plug_ins = {"search.algorithm": search.algorithm_name, "search.scheduler": search.scheduler.name}
+            references += [(key, name) for key, name in plug_ins.items() if names_code(name)]
         if outline.trainable not in shipped_trainables():
-            if not set(outline.trainable) & {".", ":"}:
+            if not names_code(outline.trainable):
                 own = "For your own, write my_file.py:MyClass."
                 hint = suggest(outline.trainable, shipped_trainables())
                 raise SettingError("trainable", f"'{outline.trainable}' is not a shipped trainable. {hint} {own}")
             references.insert(0, ("trainable", outline.trainable))
         for key, reference in references:
-            self._importable[reference] = self.source.add_reference(key, reference, document.origin(key).folder)
+            self.importable[reference] = self.source.add_reference(key, reference, document.origin(key).folder)
         for index, path in enumerate(outline.environment.code):
             key = f"environment.code.{index}"
             self.source.add_extra(key, type(path)(document.absolute(key, str(path))))
+
+    def _collect_named_classes(self, document: Document) -> None:
+        """The user's code that a trainable's own keys name, such as a network."""
+        self.code_keys = [f"model.{name}" for name in self.trainable.Model.code_keys]
+        written, known = keys.flatten(document.values), set(self.source.files)
+        for key in self.code_keys:
+            choices = self.space[key].choice or () if key in self.space else ()
+            for name in filter(names_code, [written.get(key, ""), *choices]):
+                self.importable[name] = self.source.add_reference(key, name, document.origin(key).folder)
+        if self.source.files.keys() != known:
+            self.trainable = import_trainable(self.source, self._trainable)
 
     @staticmethod
     def _check_classes(experiment: Experiment, try_values: bool) -> None:
         named = {f"optimizers.{name}": chosen for name, chosen in experiment.optimizers.items()}
         for key, chosen in ({"optimizer": experiment.optimizer} | named).items():
             optimizer_class(key, chosen)
-            if try_values and "." not in chosen.name and ":" not in chosen.name:
+            if try_values and not names_code(chosen.name):
                 try:  # torch checks its arguments first, and given parameters would go on to a slow import
                     build_optimizer(key, chosen, [])
                 except SettingError as error:
@@ -114,7 +152,7 @@ def _class_names(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for key, name in keys.flatten(values).items():
         section = key.removesuffix(".name")
         names_a_class = section in ("optimizer", "lr_scheduler") or section.rpartition(".")[0] == "optimizers"
-        if names_a_class and isinstance(name, str) and set(name) & {".", ":"}:
+        if names_a_class and names_code(name):
             yield key, name
 
 

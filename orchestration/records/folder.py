@@ -2,20 +2,24 @@
 
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from orchestration.config import yaml_text
 from orchestration.config.experiment import Objective
+from orchestration.config.search import Replicates
 from orchestration.config.values import is_uri
 from orchestration.data import files
 from orchestration.errors import InputError, suggest
-from orchestration.records.journal import JournalReader
+from orchestration.records.journal import Event, JournalReader
 from orchestration.records.ledger import Ledger
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+REPORT = "report.html"
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,13 @@ class Folder:
         return Objective(**self.manifest["objective"])
 
     def read_ledger(self) -> Ledger:
-        return Ledger(self.objective, JournalReader(self.location))
+        return self.new_ledger(JournalReader(self.location))
+
+    def new_ledger(self, events: Iterable[Event] = ()) -> Ledger:
+        return Ledger(self.objective, Replicates(**self.manifest["replicates"]), events)
+
+    def read_settings(self) -> dict[str, Any]:
+        return dict(yaml_text.parse(files.read(self / "experiment.yaml").decode(), f"{self}/experiment.yaml")[0])
 
     @property
     def last_used(self) -> int:

@@ -24,6 +24,16 @@ class Identity:
     def folder_name(self) -> str:
         return f"{self.kind}-{digest(asdict(self))[:12]}"
 
+    def beyond_search(self) -> tuple[Any, ...]:
+        """All that decides a trial's result, besides the settings that the search gives it."""
+        settings = {key: value for key, value in self.settings.items() if not key.startswith("search.")}
+        return (
+            settings,
+            {key: found for key, found in self.data.items() if not key.startswith("search.")},
+            self.samples,
+            self.code,
+        )
+
     def differences(self, earlier: "Identity", beyond_code: bool = False) -> list[str]:
         def changed(part: str) -> list[str]:
             old, new = getattr(earlier, part), getattr(self, part)

@@ -3,97 +3,55 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from orchestration.config.experiment import Objective
-from orchestration.messages import Row
+from orchestration.config.search import Replicates
+from orchestration.messages import Row, RunId
 from orchestration.records.journal import Event
-
-ENDINGS = ("finished", "pruned", "failed")
-
-
-class Validation(NamedTuple):
-    number: int  # counted from 1; 0 for the best of the run that this one continues
-    step: int
-    metrics: dict[str, float]
-    checkpoint: str
-
-
-@dataclass
-class Trial:
-    number: int
-    params: dict[str, Any]
-    state: str = "waiting"  # then running, then one of ENDINGS
-    step: int = 0
-    facts: dict[str, Any] = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
-    validations: list[Validation] = field(default_factory=list)
-    best: Validation | None = None
-    checkpoints: dict[int, str] = field(default_factory=dict)  # by step, oldest first
-    numbered: set[str] = field(default_factory=set)
-    test: Row | None = None
-    error: str | None = None
-    diverged: bool = False
-    started: float | None = None
-    updated: float | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state in ENDINGS
-
-    @property
-    def share_done(self) -> float:
-        return 1.0 if self.has_ended else self.step / self.facts.get("total_steps", 1)
-
-    @property
-    def best_metrics(self) -> dict[str, float]:
-        return (self.best.metrics if self.best else {}) | (self.test.metrics if self.is_tested and self.test else {})
-
-    @property
-    def is_tested(self) -> bool:
-        return bool(self.test and self.best and self.test.step == self.best.step)
-
-    @property
-    def last_checkpoint(self) -> str | None:
-        return next(reversed(self.checkpoints.values()), None)
+from orchestration.records.trials import Clone, Replicate, Stint, Trial, Validation
 
 
 class Ledger:
-    def __init__(self, objective: Objective, events: Iterable[Event] = ()) -> None:
+    def __init__(self, objective: Objective, design: Replicates, events: Iterable[Event] = ()) -> None:
         self.objective = objective
+        self.design = design
         self.trials: dict[int, Trial] = {}
         self.state = "running"
         self.error: str | None = None
         self.budget: int | None = None
         self.winners: set[str] = set()  # checkpoints that a finished command has named as the best
+        self.scheduling: list[list[Any]] = []  # all that the scheduler has been told, in order
+        self.priors: list[tuple[dict[str, Any], list[float]]] | None = None  # an earlier sweep's settings and costs
+        self.pictured: str | None = None  # the checkpoint that the saved figures are of
         self.seconds = 0.0  # with workers at work, over all commands
+        self.gains: list[tuple[float, int, float]] = []  # the seconds, trial and cost at each change of a trial's cost
         self._clock: float | None = None
         for event in events:
             self.apply(event)
 
+    def __getitem__(self, run: RunId) -> Replicate:
+        return self.trials[run.trial].trainings[run.replicate]
+
     def apply(self, event: Event) -> None:
         kind, now = event["event"], event["time"]
+        if (kind == "news" and "imported" not in event) or (kind == "closed" and self._clock):
+            self.seconds += now - (self._clock or now)
+            self._clock = now
         if kind == "opened":
             self.state, self.error, self.budget, self._clock = "running", None, event["trials"], None
         elif kind == "closed":
             self.state, self.error = event["state"], event["error"]
-            if self.state == "finished" and (best := self.best) and best.best:
-                self.winners.add(best.best.checkpoint)
-        elif kind == "trial":
-            self.trials[event["trial"]] = trial = Trial(event["trial"], event["params"])
-            if inherited := event.get("inherited"):
-                self._add_validation(trial, Validation(0, **inherited))
-        elif kind == "retry":
-            trial = self.trials[event["trial"]]
-            trial.state, trial.error, trial.diverged = "waiting", None, False
-        elif kind == "test":
-            self.trials[event["trial"]].test = Row(*event["row"])
-        elif kind == "news":
-            self._apply_news(self.trials[event["trial"]], event)
-        if kind == "news" or (kind == "closed" and self._clock):
-            self.seconds += now - (self._clock or now)
-            self._clock = now
+            if self.state == "finished" and (best := self.best):
+                self.winners |= {replicate.best.checkpoint for replicate in best.replicates if replicate.best}
+        elif kind == "priors":
+            self.priors = event["results"]
+        elif kind == "scheduler":
+            self.scheduling.append(event["call"])
+        elif kind == "figures":
+            self.pictured = event["checkpoint"]
+        else:
+            self._apply_to_trial(kind, event)
 
     def seconds_at(self, now: float) -> float:
         return self.seconds + now - (self._clock or now)
@@ -101,11 +59,21 @@ class Ledger:
     def cost(self, validation: Validation) -> float:
         return self.objective.cost(validation.metrics[self.objective.metric])
 
-    def ranked(self, most: int, among: Iterable[Trial] | None = None) -> list[Trial]:
+    def cost_at(self, trial: Trial, rung: int) -> float:
+        """The mean over replicates. One that ended sooner counts with its last validation."""
+        latest = ([one for one in own.validations if one.number <= rung] or own.validations for own in trial.replicates)
+        return sum(self.cost(validations[-1]) for validations in latest) / len(trial.replicates)
+
+    def costs(self, trial: Trial) -> list[float]:
+        """One for each objective."""
+        scores = trial.lead.facts | trial.best_metrics
+        return [goal.cost(scores.get(goal.metric, float("nan"))) for goal in self.objective.goals]
+
+    def ranked(self, most: int | None = None, among: Iterable[Trial] | None = None) -> list[Trial]:
         """The best trials first. Failed ones aren't ranked; of equals, the earlier trial wins."""
         trials = self.trials.values() if among is None else among
-        scored = ((self.cost(t.best), t.number) for t in trials if t.best and t.state != "failed")
-        return [self.trials[number] for _, number in heapq.nsmallest(most, scored)]
+        scored = ((t.cost, t.number) for t in trials if t.cost is not None and t.state != "failed")
+        return [self.trials[number] for _, number in heapq.nsmallest(most or len(self.trials), scored)]
 
     @property
     def best(self) -> Trial | None:
@@ -114,34 +82,76 @@ class Ledger:
     def counts(self) -> Counter[str]:
         return Counter(trial.state for trial in self.trials.values())
 
-    def _apply_news(self, trial: Trial, news: Event) -> None:
-        trial.step, trial.updated = news.get("step", 0), news["time"]
-        if "started" in news:
-            trial.state, trial.facts, trial.started = ("running", news["started"], trial.started or news["time"])
-            self._rewind(trial)
-        trial.rows += [Row(*row) for row in news.get("rows", ())]
+    def _apply_to_trial(self, kind: str, event: Event) -> None:
+        number = event["trial"]
+        if kind == "trial":
+            replicates = [Replicate(RunId(number, index)) for index in range(self.design.count)]
+            self.trials[number] = Trial(number, event["params"], replicates, origin=event.get("imported"))
+        trial = self.trials[number]
+        replicate = trial.trainings[event.get("replicate", 0)]
+        if inherited := event.get("inherited"):
+            self._add_validation(replicate, Validation(0, **inherited))
+        elif kind == "news":
+            self._apply_news(replicate, event)
+        elif kind == "verdict":
+            trial.verdict, trial.judged = event["verdict"], event["validation"]
+        elif kind == "clone":
+            trial.clones.append(Clone(trial.replicates[0].step, event["donor"], event["params"]))
+            for own, checkpoint in zip(trial.replicates, event["checkpoints"], strict=True):
+                own.checkpoints = {own.step: checkpoint}
+        elif kind == "retry":
+            for failed in (own for own in trial.trainings if own.state == "failed"):
+                failed.state, failed.error, failed.diverged = "waiting", None, False
+        elif kind == "confirm":
+            fresh = range(len(trial.trainings), self.design.count + event["seeds"] * self.design.splits)
+            trial.confirmations += [Replicate(RunId(number, index)) for index in fresh]
+        elif kind == "test":
+            replicate.test = Row(*event["row"])
+        self._sum_up(trial)
+
+    def _sum_up(self, trial: Trial) -> None:
+        states = {replicate.state for replicate in trial.replicates}
+        if "failed" in states or states in ({"finished"}, {"waiting"}):
+            trial.state = "failed" if "failed" in states else states.pop()
+        else:
+            trial.state = "running" if trial.verdict == "continue" else trial.verdict
+        costs = [self.cost(replicate.best) for replicate in trial.replicates if replicate.best]
+        before, trial.cost = trial.cost, sum(costs) / len(costs) if len(costs) == len(trial.replicates) else None
+        if trial.cost is not None:
+            trial.lead = trial.replicates[costs.index(min(costs))]
+            self.gains += [(self.seconds, trial.number, trial.cost)] * (trial.cost != before)
+
+    def _apply_news(self, replicate: Replicate, news: Event) -> None:
+        replicate.step, now = news.get("step", 0), news["time"]
+        if facts := news.get("started"):
+            replicate.state, replicate.facts = "running", facts
+            replicate.stints.append(Stint(f"{facts['host']}:{facts['process']}", now, now))
+            self._rewind(replicate)
+        elif replicate.stints:
+            replicate.stints[-1] = Stint(*replicate.stints[-1][:2], now)
+        replicate.rows += [Row(*row) for row in news.get("rows", ())]
+        replicate.artifacts += news.get("artifacts", ())
+        replicate.halvings += "out_of_memory" in news
         if checkpoint := news.get("checkpoint"):
-            trial.checkpoints[trial.step] = checkpoint
+            replicate.checkpoints[replicate.step] = checkpoint
             if news.get("numbered"):
-                trial.numbered.add(checkpoint)
+                replicate.numbered.add(checkpoint)
             if "validation" in news:
-                metrics = {
-                    name: value
-                    for name, value in trial.rows[-1].metrics.items()
-                    if not name.startswith("train/") or name == self.objective.metric
-                }
-                self._add_validation(trial, Validation(news["validation"], trial.step, metrics, checkpoint))
+                wanted = [goal.metric for goal in self.objective.goals]
+                logged = replicate.rows[-1].metrics
+                metrics = {name: logged[name] for name in logged if not name.startswith("train/") or name in wanted}
+                self._add_validation(replicate, Validation(news["validation"], replicate.step, metrics, checkpoint))
         if "ended" in news:
-            trial.state, trial.error, trial.diverged = news["ended"], news.get("error"), "diverged" in news
+            replicate.state, replicate.error, replicate.diverged = news["ended"], news.get("error"), "diverged" in news
 
-    def _add_validation(self, trial: Trial, validation: Validation) -> None:
-        trial.validations.append(validation)
-        if trial.best is None or self.cost(validation) < self.cost(trial.best):
-            trial.best = validation
+    def _add_validation(self, replicate: Replicate, validation: Validation) -> None:
+        replicate.validations.append(validation)
+        if replicate.best is None or self.cost(validation) < self.cost(replicate.best):
+            replicate.best = validation
 
-    def _rewind(self, trial: Trial) -> None:
-        """What came after the step that a trial restarts from is about to happen again."""
-        trial.rows = [row for row in trial.rows if row.step <= trial.step]
-        trial.checkpoints = {step: name for step, name in trial.checkpoints.items() if step <= trial.step}
-        trial.validations = [validation for validation in trial.validations if validation.step <= trial.step]
-        trial.best = min(trial.validations, key=self.cost, default=None)
+    def _rewind(self, replicate: Replicate) -> None:
+        """What came after the step that a training restarts from is about to happen again."""
+        replicate.rows = [row for row in replicate.rows if row.step <= replicate.step]
+        replicate.checkpoints = {step: name for step, name in replicate.checkpoints.items() if step <= replicate.step}
+        replicate.validations = [one for one in replicate.validations if one.step <= replicate.step]
+        replicate.best = min(replicate.validations, key=self.cost, default=None)

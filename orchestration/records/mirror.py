@@ -1,5 +1,6 @@
 """Copies a folder's history into MLflow. Any of it may be sent twice, and still appears once."""
 
+import itertools
 import json
 import os
 import re
@@ -22,13 +23,14 @@ from orchestration.config.values import is_uri
 from orchestration.data import files
 from orchestration.data.fingerprints import cache_folder, digest
 from orchestration.messages import Row
-from orchestration.records.folder import Folder
+from orchestration.records import standings
+from orchestration.records.folder import REPORT, Folder
 from orchestration.records.journal import JournalReader
-from orchestration.records.ledger import Ledger, Trial
-from orchestration.records.provenance import PACKAGES
+from orchestration.records.provenance import CLASS_WEIGHTS, PACKAGES
 from orchestration.records.summary import MLFLOW_LINK
 from orchestration.records.tables import shown_state
 from orchestration.records.tracking import sqlite_file
+from orchestration.records.trials import Trial, mean_metrics
 
 _SYNC_SECONDS = 2.0
 _YOUNG_SECONDS = 20.0
@@ -43,10 +45,11 @@ _RESULT_SECTIONS = (
     "lr_scheduler",
     "trainer",
     "objective",
+    "replicates",
 )
 _MAX_KEY, _MAX_VALUE, _MAX_METRICS, _MAX_PARAMS = 250, 5000, 800, 100
-_TRIAL, _STATE, _FOLDER_ID, _UPLOADED = (
-    f"orchestration.{tag}" for tag in ("trial", "state", "folder_id", "checkpoint")
+_TRIAL, _STATE, _FOLDER_ID, _UPLOADED, _ARTIFACTS = (
+    f"orchestration.{tag}" for tag in ("trial", "state", "folder_id", "checkpoint", "artifacts")
 )
 
 
@@ -71,9 +74,9 @@ class Mirror:
         self.folder = folder
         self.uri = uri
         self.journal = JournalReader(folder.location)
-        self.ledger = Ledger(folder.objective)
+        self.ledger = folder.new_ledger()
         self.is_sweep = folder.manifest["identity"]["kind"] == "sweep"
-        self.settings = yaml_text.parse(files.read(folder / "experiment.yaml").decode(), "experiment.yaml")[0]
+        self.settings = folder.read_settings()
         self.changed: set[int] = set()
         self.connected = False
 
@@ -159,7 +162,10 @@ class Mirror:
         if trial.started is None and not trial.has_ended:
             return
         state = shown_state(trial, self.ledger)
-        how = {f"orchestration.{name}": trial.facts.get(name) for name in ("workers", "cohort_width")}
+        how = {f"orchestration.{name}": trial.lead.facts.get(name) for name in ("workers", "cohort_width")}
+        if trial.clones:
+            how["orchestration.donor"] = trial.clones[-1].donor
+            how["orchestration.lineage"] = [clone._asdict() for clone in trial.clones]
         tags = self._tags() | how | {_STATE: state, "orchestration.error": trial.error}
         if self.is_sweep and trial.number not in self.children:
             family = {_TRIAL: trial.number, "mlflow.parentRunId": self.parent.run_id}
@@ -167,57 +173,66 @@ class Mirror:
             self.children[trial.number] = self._create(f"trial-{trial.number:04d}", tags | family, started)
         sent = self.children.get(trial.number, self.parent)
         params: dict[str, Any] = {
-            name: trial.facts[name] for name in ("parameter_count", "total_steps") if name in trial.facts
+            name: trial.lead.facts[name] for name in ("parameter_count", "total_steps") if name in trial.lead.facts
         }
         if self.is_sweep and "trainable" not in sent.params:
-            settings = keys.with_values(self.settings | {"search": None}, trial.params)
+            settings = keys.with_values(self.settings | {"search": None}, trial.first_params)
             self.client.log_text(sent.run_id, yaml_text.dump(settings), "experiment.yaml")
             params |= self._params(settings)
-        rows = [*trial.rows, *([trial.test] if trial.test else [])]
-        if trial.has_ended and trial.best:
-            rows.append(self._best_row(trial, "best/"))
-        self._log(sent, params, rows, tags)
+        self._log(sent, params, list(_rows(trial)), tags)
+        self._send_artifacts(sent, trial)
         if self.is_sweep:
             self._set_status(sent, state, trial.error, trial.updated)
 
     def _conclude(self) -> None:
         """Uploads the best checkpoints only now, since until now they could still lose their place."""
+        for name in (REPORT, CLASS_WEIGHTS):
+            self._send_file(self.parent, name, name)
         ranked = self.ledger.ranked(self.settings["checkpoint"]["keep"]) if self.ledger.state != "stopped" else []
         for trial in ranked if self.is_sweep else ():
             self._upload(self.children[trial.number], trial)
         for best in ranked[:1]:
             self._upload(self.parent, best)
             if self.is_sweep:
-                tags = {"best.trial": best.number} | {f"best.{key}": value for key, value in best.params.items()}
-                row = self._best_row(best, "")._replace(step=len(self.ledger.trials))
+                tags = {"best.trial": best.number} | {f"best.{key}": value for key, value in best.best_params.items()}
+                metrics = standings.winning_metrics(self.ledger, best)[0]
+                row = Row(len(self.ledger.trials), 0, best.updated or 0, metrics)
                 self._log(self.parent, rows=[row], tags=tags)
 
-    def _best_row(self, trial: Trial, prefix: str) -> Row:
-        assert trial.best
-        metrics = trial.best.metrics if prefix else trial.best_metrics
-        return Row(trial.best.step, 0, trial.updated or 0, {prefix + name: value for name, value in metrics.items()})
-
     def _upload(self, sent: Sent, trial: Trial) -> None:
-        assert trial.best
-        location = self.folder / trial.best.checkpoint
-        if sent.tags.get(_UPLOADED) == trial.best.checkpoint or not files.exists(location):
+        assert trial.lead.best
+        if sent.tags.get(_UPLOADED) != (checkpoint := trial.lead.best.checkpoint):
+            self._send_file(sent, checkpoint, "checkpoints/best.pt")
+            self._log(sent, tags={_UPLOADED: checkpoint})
+
+    def _send_artifacts(self, sent: Sent, trial: Trial) -> None:
+        """The tag counts what has been sent of each replicate's list, which only grows."""
+        counts = json.loads(sent.tags.get(_ARTIFACTS, "[]"))
+        for replicate, count in itertools.zip_longest(trial.trainings, counts, fillvalue=0):
+            assert not isinstance(replicate, int)
+            for name in dict.fromkeys(replicate.artifacts[count:]):
+                self._send_file(sent, name, name.split("/", 2)[2])
+        if any(counts := [len(replicate.artifacts) for replicate in trial.trainings]):
+            self._log(sent, tags={_ARTIFACTS: counts})
+
+    def _send_file(self, sent: Sent, name: str, artifact: str) -> None:
+        if not files.exists(location := self.folder / name):
             return
         with tempfile.TemporaryDirectory() as scratch:
-            named = Path(scratch, "best.pt")
+            named = Path(scratch, os.path.basename(artifact))
             if is_uri(location):
                 named.write_bytes(files.read(location))
             else:
                 named.symlink_to(location)
-            self.client.log_artifact(sent.run_id, str(named), "checkpoints")
-        self._log(sent, tags={_UPLOADED: trial.best.checkpoint})
+            self.client.log_artifact(sent.run_id, str(named), os.path.dirname(artifact) or None)
 
     def _params(self, settings: dict[str, Any]) -> dict[str, Any]:
         flat = keys.flatten({name: settings[name] for name in (*_RESULT_SECTIONS, "search")})
-        # These two can change on a resume, and a parameter can't.
+        # These can change on a resume, and a parameter can't.
         return {
             key: value
             for key, value in flat.items()
-            if value is not None and key not in ("search.trials", "search.time")
+            if value is not None and key not in ("search.trials", "search.time", "search.confirm", "search.confirm_top")
         }
 
     def _tags(self) -> dict[str, Any]:
@@ -259,6 +274,24 @@ class Mirror:
         else:
             self.client.set_terminated(sent.run_id, status, int((ended or time.time()) * 1000))
         sent.status = status
+
+
+def _rows(trial: Trial) -> Iterator[Row]:
+    """A trial's run has the means under the plain names, and each replicate's own points under a prefix."""
+
+    def prefixed(prefix: str, row: Row) -> Row:
+        return row._replace(metrics={prefix + name: value for name, value in row.metrics.items()})
+
+    yield from trial.curve
+    if all(tests := [replicate.test for replicate in trial.replicates]) and tests[0]:
+        yield tests[0]._replace(metrics=mean_metrics([test.metrics for test in tests if test]))
+    for replicate in trial.trainings if len(trial.replicates) > 1 else trial.confirmations:
+        yield from (prefixed(f"replicate-{replicate.id.replicate}/", row) for row in replicate.all_rows)
+    for step, _, params in [(0, None, trial.first_params), *trial.clones] if trial.clones else ():
+        numbers = {key: float(value) for key, value in params.items() if isinstance(value, int | float)}
+        yield prefixed("params/", Row(step, 0, trial.started or 0, numbers))
+    if trial.has_ended and trial.lead.best:
+        yield prefixed("best/", Row(trial.lead.best.step, 0, trial.updated or 0, trial.best_metrics))
 
 
 def _key(name: str) -> str:

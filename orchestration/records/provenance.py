@@ -5,18 +5,24 @@ import platform
 import subprocess
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from orchestration.config import yaml_text
 from orchestration.config.experiment import Experiment
 from orchestration.config.source import Source
 from orchestration.data import files
+from orchestration.data.outputs import as_parquet
 from orchestration.records.folder import FORMAT, MANIFEST, Folder
 from orchestration.records.identity import Identity
 
 PACKAGES = "code/packages.txt"
+SPLITS = "splits.parquet"
+CLASS_WEIGHTS = "class_weights.json"
 _MAIN_PACKAGES = ("orchestration", "torch", "ray", "mlflow", "pyarrow", "numpy")
 
 
@@ -49,12 +55,26 @@ def describe_experiment(
         "name": experiment.name,
         "created": time.time(),
         "objective": experiment.objective.dump(),
+        "replicates": experiment.replicates.dump(),
         "data_fingerprint": data_fingerprint,
         "git_commit": _git_commit(project),
         "versions": {"python": platform.python_version()} | {name: versions.get(name) for name in _MAIN_PACKAGES},
         "identity": asdict(identity),
     }
     folder.write_json(MANIFEST, manifest)
+
+
+def describe_data(folder: Folder, folds: Sequence[Any], class_weights: dict[str, Any] | None) -> None:
+    """Which rows each fold holds out; the rest are for training."""
+    parts = [
+        pa.table({"fold": pa.repeat(fold, len(rows)), "split": pa.repeat(name, len(rows)), "row": rows})
+        for fold, split in enumerate(folds)
+        for name, rows in (("val", split.val), ("test", split.test))
+    ]
+    if parts and not files.exists(folder / SPLITS):
+        files.write(folder / SPLITS, as_parquet(pa.concat_tables(parts)))
+    if class_weights:
+        folder.write_json(CLASS_WEIGHTS, class_weights)
 
 
 def _versions() -> dict[str, str]:

@@ -4,11 +4,11 @@ import time
 from typing import Any
 
 from orchestration.data import files
+from orchestration.data.outputs import as_parquet
 from orchestration.messages import News
 from orchestration.records import tables
 from orchestration.records.folder import Folder
 from orchestration.records.journal import JournalReader, JournalWriter
-from orchestration.records.ledger import Ledger
 from orchestration.records.retention import Retention
 from orchestration.records.summary import Result, summarise
 
@@ -20,7 +20,7 @@ class Recorder:
     def __init__(self, folder: Folder, keep: int) -> None:
         self.folder = folder
         history = JournalReader(folder.location)
-        self.ledger = Ledger(folder.objective, history)
+        self.ledger = folder.new_ledger(history)
         self.journal = JournalWriter(history)
         self.retention = Retention(folder, self.ledger, keep)
         self.publish_at = 0.0
@@ -31,13 +31,18 @@ class Recorder:
         self.journal.append(entry)
 
     def record_news(self, news: News) -> None:
-        details = {name: value for name, value in vars(news).items() if value}
-        if not details.keys() - {"trial", "step"}:
-            self.ledger.trials[news.trial].step = news.step  # only for progress bars
+        details = {name: value for name, value in vars(news).items() if value and name != "run"}
+        if not details.keys() - {"step"}:
+            self.ledger[news.run].step = news.step  # only for progress bars
             return
-        self.record("news", **details | {"trial": news.trial})
+        self.record("news", **news.run._asdict(), **details)
         if news.checkpoint:
-            self.retention.add(news.trial, news.checkpoint)
+            self.retention.add(news.run.trial, news.checkpoint)
+
+    def adopt(self, location: str, trial: int, checkpoint: str) -> None:
+        """Copies a checkpoint, so that its first owner is free to drop it."""
+        files.write(self.folder / checkpoint, files.read(location))
+        self.retention.add(trial, checkpoint)
 
     def commit(self) -> None:
         self.journal.flush()
@@ -48,10 +53,8 @@ class Recorder:
     def publish(self) -> Result:
         """Writes the files that users read. All of them are derived from the journal."""
         began = time.monotonic()
-        files.write(
-            self.folder / "trials.parquet", tables.as_parquet(tables.trials_table(self.ledger, self.retention.kept))
-        )
-        files.write(self.folder / "metrics.parquet", tables.as_parquet(tables.metrics_table(self.ledger)))
+        files.write(self.folder / "trials.parquet", as_parquet(tables.trials_table(self.ledger, self.retention.kept)))
+        files.write(self.folder / "metrics.parquet", as_parquet(tables.metrics_table(self.ledger)))
         result = self.publish_summary()
         took = time.monotonic() - began
         self.publish_at = began + max(_PUBLISH_SECONDS, took / _MOST_TIME_ON_PUBLISHING)

@@ -1,8 +1,10 @@
 """Which checkpoints stay on disk."""
 
 from orchestration.data import files
+from orchestration.records import standings
 from orchestration.records.folder import Folder
-from orchestration.records.ledger import Ledger, Trial
+from orchestration.records.ledger import Ledger
+from orchestration.records.trials import Replicate
 
 
 class Retention:
@@ -26,25 +28,26 @@ class Retention:
     def add(self, trial: int, checkpoint: str) -> None:
         self.stored.setdefault(trial, set()).add(checkpoint)
 
-    def to_resume(self, trial: Trial) -> tuple[str, ...]:
+    def to_resume(self, replicate: Replicate) -> tuple[str, ...]:
         """Newest first."""
-        if not self.stored.get(trial.number):
+        if not (stored := self.stored.get(replicate.id.trial)):
             return ()
-        recent = list(trial.checkpoints.values())[-2:]
-        return tuple(
-            name for name in trial.checkpoints.values() if name in self.stored[trial.number] or name in recent
-        )[::-1]
+        names = list(replicate.checkpoints.values())
+        return tuple(name for name in reversed(names) if name in stored or name in names[-2:])
 
     def prune(self) -> None:
         """Call this only once the journal has recorded what replaces them."""
-        holders = [self.ledger.trials[number] for number in self.stored if number in self.ledger.trials]
+        ledger = self.ledger
+        holders = [ledger.trials[number] for number in self.stored if number in ledger.trials]
         failed = [trial for trial in holders if trial.state == "failed"]  # a retry would go on from these
         ended = [trial for trial in holders if trial.has_ended]
-        favoured = {trial.number for trial in self.ledger.ranked(self.keep, ended) + failed[: self.keep]}
+        leaders = ledger.ranked(self.keep, ended) + standings.pareto_front(ledger, ended) + failed[: self.keep]
+        favoured = {trial.number for trial in leaders} | {one.id.trial for one in standings.selected(ledger, ended)}
         for trial in holders:
-            needed = trial.numbered | self.ledger.winners
-            if not trial.has_ended or trial.number in favoured:
-                needed |= self._needed(trial)
+            needed = ledger.winners.union(*(replicate.numbered for replicate in trial.trainings))
+            wanted = [replicate for replicate in trial.confirmations if not replicate.has_ended]
+            for replicate in wanted + trial.replicates * (not trial.has_ended or trial.number in favoured):
+                needed |= self._needed(replicate, may_resume=trial.state != "pruned" or replicate in wanted)
             for name in self.stored[trial.number] - needed:
                 files.remove(self.folder / name)
             self.stored[trial.number] &= needed
@@ -52,13 +55,13 @@ class Retention:
                 del self.stored[trial.number]
                 files.remove_if_empty(self.folder / f"checkpoints/trial-{trial.number:04d}")
 
-    def _needed(self, trial: Trial) -> set[str]:
-        needed = {trial.last_checkpoint, trial.best and trial.best.checkpoint}
-        if trial.state in ("waiting", "running", "failed") and len(trial.checkpoints) > 1:
+    def _needed(self, replicate: Replicate, may_resume: bool) -> set[str]:
+        needed = {replicate.last_checkpoint, replicate.best and replicate.best.checkpoint}
+        if may_resume and replicate.state != "finished" and len(replicate.checkpoints) > 1:
             # If the last turns out to be damaged, the one before takes over, with the best up to then.
-            steps = reversed(trial.checkpoints)
+            steps = reversed(replicate.checkpoints)
             last, before = next(steps), next(steps)
-            needed.add(trial.checkpoints[before])
-            if trial.best and trial.best.step == last and len(trial.validations) > 1:
-                needed.add(min(trial.validations[:-1], key=self.ledger.cost).checkpoint)
+            needed.add(replicate.checkpoints[before])
+            if replicate.best and replicate.best.step == last and len(replicate.validations) > 1:
+                needed.add(min(replicate.validations[:-1], key=self.ledger.cost).checkpoint)
         return {name for name in needed if isinstance(name, str)}

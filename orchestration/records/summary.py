@@ -6,9 +6,11 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from orchestration.config.experiment import Objective
+from orchestration.records import standings
 from orchestration.records.folder import FORMAT, Folder
 from orchestration.records.ledger import Ledger
 from orchestration.records.lock import is_held
+from orchestration.records.standings import Estimate
 
 MLFLOW_LINK = "mlflow.json"
 
@@ -24,7 +26,12 @@ class Best(BaseModel):
     params: dict[str, Any]
     metrics: dict[str, float | None]  # those of `checkpoint`; None where one isn't finite
     step: int
-    checkpoint: str
+    checkpoint: str  # of the best replicate
+    replicates: int
+    intervals: dict[str, tuple[float, float]]  # 95%, for the metrics that are means over replicates
+    ties: list[int] | None  # the trials that can't be told apart from this one
+    confirmed: Estimate | None  # on fresh seeds
+    schedule: list[dict[str, Any]]  # the settings over time, if the scheduler changed them
 
 
 class MlflowRun(BaseModel):
@@ -41,19 +48,26 @@ class Result(BaseModel):
     objective: Objective
     trials: TrialCounts
     best: Best | None
+    pareto: list[int]  # trials, with several objectives
     mlflow: MlflowRun
     seconds: float
 
 
 def summarise(folder: Folder, ledger: Ledger) -> Result:
     best = None
-    if (trial := ledger.best) and trial.best:
+    if (trial := ledger.best) and trial.lead.best:
+        metrics, intervals = standings.winning_metrics(ledger, trial)
         best = Best(
             trial=trial.number,
-            params=trial.params,
-            metrics={name: value if math.isfinite(value) else None for name, value in trial.best_metrics.items()},
-            step=trial.best.step,
-            checkpoint=f"{folder}/{trial.best.checkpoint}",
+            params=trial.best_params,
+            metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
+            step=trial.lead.best.step,
+            checkpoint=f"{folder}/{trial.lead.best.checkpoint}",
+            replicates=len(trial.replicates),
+            intervals=intervals,
+            ties=standings.ties(ledger),
+            confirmed=standings.confirmed(ledger, trial),
+            schedule=standings.schedule(ledger, trial),
         )
     counts = ledger.counts()
     return Result(
@@ -64,6 +78,7 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
         objective=ledger.objective,
         trials=TrialCounts(**{state: counts[state] for state in TrialCounts.model_fields}),
         best=best,
+        pareto=[trial.number for trial in standings.pareto_front(ledger)],
         mlflow=MlflowRun(**folder.read_json(MLFLOW_LINK)),
         seconds=round(ledger.seconds, 3),
     )

@@ -6,7 +6,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from orchestration.records.ledger import Ledger, Trial
+from orchestration.records import standings
+from orchestration.records.ledger import Ledger
+from orchestration.records.trials import Trial, mean_metrics
 
 _METRICS = pa.schema(
     {
@@ -22,7 +24,7 @@ _METRICS = pa.schema(
 
 
 def shown_state(trial: Trial, ledger: Ledger) -> str:
-    return trial.state if trial.state != "running" or ledger.state == "running" else "stopped"
+    return trial.state if trial.state not in ("running", "paused") or ledger.state == "running" else "stopped"
 
 
 def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:
@@ -32,16 +34,17 @@ def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:
     trials = [ledger.trials[number] for number in sorted(ledger.trials)]
     sections: list[list[dict[str, Any]]] = [
         [{"trial": trial.number, "state": shown_state(trial, ledger)} for trial in trials],
-        [trial.params for trial in trials],
-        [trial.best_metrics for trial in trials],
+        [trial.best_params for trial in trials],
+        [trial.best_metrics | _test_metrics(trial) for trial in trials],
+        _conclusions(ledger, trials),
         [
             {
-                "best_step": trial.best and trial.best.step,
+                "best_step": trial.lead.best and trial.lead.best.step,
                 "steps": trial.step,
                 "seconds": trial.started and trial.updated and trial.updated - trial.started,
-                **trial.facts,
-                "best_checkpoint": if_kept(trial.best.checkpoint if trial.best else None),
-                "last_checkpoint": if_kept(trial.last_checkpoint),
+                **{name: fact for name, fact in trial.lead.facts.items() if name != "process"},
+                "best_checkpoint": if_kept(trial.lead.best.checkpoint if trial.lead.best else None),
+                "last_checkpoint": if_kept(trial.lead.last_checkpoint),
                 "error": trial.error,
             }
             for trial in trials
@@ -54,20 +57,38 @@ def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:
     return pa.table(columns)
 
 
+def _test_metrics(trial: Trial) -> dict[str, float]:
+    return mean_metrics([one.test.metrics if one.test and one.is_tested else {} for one in trial.replicates])
+
+
+def _conclusions(ledger: Ledger, trials: list[Trial]) -> list[dict[str, Any]]:
+    """Columns that only some kinds of sweep have."""
+    ties, best = standings.ties(ledger), ledger.best
+    tied = {*(ties or ()), best and best.number}
+    front = {trial.number for trial in standings.pareto_front(ledger)}
+    rows: list[dict[str, Any]] = [{} for _ in trials]
+    for trial, row in zip(trials, rows, strict=True):
+        if ties is not None and trial.cost is not None:
+            low, high = standings.estimate(ledger, trial.replicates).interval or (None, None)
+            row |= {"replicates": len(trial.replicates), "low": low, "high": high, "ties_best": trial.number in tied}
+        if confirmed := standings.confirmed(ledger, trial):
+            low, high = confirmed.interval or (None, None)
+            row |= {"confirmed": confirmed.mean, "confirmed_low": low, "confirmed_high": high}
+        row |= {"pareto": trial.number in front} if front else {}
+        row |= {"lineage": json.dumps([clone._asdict() for clone in trial.clones])} if trial.clones else {}
+        row |= {"imported_from": trial.origin} if trial.origin else {}
+    return rows
+
+
 def metrics_table(ledger: Ledger) -> pa.Table:
     points = [
-        (number, 0, row.step, row.epoch, row.time, name, value)
-        for number, trial in sorted(ledger.trials.items())
-        for row in (*trial.rows, *([trial.test] if trial.test else []))
+        (*replicate.id, row.step, row.epoch, row.time, name, value)
+        for number in sorted(ledger.trials)
+        for replicate in ledger.trials[number].trainings
+        for row in replicate.all_rows
         for name, value in row.metrics.items()
     ]
     return pa.table(list(zip(*points, strict=True)), schema=_METRICS) if points else _METRICS.empty_table()
-
-
-def as_parquet(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pa.parquet.write_table(table, sink, compression="zstd")
-    return sink.getvalue().to_pybytes()
 
 
 def _column(values: list[Any]) -> pa.Array:

@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Hashable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from orchestration.config.space import Range
-from orchestration.messages import Fusion
+from orchestration.messages import Fusion, RunId
 from orchestration.planning.plan import Plan
 from orchestration.records.ledger import Ledger
-from orchestration.search.searchers import Searcher
+from orchestration.search.searchers import Exhausted
+from orchestration.search.suggestions import Suggestions
 from orchestration.training.trainable import overrides
 
 WIDEST = 128
@@ -27,72 +28,91 @@ _ALWAYS_FREE = (
 
 
 class Waiting(NamedTuple):
-    number: int
+    run: RunId
     params: dict[str, Any]
     step: int = 0
+    is_lone: bool = False
 
 
 class Backlog:
-    def __init__(self, plan: Plan, ledger: Ledger, searcher: Searcher, budget: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: Plan, ledger: Ledger, suggestions: Suggestions, budget: int, say: Callable[[str], None]
+    ) -> None:
         self.ledger = ledger
-        self.searcher = searcher
+        self.suggestions = suggestions
         self.budget = budget
         self.say = say
         self.space = plan.project.space
         self.free = {key for key, values in self.space.items() if _may_differ_in_a_cohort(key, values)}
         self.learnt: dict[Hashable, Fusion] = {}
-        fuse = plan.experiment.search.fuse if plan.experiment.search else False
+        self.design = design = plan.experiment.replicates
+        self.fold_kinds: Sequence[int] = plan.training_rows  # folds of one size can share a cohort
+        search = plan.experiment.search
+        fuse = design.fuse and (search.fuse if search else "auto")
+        self.is_one_population = bool(search and search.scheduler.name == "pbt")  # no result comes before the end
         self.fixed_width = None if fuse == "auto" else int(fuse) or 1
-        self.obstacle = _obstacle(plan) if self.fixed_width != 1 and budget > 1 else None
+        trainings = budget * design.count + (search.confirm if search else 0)
+        self.obstacle = _obstacle(plan) if self.fixed_width != 1 and trainings > 1 else None
         if self.obstacle:
             self.fixed_width = 1
 
-        self.waiting: deque[Waiting] = deque()
-        self.put_back([number for number in sorted(ledger.trials) if not ledger.trials[number].has_ended])
-        known = set(ledger.trials)
-        self.unsuggested = (number for number in range(budget) if number not in known)
-        self.unsuggested_count = budget - sum(number < budget for number in known)
+        self.waiting: OrderedDict[RunId, Waiting] = OrderedDict()
+        self.is_open = True
+        self.unsuggested = deque(number for number in range(budget) if number not in ledger.trials)
 
     def __len__(self) -> int:
-        return len(self.waiting) + self.unsuggested_count
+        return len(self.waiting) + len(self.unsuggested) * self.design.count
 
-    def put_back(self, numbers: list[int]) -> None:
-        for trial in (self.ledger.trials[number] for number in reversed(numbers)):
-            self.waiting.appendleft(Waiting(trial.number, trial.params, next(reversed(trial.checkpoints), 0)))
+    def put_back(self, runs: list[RunId]) -> None:
+        """At the front."""
+        for run in reversed(runs):
+            replicate, params = self.ledger[run], self.ledger.trials[run.trial].params
+            self.waiting[run] = Waiting(run, params, next(reversed(replicate.checkpoints), 0), bool(replicate.halvings))
+            self.waiting.move_to_end(run, last=False)
+
+    def remove(self, runs: list[RunId]) -> None:
+        for run in runs:
+            self.waiting.pop(run, None)
+
+    def close(self) -> None:
+        self.is_open = False
+        self.waiting.clear()
+        self.unsuggested.clear()
 
     def take(self, slots: int, running: int, unfinished: float) -> tuple[list[Waiting], int]:
         """The next cohort, and up to what width its worker should measure, if that is still to do.
 
-        `running` trials are out already, with `unfinished` trials' worth of work left in them.
+        `running` trainings are out already, with `unfinished` trainings' worth of work left in them.
         """
         if self.obstacle:
             self.say(f"Trials run one at a time, since {self.obstacle}.")
         in_flight = self._most_in_flight(slots)
-        room = max(1, in_flight - running) - len(self.waiting)
-        for number in itertools.islice(self.unsuggested, max(0, room)):
-            self.waiting.append(Waiting(number, self.searcher.suggest(number)))
-            self.unsuggested_count -= 1
+        self._suggest(max(1, in_flight - running), may_wait=bool(running))
+        if not self.waiting:
+            return [], 0
 
-        first = self.waiting[0]
+        first, together = next(iter(self.waiting.values())), self.design.count
         learnt = self.learnt.get(self._shape(first.params))
-        widest = min(self.fixed_width or WIDEST, learnt.width if learnt else WIDEST, math.ceil(in_flight / slots))
+        share_in_flight = max(together, math.ceil(in_flight / slots))
+        widest = min(self.fixed_width or WIDEST, learnt.width if learnt else WIDEST, share_in_flight)
         # Cohorts of one size that come out even, so that all slots finish together.
         fair_share = (len(self) + unfinished) / slots
         width = min(widest, math.ceil(fair_share / max(1, math.ceil(fair_share / widest - 0.2))))
-        kind = self._shape(first.params), first.step
-        alike = (trial for trial in self.waiting if (self._shape(trial.params), trial.step) == kind)
+        width = width // together * together or width  # replicates that are apart have to wait for each other
+        alike = (other for other in self.waiting.values() if self._kind(other) == self._kind(first))
         cohort = list(itertools.islice(alike, width))
         if learnt and len(cohort) < learnt.narrowest:
             cohort = [first]
-        for trial in cohort:
-            self.waiting.remove(trial)
+        self.remove([waiting.run for waiting in cohort])
         return cohort, 0 if len(cohort) == 1 or learnt or self.fixed_width else width
 
-    def learn(self, params: dict[str, Any], fusion: Fusion) -> None:
-        if fusion.members_differ and (suspects := sorted(key for key in self.free if key.startswith("model."))):
+    def learn(self, run: RunId, fusion: Fusion) -> None:
+        if fusion.members_differ and len(set(self.fold_kinds)) < len(self.fold_kinds):
+            self.fold_kinds = range(len(self.fold_kinds))  # perhaps constants fitted to each fold are the cause
+        elif fusion.members_differ and (suspects := sorted(key for key in self.free if key.startswith("model."))):
             self.free -= set(suspects)
             self.say(f"Only trials with the same {' and '.join(suspects)} are fused: more than dropout depends on it.")
-        shape = self._shape(params)
+        shape = self._shape(self.ledger.trials[run.trial].params)
         if fusion.speedup and shape not in self.learnt:
             self.say(f"Fusing up to {fusion.width} trials at a time, which steps {fusion.speedup:.1f} times as fast.")
         if fusion.reason and not (shape in self.learnt and self.learnt[shape].reason):
@@ -101,29 +121,50 @@ class Backlog:
         if not (fusion.speedup and shape in self.learnt):  # two slots may both have measured
             self.learnt[shape] = fusion
 
+    def _suggest(self, enough: int, may_wait: bool) -> None:
+        while self.unsuggested and len(self.waiting) < enough:
+            try:
+                params = self.suggestions.suggest(self.unsuggested[0])
+            except Exhausted:
+                params, may_wait = None, False
+            if params is None:
+                if not (may_wait or self.waiting):
+                    self.say("The searcher has nothing new to suggest.")
+                    self.unsuggested.clear()
+                return
+            number = self.unsuggested.popleft()
+            for run in (RunId(number, replicate) for replicate in range(self.design.count)):
+                self.waiting[run] = Waiting(run, params)
+
     def _shape(self, params: dict[str, Any]) -> Hashable:
-        return tuple(repr(params[key]) for key in self.space if key not in self.free)
+        return tuple(repr(params.get(key)) for key in self.space if key not in self.free)
+
+    def _kind(self, waiting: Waiting) -> Hashable:
+        fold = self.fold_kinds[waiting.run.replicate % self.design.splits]
+        return self._shape(waiting.params), waiting.step, fold, waiting.is_lone and waiting.run
 
     def _most_in_flight(self, slots: int) -> int:
         """Counting those that wait, which for TPE have been chosen without the results still to come."""
         nothing_fuses = self.fixed_width == 1 or (self.learnt and all(f.width < 2 for f in self.learnt.values()))
-        if not self.searcher.is_adaptive:
+        if not (self.suggestions.searcher.is_adaptive and self.is_open) or self.is_one_population:
             return 1 if self.fixed_width == 1 else max(_LOOKAHEAD, slots * WIDEST)
         # With only a time budget, the trials so far stand in for the total.
         allowed = min(self.budget, max(256, 2 * len(self.ledger.trials))) // _SHARE_IN_FLIGHT
         shapes = math.prod(
             len(values.values or range(WIDEST)) for k, values in self.space.items() if k not in self.free
         )
-        if not nothing_fuses and allowed < 2 * max(shapes, slots):
-            self.say("Trials run one at a time, since TPE needs results early and too few alike would be in flight.")
-        return slots if nothing_fuses or allowed < 2 * max(shapes, slots) else allowed
+        if nothing_fuses or allowed >= 2 * max(shapes, slots):
+            return slots if nothing_fuses else allowed * self.design.count
+        if self.design.count == 1:
+            self.say(
+                "Trials run one at a time, since the search needs results early and too few alike would be in flight."
+            )
+        return slots * self.design.count
 
 
 def _may_differ_in_a_cohort(key: str, values: Range) -> bool:
     if key.startswith("model."):
-        # Perhaps a dropout rate; the worker finds out.
-        examples = values.extremes
-        return all(isinstance(v, int | float) for v in examples) and any(isinstance(v, float) for v in examples)
+        return values.is_fractional  # perhaps a dropout rate; the worker finds out
     is_an_argument = key.startswith("optimizer.") and key not in ("optimizer.name", "optimizer.groups")
     return (is_an_argument and not key.endswith(".match")) or key.startswith(_ALWAYS_FREE)
 
@@ -137,6 +178,8 @@ def _obstacle(plan: Plan) -> str | None:
     obstacles = {
         "each has several workers": experiment.resources.workers > 1,
         f"the trainable has its own {' and '.join(own)}": bool(own),
+        "the trainable logs artifacts": plan.project.source.logs_artifacts(),
+        "trainer.histograms_every is set": bool(trainer.histograms_every),
         "trainer.compile is on": trainer.compile,
         "trainer.micro_batches is above 1": trainer.micro_batches > 1,
         "fp16 scales each one's loss differently": trainer.precision == "fp16",

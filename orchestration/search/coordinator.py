@@ -3,26 +3,27 @@
 import itertools
 import math
 import time
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from orchestration.config.experiment import Scheduler
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress
 from orchestration.data import files
 from orchestration.errors import InputError
-from orchestration.messages import Assignment, Member, News, Report
+from orchestration.messages import Assignment, Member, News, Report, RunId
 from orchestration.planning.plan import Plan
-from orchestration.records.ledger import Trial
 from orchestration.records.recorder import Recorder
+from orchestration.records.trials import Replicate, Trial
 from orchestration.search.backlog import Backlog, Waiting
-from orchestration.search.pruners import Pruner
-from orchestration.search.searchers import make_searcher
+from orchestration.search.earlier_sweep import take_over
+from orchestration.search.failures import Failures
+from orchestration.search.finale import Finale
 from orchestration.search.signals import StopSignal
-from orchestration.training.checkpoints import name_for
+from orchestration.search.suggestions import Suggestions
 
-FAILURES_BEFORE_GIVING_UP = 5
+if TYPE_CHECKING:
+    from orchestration.search.referee import Referee
 
 
 class Coordinator:
@@ -40,24 +41,35 @@ class Coordinator:
         self.ledger = ledger = recorder.ledger
         self.progress = progress
         self.signal = signal
+        self.profile = profile
         search = plan.experiment.search
-        self.budget = search.budget if search else 1
         self.time_budget = search.time.amount if search and search.time else None
-
-        for trial in ledger.trials.values():
-            if trial.state == "failed" and (retry_failed or ledger.state == "failed"):
-                recorder.record("retry", trial=trial.number)
-        recorder.record("opened", trials=max(self.budget, len(ledger.trials)))
-        self.searcher = make_searcher(plan.experiment, ledger)
-        self.pruner = Pruner(search.scheduler if search else Scheduler(), ledger)
-
-        self.backlog = Backlog(plan, ledger, self.searcher, self.budget, progress.say_once)
         self.active: dict[int, Assignment] = {}
         self.numbers = itertools.count()
-        self.losses: Counter[int] = Counter()
-        self.errors_shown: set[str] = set()
+        self.announced: set[int] = set()
         self.fatal: str | None = None
-        self.profile = profile
+        self.failures = Failures(plan, ledger, progress)
+        self.finale = Finale(plan, recorder)
+
+        for trial in ledger.trials.values() if retry_failed or ledger.state == "failed" else ():
+            if any(replicate.state == "failed" for replicate in trial.trainings):
+                recorder.record("retry", trial=trial.number)
+        if plan.earlier_sweep and ledger.priors is None:
+            progress.say(take_over(plan.earlier_sweep, plan, recorder))
+        budget = search.budget_after(sum(bool(trial.origin) for trial in ledger.trials.values())) if search else 1
+        if search and (search.trials or 0) > budget:
+            progress.say(f"The space has only {budget:,} points, and none is trained twice.")
+        self.referee: Referee | None = None
+        if search and search.scheduler.name != "none":
+            from orchestration.search import referee  # imports Tune
+
+            self.referee = referee.Referee(plan, recorder, budget)
+            budget = max(budget, self.referee.population_end)
+        recorder.record("opened", trials=max(budget, len(ledger.trials)))
+        self.judged = self.referee.judged if self.referee else frozenset()
+        self.suggestions = Suggestions(plan, ledger)
+        self.backlog = Backlog(plan, ledger, self.suggestions, budget, progress.say_once)
+        self._requeue(self._review(number for number, trial in ledger.trials.items() if not trial.has_ended))
         recorder.commit()
 
     @property
@@ -68,69 +80,83 @@ class Coordinator:
         return bool(self.signal.number or self.fatal or (self.out_of_time and assignment.task == "train"))
 
     @property
-    def trials_to_start(self) -> int:
-        if self.signal.number or self.fatal or self.out_of_time:
+    def work_left(self) -> int:
+        """How many more assignments there could be, if each had one member. Moves on to the next stage when idle."""
+        if self.signal.number or self.fatal:
             return 0
-        return len(self.backlog)
+        if not self.finale.has_begun:
+            if self.referee and not (self.active or self.backlog or self.out_of_time):
+                self._requeue(self._conclude(self.referee.break_stall()))
+            if self.active or (self.backlog and not self.out_of_time):
+                return 0 if self.out_of_time else len(self.backlog)
+            self.backlog.close()
+            self.backlog.put_back(self.finale.begin())
+        return len(self.backlog) + len(self.finale.tasks)
 
     @property
     def is_done(self) -> bool:
-        return not (self.active or self.trials_to_start or self._needs_test())
+        return not (self.active or self.work_left)
 
     def assign(self, slots: int) -> Assignment | None:
         """More work, if there is any now. `slots` is how many assignments can run at once."""
-        while self.trials_to_start:
-            running = [trial for assignment in self.active.values() for trial in self._unended(assignment)]
-            cohort, measure = self.backlog.take(slots, len(running), sum(1 - trial.share_done for trial in running))
-            members = tuple(filter(None, map(self._member, cohort)))
-            # A cohort should leave most of a time budget for others.
-            within = (self.time_budget or math.inf) / 4
-            if members:
-                return self._issue(
-                    Assignment(next(self.numbers), members, "train", self.pruner.judged, measure, within)
-                )
-        if not self.active and (best := self._needs_test()) and best.best:
-            member = Member(best.number, self._settings(best), (best.best.checkpoint,))
-            return self._issue(Assignment(next(self.numbers), (member,), "test"))
+        while self.work_left:
+            if self.finale.tasks:
+                task, replicate = self.finale.tasks.pop(0)
+                assert replicate.best
+                params = self.ledger.trials[replicate.id.trial].params_at(replicate.best.step)
+                member = Member(replicate.id, self._settings(replicate, params), (replicate.best.checkpoint,))
+                return self._issue(Assignment(next(self.numbers), (member,), task))
+            running = [self.ledger[run] for run in self._out() if not self.ledger[run].has_ended]
+            cohort, measure = self.backlog.take(slots, len(running), sum(1 - one.share_done for one in running))
+            if not cohort and self.active:
+                return None
+            if members := tuple(filter(None, map(self._member, cohort))):
+                if self.finale.has_begun:
+                    return self._issue(Assignment(next(self.numbers), members, "confirm", measure_up_to=measure))
+                within = (self.time_budget or math.inf) / 4  # a cohort should leave most of the time for others
+                return self._issue(Assignment(next(self.numbers), members, "train", self.judged, measure, within))
         return None
 
-    def receive(self, number: int, report: Report) -> list[int]:
-        """Records a report, short of committing it. Returns the trials that it has pruned."""
+    def receive(self, number: int, report: Report) -> list[RunId]:
+        """Records a report, short of committing it. Returns the members that are to leave their cohort."""
         assignment = self.active[number]
         for note in report.notes:
             self.progress.say_once(note)
         self.fatal = self.fatal or report.fatal
         self.profile.add(report.seconds)
-        if report.fusion:
-            self.backlog.learn(self.ledger.trials[assignment.members[0].trial].params, report.fusion)
-        if report.handed_back:
-            staying = tuple(member for member in assignment.members if member.trial not in report.handed_back)
-            self.active[number] = assignment = replace(assignment, members=staying)
-            self.backlog.put_back(report.handed_back)
-        pruned = []
-        for news in report.news:
-            if assignment.task == "test":
-                self._take_test(news)
-            elif not self.ledger.trials[news.trial].has_ended and self._take_news(news):
-                pruned.append(news.trial)
         if report.last:
             del self.active[number]
-            self._take_back(assignment, report.lost)
-        return pruned
+        if assignment.task in ("test", "figures"):
+            self._take_scores(assignment, report)
+            return []
+        if report.fusion:
+            self.backlog.learn(assignment.members[0].run, report.fusion)
+
+        members = [member.run for member in assignment.members]
+        heard = [news for news in report.news if self._take_news(news)]
+        for run in members if report.lost else ():
+            if self._may_train(run) and (error := self.failures.after_loss(run, report.lost or "")):
+                self._take_news(news := News(run, ended="failed", error=error))
+                heard.append(news)
+        clones = {run: len(self.ledger.trials[run.trial].clones) for run in members}
+        changed = self._review(news.run.trial for news in heard if news.validation or news.ended)
+
+        leaving = list(report.handed_back)
+        for run in members if report.awaits_verdict else ():
+            if not self._may_train(run) or len(self.ledger.trials[run.trial].clones) > clones[run]:
+                leaving.append(run)
+        if not report.last:
+            staying = tuple(member for member in assignment.members if member.run not in leaving)
+            self.active[number] = replace(assignment, members=staying)
+        self._requeue(changed | {run.trial for run in (members if report.last else leaving)})
+        return leaving
 
     def close(self, crash: str | None = None) -> None:
-        counts, error = self.ledger.counts(), crash or self.fatal
-        ended = counts["finished"] + counts["pruned"] + counts["failed"]
-        if not error and 2 * counts["failed"] > ended:
-            last = [trial.error or "" for trial in self.ledger.trials.values() if trial.state == "failed"][-1]
-            error = f"{counts['failed']} of {ended} trials failed: " * (ended > 1) + last.splitlines()[-1]
-        if not error and not self.ledger.best:
-            error = "The time budget ran out before any trial was validated. Raise search.time."
+        error = crash or self.fatal or self.failures.overall()
         was_cut_short = self.signal.number and not self.fatal
         state = "stopped" if was_cut_short else "failed" if error else "finished"
-        self.recorder.record(
-            "closed", state=state, error=None if was_cut_short else error and files.without_credentials(error)
-        )
+        shown = None if was_cut_short else error and files.without_credentials(error)
+        self.recorder.record("closed", state=state, error=shown)
         self.recorder.commit()
 
     def _issue(self, assignment: Assignment) -> Assignment:
@@ -139,86 +165,94 @@ class Coordinator:
             self.recorder.journal.flush()
         return assignment
 
-    def _settings(self, trial: Trial) -> dict[str, object]:
-        return self.plan.project.configure(trial.params)[0]
+    def _out(self) -> set[RunId]:
+        return {member.run for assignment in self.active.values() for member in assignment.members}
 
-    def _unended(self, assignment: Assignment) -> list[Trial]:
-        trials = (self.ledger.trials[member.trial] for member in assignment.members)
-        return [trial for trial in trials if not trial.has_ended]
+    def _is_confirmation(self, run: RunId) -> bool:
+        return run.replicate >= self.ledger.design.count
+
+    def _may_train(self, run: RunId) -> bool:
+        trial, replicate = self.ledger.trials[run.trial], self.ledger[run]
+        if replicate.has_ended or self._is_confirmation(run):
+            return not replicate.has_ended
+        awaits_siblings = replicate.validated > trial.judged and replicate.validated in self.judged
+        return not (trial.has_ended or trial.verdict == "paused" or awaits_siblings)
+
+    def _requeue(self, numbers: set[int]) -> None:
+        """Brings the backlog in line with what these trials may do now."""
+        trials, out = (self.ledger.trials[number] for number in sorted(numbers)), self._out()
+        stage = "confirmations" if self.finale.has_begun else "replicates"
+        runs = {one.id: self._may_train(one.id) for trial in trials for one in getattr(trial, stage)}
+        self.backlog.remove([run for run in runs if not runs[run]])
+        self.backlog.put_back([run for run in runs if runs[run] and run not in out])
+
+    def _review(self, numbers: Iterable[int]) -> set[int]:
+        changed = set(numbers)
+        for number in sorted(changed) if self.referee and not self.finale.has_begun else ():
+            assert self.referee
+            changed |= self.referee.review(self.ledger.trials[number])
+        return changed if self.finale.has_begun else self._conclude(changed)
+
+    def _conclude(self, numbers: set[int]) -> set[int]:
+        for trial in (self.ledger.trials[number] for number in sorted(numbers)):
+            self.suggestions.learn(trial)
+            if trial.has_ended and trial.number not in self.announced:
+                self.announced.add(trial.number)
+                self.progress.tell_ending(trial)
+        return numbers
+
+    def _settings(self, replicate: Replicate, params: dict[str, Any]) -> dict[str, Any]:
+        return self.plan.project.settings_of(params, replicate.id.replicate, replicate.halvings)
 
     def _member(self, waiting: Waiting) -> Member | None:
-        trial = self.ledger.trials.get(waiting.number) or self._new_trial(waiting.number, waiting.params)
+        run = waiting.run
+        trial = self.ledger.trials.get(run.trial) or self._new_trial(run.trial, waiting.params)
+        if not self._may_train(run):
+            return None
         try:
-            return Member(trial.number, self._settings(trial), self.recorder.retention.to_resume(trial))
+            replicate = self.ledger[run]
+            return Member(run, self._settings(replicate, trial.params), self.recorder.retention.to_resume(replicate))
         except InputError as error:  # values that are fine alone, but not together
-            self._take_news(News(trial.number, ended="failed", error=str(error)))
+            self._take_news(News(run, ended="failed", error=str(error)))
+            self._requeue(self._review([run.trial]))
             return None
 
     def _new_trial(self, number: int, params: dict[str, Any]) -> Trial:
         details = {}
         if best := self.plan.inherited:
-            checkpoint = name_for(number, best.step)
-            files.write(self.recorder.folder / checkpoint, files.read(best.checkpoint))
-            self.recorder.retention.add(number, checkpoint)
+            self.recorder.adopt(best.checkpoint, number, checkpoint := RunId(number).checkpoint(best.step))
             details["inherited"] = {"step": best.step, "metrics": best.metrics, "checkpoint": checkpoint}
         self.recorder.record("trial", trial=number, params=params, **details)
         return self.ledger.trials[number]
 
     def _take_news(self, news: News) -> bool:
-        trial = self.ledger.trials[news.trial]
-        if news.error:
-            news.step, news.error = max(news.step, trial.step), files.without_credentials(news.error)
+        """False if it came too late to matter."""
+        trial, replicate = self.ledger.trials[news.run.trial], self.ledger[news.run]
+        if replicate.has_ended or (trial.has_ended and not self._is_confirmation(news.run)):
+            if news.checkpoint:
+                self.recorder.retention.add(trial.number, news.checkpoint)
+            return False
+        if news.error or news.out_of_memory:
+            news.step, news.error = max(news.step, replicate.step), news.error and files.without_credentials(news.error)
         self.recorder.record_news(news)
-        is_pruned = bool(news.validation) and self.pruner.stops(trial.number, trial.validations[-1]) and not news.ended
-        if is_pruned:
-            self.recorder.record_news(News(trial.number, trial.step, ended="pruned"))
         self.progress.tell(news)
-        if trial.has_ended:
-            self.searcher.learn(trial)
+        if news.out_of_memory:
+            self.progress.say(f"Trial {news.run} ran out of memory, and goes on with micro-batches half the size.")
         if news.error:
-            self._handle_failure(trial, news.error)
-        return is_pruned
+            self.fatal = self.failures.after_error(news.run, news.error) or self.fatal
+        return True
 
-    def _take_test(self, news: News) -> None:
-        if news.rows:
-            self.recorder.record("test", trial=news.trial, row=news.rows[0])
-        elif news.error:
-            self.progress.warn(news.error)
-            self.fatal = f"Scoring the test data failed: {news.error.splitlines()[-1]}"
-
-    def _take_back(self, assignment: Assignment, lost: str | None) -> None:
-        """Members that haven't ended wait for another worker."""
-        for trial in (self.ledger.trials[member.trial] for member in assignment.members):
-            if lost and (not trial.has_ended or assignment.task == "test"):
-                self.losses[trial.number] += 1
-                if self.losses[trial.number] > self.plan.experiment.resources.retries:
-                    error = f"Its worker was lost {self.losses[trial.number]} times (resources.retries): {lost}"
-                    take = self._take_test if assignment.task == "test" else self._take_news
-                    take(News(trial.number, ended="failed", error=error))
-                    continue
-                self.progress.say(f"Trial {trial.number} lost its worker, and will go on from its last checkpoint.")
-        self.backlog.put_back([trial.number for trial in self._unended(assignment) if assignment.task == "train"])
-
-    def _handle_failure(self, trial: Trial, error: str) -> None:
-        *frames, cause = error.splitlines()
-        place = "\n".join(line for line in frames if line.startswith("  File")) or cause
-        self.progress.warn(
-            f"Trial {trial.number} failed: " + (cause if place in self.errors_shown else "\n" * bool(frames) + error)
-        )
-        self.errors_shown.add(place)
-
-        failed = [other for other in self.ledger.trials.values() if other.state == "failed" and not other.diverged]
-        # Don't blame the whole sweep for what one value of one setting may have done.
-        space = self.plan.project.space
-        varied = all(
-            len({repr(other.params[key]) for other in failed}) > 1 for key in space if len(space[key].extremes) > 1
-        )
-        none_ended_well = not any(other.state in ("finished", "pruned") for other in self.ledger.trials.values())
-        if len(failed) >= FAILURES_BEFORE_GIVING_UP and varied and none_ended_well and not self.ledger.best:
-            self.fatal = self.fatal or f"Gave up, since the first {len(failed)} trials all failed: {cause}"
-
-    def _needs_test(self) -> Trial | None:
-        if self.signal.number or self.fatal or self.plan.workload.splits.test is None:
-            return None
-        best = self.ledger.best
-        return best if best and not best.is_tested else None
+    def _take_scores(self, assignment: Assignment, report: Report) -> None:
+        member = assignment.members[0]
+        news = report.news[0] if report.news else News(member.run)
+        error = news.error or (report.lost and self.failures.after_loss(member.run, report.lost))
+        if error:
+            self.progress.warn(error)
+            if assignment.task == "test":
+                self.fatal = f"Scoring the test data failed: {error.splitlines()[-1]}"
+        elif report.news and assignment.task == "figures":
+            self.recorder.record("figures", checkpoint=member.checkpoints[0])
+        elif news.rows:
+            self.recorder.record("test", **member.run._asdict(), row=news.rows[0])
+        elif report.last:
+            self.finale.tasks.append(("test" if assignment.task == "test" else "figures", self.ledger[member.run]))

@@ -3,7 +3,8 @@
 import torch
 
 from orchestration.data import files, randomness
-from orchestration.messages import Assignment, Report
+from orchestration.messages import Assignment, Report, RunId
+from orchestration.records.user_mlflow import inbox_for
 from orchestration.search.coordinator import Coordinator
 from orchestration.training.ranks import Ranks
 from orchestration.training.worker import Worker, failure_report
@@ -14,7 +15,7 @@ class LocalLink:
     def __init__(self, coordinator: Coordinator, assignment: Assignment) -> None:
         self.coordinator = coordinator
         self.assignment = assignment
-        self.pruned: list[int] = []
+        self.pruned: list[RunId] = []
 
     @property
     def stop_requested(self) -> bool:
@@ -29,7 +30,7 @@ class LocalLink:
             recorder.commit()
         self.coordinator.progress.tick()
 
-    def verdict(self) -> list[int]:
+    def verdict(self) -> list[RunId]:
         return self.pruned
 
 
@@ -39,7 +40,7 @@ def drive_locally(coordinator: Coordinator, job: Job) -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     one_worker = f", as one worker in place of {resources.workers}" * (resources.workers > 1)
     coordinator.progress.say(f"Training in this process, on the {'GPU' if on_gpu else 'CPU'}{one_worker}.")
-    worker = Worker(job, Ranks(device), lambda: coordinator.plan.workload)
+    worker = Worker(job, Ranks(device), lambda: coordinator.plan.workload, inbox_for(job.source))
     with randomness.preserved(device):
         while assignment := coordinator.assign(slots=1):
             link = LocalLink(coordinator, assignment)

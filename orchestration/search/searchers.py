@@ -1,52 +1,60 @@
-"""Which settings to try. A trial's settings depend on the seed, its number and the results so far, only."""
+"""Ways to propose settings. A proposal depends on the seed, the trial's number and the results so far, only."""
 
-import math
 import random
+from collections.abc import Callable
 from typing import Any
 
-from orchestration.config.experiment import Experiment
-from orchestration.config.space import Range
-from orchestration.records.ledger import Ledger, Trial
+from orchestration.config.space import Space, applicable, grid
+
+Params = dict[str, Any]
+IsNew = Callable[[Params], bool]
+
+_MOST_DRAWS = 1000
+
+
+class Exhausted(Exception):
+    """The searcher has nothing more to propose."""
 
 
 class Searcher:
-    """Suggests nothing to vary, as `run` does."""
+    """Proposes nothing to vary, as `run` does."""
 
     is_adaptive = False
 
-    def suggest(self, number: int) -> dict[str, Any]:
+    def propose(self, number: int, is_new: IsNew) -> Params | None:
+        """None if it has to see more results first."""
         return {}
 
-    def learn(self, trial: Trial) -> None:
-        """Takes in a trial that has ended."""
+    def accept(self, number: int, params: Params) -> None:
+        """Takes in a trial that it hasn't just proposed. Those of an earlier sweep have negative numbers."""
+
+    def learn(self, number: int, costs: list[float]) -> None:
+        """Takes in a trial's result, for each objective."""
 
 
 class Grid(Searcher):
-    def __init__(self, space: dict[str, Range]) -> None:
-        self.axes = {key: space[key].values or () for key in sorted(space)}
+    def __init__(self, space: Space) -> None:
+        self.points = grid(space)
 
-    def suggest(self, number: int) -> dict[str, Any]:
-        params, points = {}, math.prod(map(len, self.axes.values()))
-        for key, values in self.axes.items():
-            points //= len(values)
-            params[key] = values[number // points % len(values)]
-        return params
+    def propose(self, number: int, is_new: IsNew) -> Params:
+        if (point := next(filter(is_new, self.points), None)) is None:
+            raise Exhausted
+        return point
 
 
 class Random(Searcher):
-    def __init__(self, space: dict[str, Range], seed: int) -> None:
+    def __init__(self, space: Space, seed: int) -> None:
         self.space, self.seed = space, seed
 
-    def suggest(self, number: int) -> dict[str, Any]:
-        return {key: values.draw(random.Random(f"{self.seed} {number} {key}")) for key, values in self.space.items()}
+    def propose(self, number: int, is_new: IsNew) -> Params:
+        for attempt in range(_MOST_DRAWS):
+            if is_new(params := self.draw(number, attempt)):
+                return params
+        if any(values.values is None for values in self.space.values()):
+            raise Exhausted
+        return Grid(self.space).propose(number, is_new)  # few points are left
 
-
-def make_searcher(experiment: Experiment, ledger: Ledger) -> Searcher:
-    search = experiment.search
-    if search is None:
-        return Searcher()
-    if search.algorithm == "tpe":
-        from orchestration.search.tpe import Tpe  # imports Ray and Optuna, which the others don't need
-
-        return Tpe(search.space, experiment.seed, ledger)
-    return Grid(search.space) if search.algorithm == "grid" else Random(search.space, experiment.seed)
+    def draw(self, number: int, attempt: int = 0, given: Params | None = None) -> Params:
+        streams = {key: random.Random(f"{self.seed} {number} {key}" + "+" * attempt) for key in self.space}
+        drawn = {key: self.space[key].draw(stream) for key, stream in streams.items()}
+        return applicable(self.space, drawn | (given or {}))

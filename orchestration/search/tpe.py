@@ -1,84 +1,84 @@
-"""Tune's OptunaSearch with a TPE sampler, rebuilt from the ledger on a resume."""
+"""Tune's OptunaSearch with a TPE sampler."""
 
 import warnings
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from ray.tune.search.optuna import OptunaSearch
 
-from orchestration.config.space import Range
+from orchestration.config.space import Space, in_order
 from orchestration.data.order import derive_seed
-from orchestration.records.ledger import Ledger, Trial
-from orchestration.search.searchers import Searcher
+from orchestration.search.searchers import IsNew, Params, Random, Searcher
 
 
 class _SeededPerTrial(optuna.samplers.BaseSampler):
     """One sampler's random stream would be lost in a resume, so each trial gets a sampler of its own."""
 
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        self.number = 0
+    def __init__(self, is_conditional: bool) -> None:
+        self.is_conditional = is_conditional
+        self.seed = 0
+        self.forced: dict[str, Any] = {}
 
     def before_trial(self, study: optuna.Study, trial: optuna.trial.FrozenTrial) -> None:
         with warnings.catch_warnings(action="ignore"):
-            seed = derive_seed("tpe", self.seed, self.number)
-            self.sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
+            options: dict[str, Any] = {"multivariate": True, "constant_liar": True, "group": self.is_conditional}
+            self.sampler = optuna.samplers.TPESampler(seed=self.seed, warn_independent_sampling=False, **options)
 
     def infer_relative_search_space(self, *args: Any) -> Any:
-        return self.sampler.infer_relative_search_space(*args)
+        return {} if self.forced else self.sampler.infer_relative_search_space(*args)
 
     def sample_relative(self, *args: Any) -> Any:
-        return self.sampler.sample_relative(*args)
+        return {} if self.forced else self.sampler.sample_relative(*args)
 
-    def sample_independent(self, *args: Any) -> Any:
-        return self.sampler.sample_independent(*args)
+    def sample_independent(self, study: Any, trial: Any, param_name: str, param_distribution: Any) -> Any:
+        if self.forced:
+            return self.forced[param_name]
+        return self.sampler.sample_independent(study, trial, param_name, param_distribution)
 
 
 class Tpe(Searcher):
     is_adaptive = True
 
-    def __init__(self, space: dict[str, Range], seed: int, ledger: Ledger) -> None:
+    def __init__(self, space: Space, seed: int, objectives: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self.ledger = ledger
+        self.space, self.seed = space, seed
+        self.accepted: set[int] = set()
         # Tune splits keys at slashes, and Optuna takes only simple choices, so both see positions.
-        self.axes = {str(position): (key, space[key]) for position, key in enumerate(sorted(space))}
-        self.sampler = _SeededPerTrial(seed)
-        earlier = [ledger.trials[number] for number in sorted(ledger.trials)]
-        self.search = OptunaSearch(
-            {name: _distribution(values) for name, (_, values) in self.axes.items()},
-            metric="cost",
-            mode="min",
-            sampler=self.sampler,
-            points_to_evaluate=[self._point(trial.params) for trial in earlier],
-        )
-        for trial in earlier:
-            self.suggest(trial.number)
-            if trial.has_ended:
-                self.learn(trial)
+        self.names = {key: str(position) for position, key in enumerate(in_order(space))}
+        self.sampler = _SeededPerTrial(any(values.when for values in space.values()))
+        self.metrics = [f"cost {index}" for index in range(objectives)]
+        goals: tuple[Any, Any] = (self.metrics, ["min"] * objectives) if objectives > 1 else (self.metrics[0], "min")
+        self.search = OptunaSearch(self._define, metric=goals[0], mode=goals[1], sampler=self.sampler)
 
-    def suggest(self, number: int) -> dict[str, Any]:
-        self.sampler.number = number
-        point = self.search.suggest(str(number))
-        assert point
-        return {
-            key: values.choice[point[name]] if values.choice else point[name]
-            for name, (key, values) in self.axes.items()
+    def propose(self, number: int, is_new: IsNew) -> Params:
+        self.sampler.seed, self.sampler.forced = derive_seed("tpe", self.seed, number), {}
+        self.search.suggest(str(number))
+        if is_new(self.defined):
+            return self.defined
+        self.search.on_trial_complete(str(number), error=True)  # TPE ignores a failure
+        self.accept(number, params := Random(self.space, self.seed).propose(number, is_new))
+        return params
+
+    def accept(self, number: int, params: Params) -> None:
+        choices = {key: self.space[key].choice for key in params}
+        self.sampler.forced = {
+            self.names[key]: listed.index(params[key]) if listed else params[key] for key, listed in choices.items()
         }
+        self.accepted.add(number)
+        self.search.suggest(f"accepted {number}")
 
-    def learn(self, trial: Trial) -> None:
-        # A failure counts as the worst result; ignored, it would make its region look unexplored.
-        cost = self.ledger.cost(trial.best) if trial.best and trial.state != "failed" else float("inf")
-        self.search.on_trial_complete(str(trial.number), {"cost": cost})
+    def learn(self, number: int, costs: list[float]) -> None:
+        name = "accepted " * (number in self.accepted) + str(number)
+        self.search.on_trial_complete(name, dict(zip(self.metrics, costs, strict=True)))
 
-    def _point(self, params: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: values.choice.index(params[key]) if values.choice else params[key]
-            for name, (key, values) in self.axes.items()
-        }
-
-
-def _distribution(values: Range) -> BaseDistribution:
-    if values.choice:
-        return CategoricalDistribution(range(len(values.choice)))
-    return (FloatDistribution if values.values is None else IntDistribution)(*values.bounds, log=values.is_log)
+    def _define(self, trial: optuna.Trial) -> None:
+        params: Params = {}
+        for key, name in self.names.items():
+            if not (values := self.space[key]).applies(params):
+                continue
+            if values.choice:
+                params[key] = values.choice[trial.suggest_categorical(name, range(len(values.choice)))]
+            else:
+                suggest: Any = trial.suggest_float if values.values is None else trial.suggest_int
+                params[key] = suggest(name, *values.bounds, log=values.is_log)
+        self.defined = params

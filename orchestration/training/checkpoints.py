@@ -17,10 +17,6 @@ class DamagedCheckpoint(InputError):
     pass
 
 
-def name_for(trial: int, step: int) -> str:
-    return f"checkpoints/trial-{trial:04d}/step-{step:07d}.pt"
-
-
 def encode(state: dict[str, Any]) -> bytes:
     buffer = io.BytesIO()
     torch.save({"format": FORMAT, **state}, buffer)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import nullcontext
 
+from orchestration.messages import RunId
 from orchestration.training.fusion.kernels import FastLinear
 from orchestration.training.fusion.probe import Probe
 from orchestration.training.fusion.stepper import FusedStepper
@@ -42,10 +43,10 @@ class Cohort:
             self.stepper.settle()
             self.is_settled = True
 
-    def drop(self, trials: Collection[int]) -> None:
+    def drop(self, leaving: Collection[RunId]) -> None:
         """The rest go on as a narrower cohort, so a dropped run costs no more time or memory."""
-        if trials:
+        if leaving:
             self.settle()
-            self.runs = [run for run in self.runs if run.news.trial not in trials]
+            self.runs = [run for run in self.runs if run.id not in leaving]
             self.dropouts = {run: own for run, own in self.dropouts.items() if run in self.runs}
             self.stepper = None

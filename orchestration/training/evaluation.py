@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any
@@ -11,13 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from orchestration.config.experiment import Trainer
 from orchestration.data import randomness
-from orchestration.data.batches import load
+from orchestration.data.batches import Fetcher, load
 from orchestration.data.order import Order, derive_seed
 from orchestration.training.means import Means
+from orchestration.training.profiling import pulse
+from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.step import precision
-from orchestration.training.trainable import Output, as_output
+from orchestration.training.trainable import Output, Trainable, as_output
 
 
 def evaluate(
@@ -26,70 +29,94 @@ def evaluate(
     """Leaves the global random generators changed; see `randomness.preserved`."""
     if split not in run.workload.splits.present():
         return {}
-    ranks, trainer, fetcher = run.ranks, run.experiment.trainer, run.workload.fetcher(split, run.ranks.device)
-    by_default = None if most_batches else run.trainable.val_batch_size
-    batch_size = trainer.val_batch_size or by_default or -(-trainer.batch_size // trainer.micro_batches)
-    # A capped validation takes a fixed random sample, since the first rows may all be of one class.
-    order = Order(len(fetcher.dataset), batch_size, seed=0, shuffle=bool(most_batches))
-    draws = order.draws(0, min(order.steps_per_epoch, most_batches or order.steps_per_epoch))
-    own = ([draw] for draw in islice(draws, ranks.rank, None, ranks.size))
     model = run.trainable.evaluation_model(run.model)
-    if ranks.size > 1:
+    if run.ranks.size > 1:
         for buffer in model.buffers():  # batch-norm statistics, as the checkpoint has them
             dist.broadcast(buffer, 0)
+    fetcher, trainer = run.workload.fetcher(split, run.ranks.device), run.experiment.trainer
+    own = batches_of(fetcher, run.trainable, trainer, run.ranks, most_batches)
+    scores = score(run.trainable, model, run.metrics, own, run.ranks, precision(run), kernels)
+    return {f"{split}/{name}": value for name, value in scores.items()}
 
-    means, autocast = Means(), precision(run)
+
+def batches_of(
+    fetcher: Fetcher, trainable: Trainable, trainer: Trainer, ranks: Ranks, most: int | None = None
+) -> Iterator[tuple[Any, int]]:
+    """This rank's batches, each with its number of samples."""
+    by_default = None if most else trainable.val_batch_size
+    batch_size = trainer.val_batch_size or by_default or -(-trainer.batch_size // trainer.micro_batches)
+    # A capped validation takes a fixed random sample, since the first rows may all be of one class.
+    order = Order(len(fetcher.dataset), batch_size, seed=0, shuffle=bool(most))
+    draws = order.draws(0, min(order.steps_per_epoch, most or order.steps_per_epoch))
+    own = ([draw] for draw in islice(draws, ranks.rank, None, ranks.size))
+    for [batch] in load(fetcher, own, ranks.device, trainer.loader_workers):
+        pulse.beat()
+        yield batch
+
+
+def score(
+    trainable: Trainable,
+    model: nn.Module,
+    metrics: Mapping[str, Any],
+    batches: Iterable[tuple[Any, int]],
+    ranks: Ranks,
+    autocast: Callable[[], Any],
+    kernels: Callable[[], Any] = nullcontext,
+) -> dict[str, float]:
+    means = Means()
     randomness.seed_all(derive_seed("evaluation", ranks.rank))
-    with torch.no_grad(), _evaluating(model):
-        for [(batch, samples)] in load(fetcher, own, ranks.device, trainer.loader_workers):
+    with evaluating(model):
+        for batch, samples in batches:
             with autocast(), kernels():
-                output = as_output(run.trainable.evaluate(model, batch))
+                output = as_output(trainable.evaluate(model, batch))
             means.add_output(output, samples)
             # Metrics may raise on NaN, and the loss will end this run anyway.
-            if run.metrics and (output.weight == 0 or math.isfinite(output.loss)):
-                _update_metrics(run, output)
+            if metrics and (output.weight == 0 or math.isfinite(output.loss)):
+                _update_metrics(metrics, output)
+
     scores = means.take(ranks)
     if math.isfinite(scores.get("loss", 0.0)):
-        scores |= _compute_metrics(run)
-    for metric in run.metrics.values():
+        scores |= _compute_metrics(metrics, ranks)
+    for metric in metrics.values():
         metric.reset()
-    return {f"{split}/{name}": score for name, score in scores.items()}
+    return scores
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """Afterwards each module has its own mode back: a frozen batch norm stays frozen."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        yield
+        with torch.no_grad():
+            yield
     finally:
         for module, training in modes:
             module.training = training
 
 
-def _update_metrics(run: Run, output: Output) -> None:
+def _update_metrics(metrics: Mapping[str, Any], output: Output) -> None:
     prediction = output.prediction
     if prediction is None:
         raise TypeError("For metrics, loss() should return orchestration.Output(loss, prediction, target).")
     if isinstance(prediction, torch.Tensor) and prediction.dtype in (torch.float16, torch.bfloat16):
         prediction = prediction.float()
-    for metric in run.metrics.values():
+    for metric in metrics.values():
         metric.update(*(prediction,) if output.target is None else (prediction, output.target))
 
 
-def _compute_metrics(run: Run) -> dict[str, float]:
+def _compute_metrics(metrics: Mapping[str, Any], ranks: Ranks) -> dict[str, float]:
     def gather(state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
         # torchmetrics' own gathering can hang when a rank has seen no rows.
-        states = [part.to(state.device) for part in run.ranks.gather(state.cpu())]
+        states = [part.to(state.device) for part in ranks.gather(state.cpu())]
         return [part for part in states if part.numel()] or states
 
     scores: dict[str, float] = {}
-    for name, metric in run.metrics.items():
+    for name, metric in metrics.items():
         for part in metric.modules():
-            part.dist_sync_fn = gather  # type: ignore[assignment]
-            part.distributed_available_fn = lambda: run.ranks.size > 1  # type: ignore[assignment]
-        with warnings.catch_warnings(action="ignore") if run.ranks.rank else nullcontext():
+            part.dist_sync_fn = gather
+            part.distributed_available_fn = lambda: ranks.size > 1
+        with warnings.catch_warnings(action="ignore") if ranks.rank else nullcontext():
             scores |= _named_numbers(name, metric.compute())
     return scores
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from orchestration.messages import Assignment, Fusion, Member
@@ -13,6 +12,7 @@ from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
 from orchestration.training.fusion.probe import Probe
 from orchestration.training.fusion.tracing import CannotFuse
+from orchestration.training.memory import is_out_of_memory
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.workload import Job, Workload, Workloads
@@ -49,15 +49,15 @@ class Former:
         experiment, workload = self.workloads.prepare(member.settings)
         key = repr((experiment.model, experiment.data))
         if key not in self.takes_channels_last:
-            run = Run(member.trial, experiment, workload, self.ranks)
+            run = Run(member.run, experiment, workload, self.ranks)
             if not _gains_from_channels_last(run):
                 return run
             del run
             alone = Ranks(self.ranks.device)
             self.takes_channels_last[key] = _works(
-                Run(0, experiment.for_rehearsal(), workload, alone, channels_last=True)
+                Run(member.run, experiment.for_rehearsal(), workload, alone, channels_last=True)
             )
-        return Run(member.trial, experiment, workload, self.ranks, self.takes_channels_last[key])
+        return Run(member.run, experiment, workload, self.ranks, self.takes_channels_last[key])
 
     def start(self, member: Member) -> Run:
         run = self.build(member)
@@ -69,7 +69,7 @@ class Former:
 
 def after_fused_error(error: BaseException, width: int) -> Fusion:
     """The members go on from their checkpoints: in narrower cohorts, or singly, where an error is one trial's."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return Fusion(width // 2, reason="two trials don't fit in memory" if width < 4 else None)
     if isinstance(error, CannotFuse):
         return Fusion(reason=str(error))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from orchestration.data import randomness
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
-from orchestration.training.profiling import stopwatch
+from orchestration.training.profiling import pulse, stopwatch
 
 
 def train(cohort: Cohort) -> Iterator[int]:
@@ -14,6 +14,7 @@ def train(cohort: Cohort) -> Iterator[int]:
     while cohort.runs:
         step = cohort.take_step()
         stopwatch.lap("step")
+        pulse.beat()
         logs, validates = timeline.logs(step), timeline.validates(step)
         if logs:
             cohort.settle(means_only=not validates)

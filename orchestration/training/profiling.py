@@ -36,7 +36,16 @@ class Stopwatch:
         return taken
 
 
-stopwatch = Stopwatch()
+class Pulse:
+    """Counts the batches that this process has done, so that a hang can be told from a long validation."""
+
+    beats = 0
+
+    def beat(self) -> None:
+        self.beats += 1
+
+
+stopwatch, pulse = Stopwatch(), Pulse()
 
 
 def traced(steps: Iterator[int], total: int, keep: Callable[[bytes], None]) -> Iterator[int]:

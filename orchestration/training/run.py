@@ -13,13 +13,14 @@ from orchestration.data import randomness
 from orchestration.data.batches import load
 from orchestration.data.order import Order, derive_seed
 from orchestration.errors import SettingError, suggest
-from orchestration.messages import News, Row
+from orchestration.messages import News, Row, RunId
 from orchestration.training import weights
 from orchestration.training.means import Means, combine
 from orchestration.training.optimizers import build_optimizers, load_optimizer_state
 from orchestration.training.ranks import Ranks
 from orchestration.training.schedules import Schedule
 from orchestration.training.timeline import Timeline
+from orchestration.training.trainable import build_model
 from orchestration.training.workload import Workload
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -36,12 +37,13 @@ class Progress:
 
 class Run:
     def __init__(
-        self, trial: int, experiment: Experiment, workload: Workload, ranks: Ranks, channels_last: bool = False
+        self, run: RunId, experiment: Experiment, workload: Workload, ranks: Ranks, channels_last: bool = False
     ) -> None:
         self.experiment = experiment
         self.workload = workload
         self.ranks = ranks
-        self.news = News(trial)
+        self.id = run
+        self.news = News(run)
         self.notes: list[str] = []
         self.progress = Progress()
         self.means = Means()
@@ -69,7 +71,9 @@ class Run:
             trainer.shuffle,
             trainer.drop_last,
             join_lone_sample=self.has_batch_norm,
+            chances=workload.chances,
         )
+        self.feed = workload, self.order  # runs with the same feed see the same batches
         self.timeline = Timeline.of(experiment, self.order.steps_per_epoch)
         self.schedules = {
             name: Schedule(experiment, optimizer, self.timeline)
@@ -79,13 +83,7 @@ class Run:
 
     def _build_model(self) -> nn.Module:
         trainer, device = self.experiment.trainer, self.ranks.device
-        model = self.trainable.model(self.experiment.model, self.workload.splits)
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"The trainable's model() should return an nn.Module, not {type(model).__name__}.")
-        for helper in vars(self.trainable).values():
-            if isinstance(helper, nn.Module):  # a loss with class weights, say
-                helper.to(device)
-        model.to(device)
+        model = build_model(self.trainable, self.experiment.model, self.workload.splits, device)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             first = next(Order(len(self.workload.splits.train), 2, 0).draws(0, 1))
             [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
@@ -138,6 +136,8 @@ class Run:
             "objective.metric": self.experiment.objective.metric,
             "lr_scheduler.metric": scheduler and scheduler.metric,
         }
+        further = enumerate(self.experiment.objective.also, start=1)
+        needed |= {f"objective.{index}": goal.metric for index, goal in further if goal.metric != "parameter_count"}
         for key, name in needed.items():
             if name and name not in available:
                 no_data = " There is no validation data; set data.val." * (self.workload.splits.val is None)
@@ -160,6 +160,9 @@ class Run:
             "extra": {name: part.state_dict() for name, part in self.extra.items()},
             "ranks": per_rank,
             "info": self.workload.splits.info,
+            "layout": self.workload.layout,
+            "class_weights": self.workload.class_weights,
+            "weighted_loss": self.experiment.data.weighted_loss,
         }
         if (evaluated := self.trainable.evaluation_model(self.model)) is not self.model:
             state["evaluation_model"] = evaluated.state_dict()

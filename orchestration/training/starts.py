@@ -11,6 +11,7 @@ from orchestration.training.run import Run
 from orchestration.training.workload import Job
 
 _KEY = "trainer.resume_from"
+_SET_THE_RATES = ("optimizer", "optimizers", "lr_scheduler")
 _DECIDE_THE_ORDER = ("seed", "trainer.batch_size", "trainer.shuffle", "trainer.drop_last")
 
 
@@ -24,17 +25,18 @@ def provenance(run: Run, job: Job) -> dict[str, Any]:
 def start(run: Run, job: Job, own_checkpoints: tuple[str, ...]) -> None:
     for name in own_checkpoints:
         try:
-            run.load_state_dict(checkpoints.load_ours(files.join(job.folder, name)))
+            state, ours = checkpoints.load_ours(files.join(job.folder, name)), provenance(run, job)["settings"]
+            is_mutated = any(state["settings"][section] != ours[section] for section in _SET_THE_RATES)
+            (_load_under_own_rates if is_mutated else Run.load_state_dict)(run, state)
             return
         except checkpoints.DamagedCheckpoint as error:
             fallback = "the checkpoint before it" if name != own_checkpoints[-1] else "its start"
-            run.notes.append(f"{error} Trial {run.news.trial} goes back to {fallback}.")
+            run.notes.append(f"{error} Trial {run.id} goes back to {fallback}.")
     if location := run.experiment.trainer.resume_from:
         _continue_other_run(run, job, checkpoints.load_ours(location))
 
 
 def _continue_other_run(run: Run, job: Job, state: dict[str, Any]) -> None:
-    """Takes the whole state, but this run's rates and schedule, as if they had applied from the start."""
     ours, theirs = (keys.flatten(record["settings"]) for record in (provenance(run, job), state))
     fix = "To take only the weights, use trainer.pretrained."
     if state["data_fingerprint"] != job.data_fingerprint:
@@ -47,6 +49,20 @@ def _continue_other_run(run: Run, job: Job, state: dict[str, Any]) -> None:
         more = "Raise trainer.epochs or trainer.steps: they count from the first run's start."
         raise SettingError(_KEY, f"has made {step} steps, and this run ends at {run.timeline.total}. {more}")
 
+    try:
+        _load_under_own_rates(run, state)
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise SettingError(_KEY, f"doesn't fit this run: {error} {fix}") from None
+    same_objective = all(ours[key] == theirs[key] for key in ("objective.metric", "objective.mode"))
+    if not same_objective:
+        run.progress.best_cost = float("inf")
+    if not same_objective or run.is_over:  # its patience had run out, and the user wants more
+        run.progress.waited = 0
+
+
+def _load_under_own_rates(run: Run, state: dict[str, Any]) -> None:
+    """Takes the whole state, but this run's rates and schedule, as if they had applied from the start."""
+    step = state["progress"]["step"]
     history = dict(state["progress"]["plateau_history"])
     with warnings.catch_warnings(action="ignore"):  # torch expects optimizer steps between these
         for schedule in run.schedules.values():
@@ -55,17 +71,9 @@ def _continue_other_run(run: Run, job: Job, state: dict[str, Any]) -> None:
                     past, {schedule.metric: history[past]} if schedule.metric and past in history else None
                 )
     fresh = run.state_dict()
-    try:
-        for name, optimizer in fresh["optimizers"].items():
-            saved_groups = [group["params"] for group in state["optimizers"][name]["param_groups"]]
-            if saved_groups != [group["params"] for group in optimizer["param_groups"]]:
-                raise ValueError("the optimizer's parameter groups differ")
-            state["optimizers"][name]["param_groups"] = optimizer["param_groups"]
-        run.load_state_dict(state | {"schedules": fresh["schedules"]})
-    except (RuntimeError, ValueError, KeyError) as error:
-        raise SettingError(_KEY, f"doesn't fit this run: {error} {fix}") from None
-    same_objective = all(ours[key] == theirs[key] for key in ("objective.metric", "objective.mode"))
-    if not same_objective:
-        run.progress.best_cost = float("inf")
-    if not same_objective or run.is_over:  # its patience had run out, and the user wants more
-        run.progress.waited = 0
+    for name, optimizer in fresh["optimizers"].items():
+        saved_groups = [group["params"] for group in state["optimizers"][name]["param_groups"]]
+        if saved_groups != [group["params"] for group in optimizer["param_groups"]]:
+            raise ValueError("the optimizer's parameter groups differ")
+        state["optimizers"][name]["param_groups"] = optimizer["param_groups"]
+    run.load_state_dict(state | {"schedules": fresh["schedules"]})

@@ -20,8 +20,11 @@ _REDUCED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def precision(run: Run) -> Callable[[], AbstractContextManager[Any]]:
-    dtype = _REDUCED.get(run.experiment.trainer.precision)
-    return (lambda: torch.autocast(run.ranks.device.type, dtype)) if dtype else nullcontext
+    return autocast(run.experiment.trainer.precision, run.ranks.device)
+
+
+def autocast(name: str, device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    return (lambda: torch.autocast(device.type, _REDUCED[name])) if name in _REDUCED else nullcontext
 
 
 class LossModule(nn.Module):

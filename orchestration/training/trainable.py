@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor, device, nn
 
 from orchestration.config.values import DataSettings, Settings
 from orchestration.data.datasets import Splits
+from orchestration.figures import Figure
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from torchmetrics import Metric
 
 
@@ -34,6 +36,21 @@ class Update(Protocol):
     def __call__(self, loss: LossFunction, optimizer: str = "main") -> None: ...
 
 
+class File(NamedTuple):
+    """A prediction that is a file, such as a mask. It is written beside the table, which gets its path."""
+
+    name: str
+    content: bytes
+
+
+class Graph(NamedTuple):
+    """What ONNX export traces: `module(**inputs)` gives a dict of tensors."""
+
+    module: nn.Module
+    inputs: dict[str, Tensor]  # made-up values, with at least 2 along each axis that can vary
+    varying: Mapping[str, Mapping[int, str]] | None = None  # those axes, by input; by default the first, "batch"
+
+
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
     def load_state_dict(self, state: Any, /) -> Any: ...
@@ -45,6 +62,7 @@ class Trainable(ABC):
     Data: ClassVar[type[DataSettings]] = DataSettings  # the keys of `data:`
     Model: ClassVar[type[Settings]] = Settings  # the keys of `model:`
     val_batch_size: ClassVar[int | None] = None  # the default for `trainer.val_batch_size`
+    loss_is_per_sample: ClassVar[bool] = False  # no sample affects another's loss, so a batch may be split to fit
 
     @abstractmethod
     def data(self, settings: Any) -> Any:
@@ -87,6 +105,42 @@ class Trainable(ABC):
     def evaluation_model(self, model: Any) -> nn.Module:
         """The model to validate and to hand on, such as an EMA copy."""
         return model
+
+    def figures(self, model: Any, data: Splits, batches: Iterable[Any]) -> Iterable[Figure]:
+        """For the report, from the winning model and its validation batches."""
+        return ()
+
+    # Using a trained model. `model()` has been called, but `data()` need not have been: keep fitted facts in `info`.
+
+    def predict(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """Columns of tensors, lists or Files, for a batch that may have no labels. By default, from `evaluate`."""
+        raise NotImplementedError
+
+    def schema(self, info: dict[str, Any], labelled: bool) -> "pa.Schema":
+        """The columns that `encode` is given. In a CSV file, those declared as strings stay text."""
+        raise NotImplementedError
+
+    def encode(self, table: "pa.Table", info: dict[str, Any], labelled: bool) -> Any:
+        """Raw rows to a Dataset, by the saved preprocessing. It serves table files, and a served model's requests."""
+        raise NotImplementedError
+
+    def read(self, location: str, settings: Any, info: dict[str, Any], labelled: bool) -> Any:
+        """A Dataset of new data in a file or folder, where that is not a table for `encode`."""
+        raise NotImplementedError
+
+    def graph(self, model: Any, info: dict[str, Any]) -> Graph:
+        """For ONNX. By default, from a batch's tensors to the prediction."""
+        raise NotImplementedError
+
+
+def build_model(trainable: Trainable, settings: Any, data: Splits, place: device) -> nn.Module:
+    model = trainable.model(settings, data)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The trainable's model() should return an nn.Module, not {type(model).__name__}.")
+    for helper in vars(trainable).values():
+        if isinstance(helper, nn.Module):  # a loss with class weights, say
+            helper.to(place)
+    return model.to(place)
 
 
 def overrides(trainable: Trainable, method: str) -> bool:

@@ -7,7 +7,7 @@ import socket
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -15,12 +15,15 @@ import torch
 from orchestration.config.experiment import Experiment
 from orchestration.data import files, randomness
 from orchestration.errors import ExperimentError, describe
-from orchestration.messages import Assignment, Member, News, Report
-from orchestration.training import checkpoints, starts
+from orchestration.figures import FIGURES_FILE
+from orchestration.messages import Assignment, Fusion, Member, News, Report, RunId
+from orchestration.training import checkpoints, observations, starts
+from orchestration.training.artifacts import Inbox, collecting
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former, after_fused_error
 from orchestration.training.loop import train
+from orchestration.training.memory import SplitTheBatch, explaining_memory
 from orchestration.training.profiling import stopwatch, traced
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
@@ -38,8 +41,8 @@ class Link(Protocol):
     def send(self, report: Report, saved: dict[str, bytes]) -> None:
         """Stores the files in the experiment folder, and only then delivers the report."""
 
-    def verdict(self) -> list[int]:
-        """The trials to drop, in answer to the last report."""
+    def verdict(self) -> list[RunId]:
+        """The members to drop, in answer to the last report."""
 
 
 @contextmanager
@@ -74,14 +77,18 @@ def failure_report(assignment: Assignment, error: BaseException) -> Report:
         raise error
     if len(assignment.members) > 1:
         return Report(fusion=after_fused_error(error, len(assignment.members)), last=True)
-    return Report([News(assignment.members[0].trial, ended="failed", error=describe(error))], last=True)
+    run = assignment.members[0].run
+    if isinstance(error, SplitTheBatch):
+        return Report([News(run, out_of_memory=True)], last=True)
+    return Report([News(run, ended="failed", error=describe(error))], last=True)
 
 
 class Worker:
-    def __init__(self, job: Job, ranks: Ranks, preloaded: Callable[[], Workload | None]) -> None:
+    def __init__(self, job: Job, ranks: Ranks, preloaded: Callable[[], Workload | None], inbox: Inbox) -> None:
         self.job = job
         self.ranks = ranks
         self.former = Former(job, ranks, preloaded)
+        self.inbox = inbox
         self.state_is_loadable = False
         self.wants_trace = job.profile and ranks.rank == 0
         stopwatch.start(job.profile)
@@ -89,22 +96,26 @@ class Worker:
     def work(self, assignment: Assignment, link: Link) -> None:
         """Every rank calls this. It ends with the assignment's last report, or raises."""
         stopwatch.lap("waiting")
-        first = assignment.members[0]
-        with torch_settings(self.former.workloads.typed(first.settings)):
-            if assignment.task == "test":
-                self._test(first, link)
-            else:
-                self._train(assignment, link)
+        with collecting(self.inbox) as self.take_artifacts:
+            first = assignment.members[0]
+            with torch_settings(self.former.workloads.typed(first.settings)):
+                if assignment.task in ("test", "figures"):
+                    self._examine(first, assignment.task, link)
+                    return
+                cohort, fusion = self.former.form(assignment)
+                with explaining_memory(cohort.runs[0]) if len(assignment.members) == 1 else nullcontext():
+                    self._train(assignment, cohort, fusion, link)
 
-    def _test(self, member: Member, link: Link) -> None:
+    def _examine(self, member: Member, task: str, link: Link) -> None:
         run = self.former.build(member)
         run.load_state_dict(checkpoints.load_ours(files.join(self.job.folder, member.checkpoints[0])))
-        run.log(evaluate(run, "test", self.job.step_limit))
-        self._send(link, [run], last=True)
+        if task == "test":
+            run.log(evaluate(run, "test", self.job.step_limit))
+        drawn = {FIGURES_FILE: observations.figures(run)} if task == "figures" and not self.ranks.rank else {}
+        self._send(link, [run], drawn, last=True)
 
-    def _train(self, assignment: Assignment, link: Link) -> None:
-        cohort, fusion = self.former.form(assignment)
-        left_out = {member.trial for member in assignment.members} - {run.news.trial for run in cohort.runs}
+    def _train(self, assignment: Assignment, cohort: Cohort, fusion: Fusion | None, link: Link) -> None:
+        left_out = {member.run for member in assignment.members} - {run.id for run in cohort.runs}
         for run in cohort.runs:
             run.news.started = self._facts(run, len(cohort.runs))
             run.news.ended = "finished" if run.is_over else None
@@ -123,11 +134,12 @@ class Worker:
                 link.stop_requested, now - saved_at > save_seconds, now - sent_at > PROGRESS_SECONDS
             )
             saving = stopping or save_is_due or cohort.timeline.saves(step)
-            if not (saving or report_is_due):
+            observing = step in cohort.timeline.predictions or step in cohort.timeline.histograms
+            if not (saving or observing or report_is_due):
                 continue
-            saved = self._checkpoint(cohort, step) if saving else {}
+            saved = (self._checkpoint(cohort, step) if saving else {}) | (self._observe(cohort) if observing else {})
             stopwatch.lap("checkpoints")
-            ended = [run.news.trial for run in cohort.runs if run.news.ended]
+            ended = [run.id for run in cohort.runs if run.news.ended]
             last = stopping or len(ended) == len(cohort.runs)
             judged = not last and any(
                 run.news.validation in assignment.judged for run in cohort.runs if run.news.validation
@@ -148,7 +160,7 @@ class Worker:
             return train(cohort)
         self.wants_trace = False
         name, steps = (
-            f"profile/trial-{cohort.runs[0].news.trial:04d}.json",
+            f"profile/trial-{cohort.runs[0].id.trial:04d}.json",
             cohort.timeline.total - cohort.runs[0].progress.step,
         )
         return traced(train(cohort), steps, lambda trace: link.send(Report(), {name: trace}))
@@ -164,20 +176,29 @@ class Worker:
                 if not self.state_is_loadable:
                     checkpoints.require_loadable([state["extra"], state["schedules"]], "The trainable's state()")
                     self.state_is_loadable = True
-                run.news.checkpoint = checkpoints.name_for(run.news.trial, step)
+                run.news.checkpoint = run.id.checkpoint(step)
                 run.news.numbered = cohort.timeline.numbers(step)
                 saved[run.news.checkpoint] = checkpoints.encode(state)
         return saved
 
+    def _observe(self, cohort: Cohort) -> dict[str, bytes]:
+        cohort.settle()
+        saved: dict[str, bytes] = {}
+        for run in cohort.runs if self.ranks.rank == 0 else ():
+            saved |= _as_artifacts(run, observations.observe(run))
+        return saved
+
     def _send(self, link: Link, runs: list[Run], saved: dict[str, bytes] | None = None, **flags: Any) -> None:
+        logged = self.take_artifacts(bool(saved or flags.get("last")))
+        saved = (saved or {}) | (_as_artifacts(runs[0], logged) if runs else {})
         report = Report(seconds=stopwatch.take(), **flags)
         for run in runs:
             run.news.step = run.progress.step
             report.news.append(run.news)
             report.notes += run.notes
-            run.news, run.notes = News(run.news.trial), []
+            run.news, run.notes = News(run.id), []
         if self.ranks.rank == 0:
-            link.send(report, saved or {})
+            link.send(report, saved)
 
     def _facts(self, run: Run, width: int) -> dict[str, Any]:
         return {
@@ -187,4 +208,11 @@ class Worker:
             "cohort_width": width,
             "device": self.ranks.device.type,
             "host": socket.gethostname(),
+            "process": os.getpid(),
         }
+
+
+def _as_artifacts(run: Run, contents: dict[str, bytes]) -> dict[str, bytes]:
+    named = {run.id.artifact(name): content for name, content in contents.items()}
+    run.news.artifacts += named
+    return named

@@ -18,6 +18,7 @@ _MOST_INFERRED_CLASSES = 20
 class TableSettings(DataSettings):
     target: str
     task: Literal["auto", "classification", "regression"] = "auto"
+    group: str | None = None  # a column, such as the subject, whose rows stay in one split
     features: list[str] | None = None
     drop: list[str] = Field([])
     categorical: list[str] = Field([])
@@ -41,6 +42,13 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
 
     [target] = named("target", [settings.target])
     categorical, unused = named("categorical", settings.categorical), {target, *named("drop", settings.drop)}
+    groups = None
+    for group in named("group", [settings.group] if settings.group else []):
+        unused.add(group)
+        if (groups := columns.as_text(table[group])).null_count:
+            raise InputError(
+                f"{source}, column '{group}', row {pc.index(groups.is_null(), True).as_py() + 1}: has no group."
+            )
     features = [name for name in named("features", settings.features or table.column_names) if name not in unused]
     if not features:
         raise SettingError("data.target", f"is the only column of {source} that is left to use.")
@@ -48,19 +56,22 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
     classifies = _is_classification(table[target], settings, target in categorical, source)
 
     classes = _classes(table[target]) if classifies else None
-    rows = split_rows(table.num_rows, settings, columns.codes(table[target], classes) if classes else None)
+    rows = split_rows(table.num_rows, settings, columns.codes(table[target], classes) if classes else None, groups)
     training = table.take(rows.train)
-    info: dict[str, Any] = {"target": target, "numeric": {}, "categorical": {}}
+    info: dict[str, Any] = {"target": target, "numeric": {}, "categorical": {}, "dates": []}
     for name in features:
         where = f"{source}, column '{name}'"
         if name not in categorical and columns.is_numeric(table[name]):
             info["numeric"][name] = columns.fit_numeric(columns.as_numbers(table[name], where)[rows.train])
+            info["dates"] += [name] * pa.types.is_temporal(table[name].type)
             continue
         if name not in categorical:
             columns.require_categories(table[name], where)
         info["categorical"][name] = columns.fit_categories(training[name])
     if classes:
         info["classes"] = classes
+        is_plain = pa.types.is_primitive(table[target].type) and not pa.types.is_temporal(table[target].type)
+        info["labels"] = pc.cast(pa.array(classes), table[target].type).to_pylist() if is_plain else classes
     else:
         info["target_fit"] = columns.fit_numeric(
             columns.as_numbers(table[target], f"{source}, column '{target}'")[rows.train]
@@ -71,8 +82,24 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
     for name in ("val", "test"):
         if isinstance(location := getattr(settings, name), str):
             splits[name] = _encode(_read_like(location, [*features, target], settings), info, location)
-    datasets = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
-    return Splits(**datasets, info=info, description=_describe(info, splits))
+    datasets: dict[str, Any] = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
+    labels = splits["train"][-1] if classes else None
+    return Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
+
+
+def table_schema(info: dict[str, Any], labelled: bool) -> pa.Schema:
+    kinds = {name: pa.timestamp("us") if name in info["dates"] else pa.float64() for name in info["numeric"]}
+    kinds |= dict.fromkeys(info["categorical"], pa.string())
+    is_a_number = type(info.get("labels", [0])[0]) in (int, float)
+    return pa.schema(kinds | ({info["target"]: pa.float64() if is_a_number else pa.string()} if labelled else {}))
+
+
+def encode_new(table: pa.Table, info: dict[str, Any], labelled: bool) -> TensorDataset:
+    source = "The new data"
+    if not labelled:
+        return TensorDataset(*columns.encode_features(table, info, source))
+    _require_targets(table[info["target"]], f"{source}, column '{info['target']}'")
+    return TensorDataset(*_encode(table, info, source))
 
 
 def _require_targets(column: pa.ChunkedArray, where: str) -> None:

@@ -1,13 +1,25 @@
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
+import pyarrow as pa
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from orchestration import Output, Settings, Splits, Trainable, read_table
-from trainables.tabular.data import FileSettings, TableSettings, encode_splits
+from orchestration import (
+    Figure,
+    Graph,
+    Output,
+    Settings,
+    Splits,
+    Trainable,
+    class_columns,
+    confusion_matrix,
+    read_table,
+)
+from trainables.tabular.data import FileSettings, TableSettings, encode_new, encode_splits, table_schema
+from trainables.tabular.raw import FromRawColumns
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 _NORMS = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
@@ -50,19 +62,23 @@ class Tabular(Trainable):
     Data: ClassVar[type[TableSettings]] = FileSettings
     Model = MlpSettings
     val_batch_size = 4096
+    loss_is_per_sample = True
 
     def data(self, settings: Any) -> Splits:
         return encode_splits(read_table(settings.path, text=settings.categorical), settings.path, settings)
 
     def model(self, settings: MlpSettings, data: Splits) -> nn.Module:
-        self.target_fit = data.info.get("target_fit")
+        self.target_fit, self.labels = data.info.get("target_fit"), data.info.get("labels")
+        self.cross_entropy = nn.CrossEntropyLoss(data.loss_weights)
         return Mlp(settings, data.info)
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Output:
         numeric, categorical, target = batch
         output = model(numeric, categorical)
         if self.target_fit is None:
-            return Output(F.cross_entropy(output, target), output, target)
+            penalty = self.cross_entropy.weight
+            weight = None if penalty is None else penalty[target].sum()
+            return Output(F.cross_entropy(output, target, penalty), output, target, weight)
         # The network and its loss work on a standardised target, and the metrics on the user's own scale.
         mean, scale = self.target_fit["mean"], self.target_fit["scale"]
         loss = F.mse_loss(output[:, 0].float(), ((target - mean) / scale).float())
@@ -76,3 +92,25 @@ class Tabular(Trainable):
         from trainables.tabular.metrics import classification_metrics, regression_metrics
 
         return classification_metrics(len(data.info["classes"])) if "classes" in data.info else regression_metrics()
+
+    def figures(self, model: nn.Module, data: Splits, batches: Iterable[list[Tensor]]) -> list[Figure]:
+        if not self.labels:
+            return []
+        predicted, true = zip(*((model(*batch[:2]).argmax(1), batch[2]) for batch in batches), strict=True)
+        return confusion_matrix(torch.cat(predicted), torch.cat(true), data.info["classes"])
+
+    def predict(self, model: nn.Module, batch: list[Tensor]) -> Mapping[str, Any]:
+        output = model(*batch[:2])
+        if self.target_fit:
+            return {"prediction": output[:, 0].double() * self.target_fit["scale"] + self.target_fit["mean"]}
+        return class_columns(output.float().softmax(1), self.labels)
+
+    def schema(self, info: dict[str, Any], labelled: bool) -> pa.Schema:
+        return table_schema(info, labelled)
+
+    def encode(self, table: pa.Table, info: dict[str, Any], labelled: bool) -> Any:
+        return encode_new(table, info, labelled)
+
+    def graph(self, model: nn.Module, info: dict[str, Any]) -> Graph:
+        module = FromRawColumns(model, info)
+        return Graph(module, module.example())

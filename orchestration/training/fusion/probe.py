@@ -36,13 +36,17 @@ class Probe:
     def __init__(self, first: Run) -> None:
         if type(first.optimizers["main"]) not in FUSABLE_OPTIMIZERS:
             raise CannotFuse("only SGD, Adam and AdamW can be fused")
-        self.batches = {first.order: next_batch(first)}
+        self.batches = {first.feed: next_batch(first)}
         self.runs, self.traces = [first], [self._trace(first)]
         self.trained = set(self.traces[0].gradients)
 
     def add(self, run: Run) -> bool:
         first = self.runs[0]
-        if run.progress.step != first.progress.step or run.timeline != first.timeline:
+        if (run.progress.step, run.timeline, run.order.samples) != (
+            first.progress.step,
+            first.timeline,
+            first.order.samples,
+        ):
             return False
         traced = self._trace(run)
         if traced.operations != self.traces[0].operations:
@@ -54,7 +58,7 @@ class Probe:
     def verify(self) -> None:
         """One fused step has to give every member the loss, gradients and buffers that it gets alone."""
         stepper = FusedStepper(self.runs, [traced.dropouts for traced in self.traces], self.trained)
-        losses, gradients = stepper.gradients(copy.deepcopy(self.batches))
+        losses, gradients = stepper.gradients({feed: copy.deepcopy(batch) for feed, batch in self.batches.items()})
         tolerance = _TOLERANCE[self.runs[0].experiment.trainer.precision]
         for part, fused in (("loss", {"": losses}), ("gradients", gradients), ("buffers", stepper.buffers)):
             own = [{"": traced.loss} if part == "loss" else getattr(traced, part) for traced in self.traces]
@@ -72,7 +76,7 @@ class Probe:
         """Times copies of the first run. `spare` is another, to use up. A cohort should end within `seconds`."""
         first = self.runs[0]
         single = SingleStepper(spare)
-        single.micro_batches = [(self.batches[first.order], 1.0)]
+        single.micro_batches = [(self.batches[first.feed], 1.0)]
         alone = self._time(lambda: single(spare.trainable.loss))
         steps = first.timeline.total - first.progress.step
         most = min(most, self.fitting_in_memory())
@@ -109,9 +113,9 @@ class Probe:
         return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * weights + 3 * self.traces[0].activation_bytes)))
 
     def _trace(self, run: Run) -> Trace:
-        if run.order not in self.batches:
-            self.batches[run.order] = next_batch(run)
-        return trace(run, copy.deepcopy(self.batches[run.order][0]))
+        if run.feed not in self.batches:
+            self.batches[run.feed] = next_batch(run)
+        return trace(run, copy.deepcopy(self.batches[run.feed][0]))
 
     def _time(self, step: Callable[[], Any]) -> float:
         on_gpu = self.runs[0].ranks.device.type == "cuda"

@@ -44,21 +44,24 @@ class FusedStepper:
             return torch.tensor([limit or math.inf for limit in given], device=device)[:, None] if any(given) else None
 
         self.clip_value, self.clip_norm = limits("clip_value"), limits("clip_norm")
-        fetcher, workers = first.workload.fetcher("train", device), first.experiment.trainer.loader_workers
+        workers = first.experiment.trainer.loader_workers
         self.batches = {
-            order: load(
-                fetcher, ([draw] for draw in order.draws(first.progress.step, first.timeline.total)), device, workers
+            (workload, order): load(
+                workload.fetcher("train", device),
+                ([draw] for draw in order.draws(first.progress.step, first.timeline.total)),
+                device,
+                workers,
             )
-            for order, first in {run.order: run for run in runs}.items()
+            for workload, order in dict.fromkeys(run.feed for run in runs)
         }
 
     def take_step(self) -> None:
-        batches = {order: next(batches)[0] for order, batches in self.batches.items()}
+        batches = {feed: next(batches)[0] for feed, batches in self.batches.items()}
         stopwatch.lap("data")
         self.learn_from(batches)
 
     def learn_from(self, batches: dict[Any, tuple[Any, int]]) -> None:
-        """Takes a batch and its size for each sample order."""
+        """Takes a batch and its size for each feed."""
         batch, samples = self._joined(batches)
         shapes = _shapes(batch)
         replay = self.recordings.get(shapes)
@@ -103,7 +106,7 @@ class FusedStepper:
 
     def _joined(self, batches: dict[Any, tuple[Any, int]]) -> tuple[Any, int]:
         batch, samples = next(iter(batches.values()))
-        return default_collate([batches[run.order][0] for run in self.runs]) if len(batches) > 1 else batch, samples
+        return default_collate([batches[run.feed][0] for run in self.runs]) if len(batches) > 1 else batch, samples
 
     def _backward(
         self, tensors: dict[str, Tensor], batch: Any, masks: list[Tensor] | None

@@ -116,10 +116,11 @@ class Measured(Steered):
 
 
 class Scripted(Steered):
-    """Its validation loss at each epoch is `model.free.scores`, plus `offset`."""
+    """Its validation loss at each epoch is `model.free.scores`, plus `offset`, plus what its seed brings."""
 
     def model(self, settings, data):
         model = super().model(settings, data)
+        self.seed = torch.initial_seed()
         model.register_buffer("steps", torch.tensor(0))
         return model
 
@@ -129,7 +130,10 @@ class Scripted(Steered):
 
     def evaluate(self, model, batch):
         script = self.settings.free
-        return torch.tensor(script["scores"][model.steps // script["per_epoch"] - 1] + script.get("offset", 0.0))
+        luck = script.get("luck", 0.0) * random.Random(f"{self.seed} {script.get('offset')}").gauss(0, 1)
+        by_seed = script.get("by_seed", {}).get(f"{script.get('offset')} {self.seed}", 0.0)
+        score = script["scores"][model.steps // script["per_epoch"] - 1]
+        return torch.tensor(score + script.get("offset", 0.0) + luck + by_seed)
 
 
 class Gan(Toy):

@@ -1,0 +1,78 @@
+"""What a search has to satisfy as a whole, beyond the type of each key."""
+
+import graphlib
+
+from orchestration.config.experiment import Experiment
+from orchestration.config.search import MAX_TRIALS, Search
+from orchestration.config.space import Space, applicable, in_order, meets
+from orchestration.config.validation import OTHER_NAMES, dotted_keys, elsewhere
+from orchestration.errors import SettingError, suggest
+
+SEARCHABLE = ("seed", "data", "model", "optimizer", "optimizers", "lr_scheduler", "trainer")
+
+
+def check_search(search: Search | None) -> None:
+    if search is None or not search.space:
+        example = "search: {trials: 16, space: {optimizer.lr: {loguniform: [1e-4, 1e-1]}}}"
+        raise SettingError("search.space", f"is empty. Use `orchestrate run`, or add, say, {example}")
+    for key, values in search.space.items():
+        if key.partition(".")[0] not in SEARCHABLE or key in ("trainer.resume_from", "trainer.pretrained"):
+            hint = suggest(key, dotted_keys(Experiment, SEARCHABLE)) if key not in OTHER_NAMES else ""
+            problem = f"can't be searched: a key starts with one of {', '.join(SEARCHABLE)}."
+            raise SettingError(f"search.space.{key}", f"{problem} {hint or elsewhere(key)}")
+        if search.algorithm == "grid" and values.values is None:
+            fix = "List its values with choice, or set search.trials and algorithm: tpe or random."
+            raise SettingError(f"search.space.{key}", f"is continuous, and a grid can't cover it. {fix}")
+    _check_conditions(search.space)
+    _check_starts(search)
+    if search.algorithm != "grid" and not (search.trials or search.time):
+        raise SettingError("search", f"needs trials or time, to end its {search.algorithm_name} search.")
+    if search.budget > MAX_TRIALS:
+        raise SettingError("search.space", f"makes a grid of {search.budget:,}; the limit is {MAX_TRIALS:,}.")
+
+
+def check_replicates(experiment: Experiment) -> None:
+    design, search = experiment.replicates, experiment.search
+    varied = {
+        "seed": design.seeds > 1 or bool(search and search.confirm),
+        "data.val": design.folds > 1,
+        "data.test": design.test_folds > 1,
+    }
+    for key in (key for key in varied if varied[key] and search and key in search.space):
+        raise SettingError(f"search.space.{key}", "is varied by replicates or search.confirm already. Take it out.")
+    if experiment.trainer.resume_from and (design.count > 1 or varied["seed"]):
+        raise SettingError("trainer.resume_from", "continues one training, so it can't have replicates.")
+    data = experiment.data if isinstance(experiment.data, dict) else {}
+    for name in ("val", "test"):
+        written = data.get(name)
+        if varied[f"data.{name}"] and isinstance(written, str) and not written.strip(" %").replace(".", "").isdigit():
+            raise SettingError(f"data.{name}", "is a file, and replicates asks for folds in its place. Keep one.")
+
+
+def _check_conditions(space: Space) -> None:
+    for key, values in space.items():
+        for parent, wanted in (values.when or {}).items():
+            where = f"search.space.{key}"
+            if parent not in space or not (choices := space[parent].choice):
+                listed = [other for other in space if space[other].choice and other != key]
+                raise SettingError(
+                    where, f"depends on {parent}, which is not a searched choice. {suggest(parent, listed)}"
+                )
+            if not any(meets(choice, wanted) for choice in choices):
+                raise SettingError(where, f"never applies: {parent} is one of {choices}, and never {wanted}.")
+    try:
+        in_order(space)
+    except graphlib.CycleError as error:
+        raise SettingError("search.space", f"has conditions in a circle: {' -> '.join(error.args[1])}.") from None
+
+
+def _check_starts(search: Search) -> None:
+    for index, point in enumerate(search.start):
+        for key, value in point.items():
+            where = f"search.start.{index}"
+            if key not in search.space:
+                raise SettingError(where, f"sets {key}, which isn't searched. {suggest(key, search.space)}")
+            if value not in search.space[key]:
+                raise SettingError(where, f"sets {key} to {value!r}, outside its range in search.space.")
+            if key not in applicable(search.space, point):
+                raise SettingError(where, f"sets {key}, which applies only when {search.space[key].when}.")

@@ -1,0 +1,61 @@
+"""How sure a mean over replicates is, and whether two such means differ."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from orchestration.config.search import Replicates
+
+LEVEL = 0.95
+
+
+class Sample(NamedTuple):
+    """Scores that each say something new: one for each fold, or without folds, for each seed."""
+
+    scores: list[float]
+    are_folds: bool
+
+    @classmethod
+    def of(cls, scores: Sequence[float], design: Replicates) -> "Sample":
+        """From scores in the order of the replicates. Nested folds count once for each test fold."""
+        if design.splits == 1:
+            return cls(list(scores), False)
+        folds: dict[int, list[float]] = {}
+        for replicate, score in enumerate(scores):
+            fold = design.test_fold(replicate) if design.test_folds > 1 else replicate % design.folds
+            folds.setdefault(fold, []).append(score)
+        return cls(list(map(fmean, folds.values())), True)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.scores)
+
+    @property
+    def squared_error(self) -> float:
+        count, mean = len(self.scores), self.mean
+        variance = sum((score - mean) ** 2 for score in self.scores) / (count - 1)
+        # Folds share training rows, so their scores agree more than independent ones would (Nadeau and Bengio, 2003).
+        return variance * (1 / count + self.are_folds / (count - 1))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if len(self.scores) < 2 or not all(map(math.isfinite, self.scores)):
+            return None
+        reach = _quantile((1 + LEVEL) / 2, len(self.scores) - 1) * math.sqrt(self.squared_error)
+        return self.mean - reach, self.mean + reach
+
+    def is_above(self, other: "Sample", comparisons: int) -> bool:
+        """One-sided, and corrected for `other` having been picked as the lowest among that many rivals."""
+        freedom: float = len(self.scores) - 1
+        if self.are_folds:  # the same folds, so their difficulty cancels
+            error = Sample([a - b for a, b in zip(self.scores, other.scores, strict=True)], True).squared_error
+        elif (error := self.squared_error + other.squared_error) > 1e-100:
+            freedom *= error**2 / (self.squared_error**2 + other.squared_error**2)  # Welch
+        return self.mean - other.mean > _quantile(1 - (1 - LEVEL) / comparisons, freedom) * math.sqrt(error)
+
+
+def _quantile(share: float, freedom: float) -> float:
+    from scipy.special import stdtrit  # slow to import, and only replicates need it
+
+    return float(stdtrit(freedom, share))

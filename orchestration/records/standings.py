@@ -1,0 +1,90 @@
+"""What a ledger's scores amount to: estimates, ties, the Pareto front, and what the test data may be used on."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel
+
+from orchestration.records.intervals import Sample
+from orchestration.records.ledger import Ledger
+from orchestration.records.trials import Replicate, Trial, mean_metrics
+
+
+class Estimate(BaseModel):
+    mean: float
+    interval: tuple[float, float] | None  # 95%
+    replicates: int
+
+
+def estimate(ledger: Ledger, replicates: Sequence[Replicate]) -> Estimate:
+    scores = [replicate.best.metrics[ledger.objective.metric] for replicate in replicates if replicate.best]
+    return Estimate(mean=fmean(scores), interval=Sample.of(scores, ledger.design).interval, replicates=len(scores))
+
+
+def confirmed(ledger: Ledger, trial: Trial) -> Estimate | None:
+    """None unless all have finished: leaving out those that diverged would flatter the rest."""
+    is_complete = {replicate.state for replicate in trial.confirmations} == {"finished"}
+    return estimate(ledger, trial.confirmations) if is_complete else None
+
+
+def ties(ledger: Ledger) -> list[int] | None:
+    """The trials that can't be told apart from the winner. None if there are no replicates to tell by."""
+    if ledger.design.count == 1 or not (ranked := ledger.ranked()):
+        return None
+    winner, *rest = (
+        Sample.of([ledger.cost(replicate.best) for replicate in trial.replicates if replicate.best], ledger.design)
+        for trial in ranked
+    )
+    return [trial.number for trial, own in zip(ranked[1:], rest, strict=True) if not own.is_above(winner, len(rest))]
+
+
+def pareto_front(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[Trial]:
+    """The trials that no other beats on one objective while matching on the rest. Empty with one objective."""
+    front: list[tuple[list[float], int]] = []
+    ranked = ledger.ranked(among=among) if ledger.objective.also else []
+    for costs, number in sorted((ledger.costs(trial), trial.number) for trial in ranked):
+        if not any(kept != costs and all(map(float.__le__, kept, costs)) for kept, _ in front):
+            front.append((costs, number))
+    return [ledger.trials[number] for _, number in front]
+
+
+def selected(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[Replicate]:
+    """The trainings that get to see test data, in the order of the replicates.
+
+    One test fold's rows are validation rows under the others, so each test fold picks a winner by itself.
+    """
+    design = ledger.design
+    ranked = ledger.ranked(None if design.test_folds > 1 else 1, among)
+    chosen = []
+    for fold in range(design.test_folds) if ranked else ():
+        own = [index for index in range(design.count) if design.test_fold(index) == fold]
+        rivals = ([trial.replicates[index] for index in own] for trial in sorted(ranked, key=lambda t: t.number))
+        chosen += min(rivals, key=lambda replicates: sum(ledger.cost(one.best) for one in replicates if one.best))
+    return sorted(chosen, key=lambda replicate: replicate.id.replicate)
+
+
+def tested(ledger: Ledger) -> list[dict[str, float]]:
+    """The test metrics of each selected training, once all are there."""
+    chosen = selected(ledger)
+    return [one.test.metrics for one in chosen if one.test] if all(one.is_tested for one in chosen) else []
+
+
+def winning_metrics(ledger: Ledger, best: Trial) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
+    """Validation and test means, and their intervals."""
+    means, intervals = {}, {}
+    for each in ([one.best.metrics for one in best.replicates if one.best], tested(ledger)):
+        for name, mean in mean_metrics(each).items():
+            means[name] = mean
+            if interval := Sample.of([own[name] for own in each], ledger.design).interval:
+                intervals[name] = interval
+    return means, intervals
+
+
+def schedule(ledger: Ledger, trial: Trial) -> list[dict[str, Any]]:
+    """The settings that its best weights were trained under, from donor to donor. Empty if they never changed."""
+    stages, step = [], trial.lead.best.step if trial.lead.best else 0
+    while clone := next((clone for clone in reversed(trial.clones) if clone.step < step), None):
+        stages.append({"from_step": clone.step, "trial": trial.number, "params": clone.params})
+        trial, step = ledger.trials[clone.donor], clone.step
+    return [{"from_step": 0, "trial": trial.number, "params": trial.first_params}, *reversed(stages)] if stages else []

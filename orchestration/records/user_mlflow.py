@@ -1,0 +1,62 @@
+"""Catches a trainable's own calls to MLflow, which would otherwise make a stray run or a stray store.
+
+They go to a scratch store on the same machine, and from there by way of the folder to the trial's run. So they too
+outlast an outage, and need no server that the workers can reach.
+"""
+
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from unittest import mock
+
+from orchestration.config.source import Source
+from orchestration.records.tracking import MLFLOW_DEFAULTS
+
+Take = Callable[[bool], dict[str, bytes]]
+
+
+def inbox_for(source: Source) -> Callable[[], AbstractContextManager[Take]]:
+    return _scratch_run if "mlflow" in source.imports() else lambda: nullcontext(lambda is_saving: {})
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="orchestration-")
+
+
+@contextmanager
+def _scratch_run() -> Iterator[Take]:
+    home = Path(_scratch().name)
+    with mock.patch.dict(os.environ, MLFLOW_DEFAULTS | {"MLFLOW_LOGGING_LEVEL": "WARNING"} | os.environ):
+        import mlflow
+
+        # The default would make a database in the current folder just to be asked for.
+        earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+        mlflow.set_tracking_uri(f"sqlite:///{home}/scratch.db")
+        client = mlflow.MlflowClient()
+        known = client.get_experiment_by_name("trials")
+        experiment = known.experiment_id if known else client.create_experiment("trials", home.as_uri())
+        run_id = client.create_run(experiment).info.run_id
+        artifacts = home / run_id / "artifacts"
+
+        def take(is_saving: bool) -> dict[str, bytes]:
+            paths = [path for path in artifacts.rglob("*") if path.is_file()]
+            found = {path.relative_to(artifacts).as_posix(): path.read_bytes() for path in paths}
+            for path in paths:
+                path.unlink()
+            if is_saving and ((data := client.get_run(run_id).data).params or data.metrics or len(data.tags) > 1):
+                histories = {name: client.get_metric_history(run_id, name) for name in data.metrics}
+                points = {name: [[point.step, point.value] for point in histories[name]] for name in histories}
+                logged = {"params": data.params, "tags": data.tags, "metrics": points}
+                found[f"logged/{run_id}.json"] = json.dumps(logged).encode()
+            return found
+
+        try:
+            with mlflow.start_run(run_id, nested=True):
+                yield take
+        finally:
+            mlflow.set_tracking_uri(earlier)  # type: ignore[arg-type]

@@ -1,0 +1,85 @@
+"""`orchestrate evaluate`."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from orchestration.config.document import Overrides, absolute
+from orchestration.errors import InputError
+from orchestration.records.intervals import Sample
+from orchestration.records.trials import Replicate, mean_metrics
+from orchestration.serving.inputs import NewData
+from orchestration.serving.model import TrainedModel
+from orchestration.serving.saved import Choice, Saved, best_device
+from orchestration.training.worker import torch_settings
+
+
+class Evaluation(BaseModel):
+    trial: int
+    checkpoints: list[str]
+    rows: int  # scored by each checkpoint, on average
+    metrics: dict[str, float | None]  # means over the checkpoints; None where one isn't finite
+    intervals: dict[str, tuple[float, float]]
+    recorded: dict[str, float | None]  # what the experiment logged for the same checkpoints and data
+
+
+def evaluate(
+    folder: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    data: str | os.PathLike[str] | None = None,
+    split: str = "val",
+    **choice: Any,
+) -> Evaluation:
+    """Scores a trial's replicates on a split of their own data, or on new labelled data.
+
+    `overrides` say where the experiment's data is now. The other keywords are those of `Choice`.
+    """
+    saved = Saved(folder, Choice(**choice), overrides)
+    location = None if data is None else absolute(os.fspath(data))
+    scored = [_score(saved, replicate, location, split) for replicate in saved.replicates]
+    each = [metrics for metrics, _ in scored]
+    means, logged = mean_metrics(each), []
+    for replicate in saved.replicates:
+        rows = (row.metrics for row in replicate.all_rows if row.step == saved.checkpoint(replicate)[0])
+        logged.append({name: value for metrics in rows for name, value in metrics.items() if name in means})
+    has_all = len(each) == saved.ledger.design.count
+    intervals = {
+        name: Sample.of([own[name] for own in each], saved.ledger.design).interval for name in means if has_all
+    }
+    return Evaluation(
+        trial=saved.trial.number,
+        checkpoints=[f"{saved.folder}/{saved.checkpoint(replicate)[1]}" for replicate in saved.replicates],
+        rows=round(sum(rows for _, rows in scored) / len(scored)),
+        metrics=_finite(means),
+        intervals={name: interval for name, interval in intervals.items() if interval},
+        recorded=_finite(mean_metrics(logged)),
+    )
+
+
+def _score(saved: Saved, replicate: Replicate, location: str | None, split: str) -> tuple[dict[str, float], int]:
+    blueprint = saved.blueprint(replicate)
+    experiment = saved.experiment(replicate, blueprint.trainable)
+    batches: Iterator[tuple[Any, int]]
+    with torch_settings(experiment):
+        if location:
+            model, split = saved.model(replicate, best_device()), "data"
+            new = NewData(model, location, experiment.data, labelled=True)
+            batches = itertools.chain.from_iterable(model.batches(new.dataset(piece)[0]) for piece in new.pieces())
+        else:
+            workload = saved.workload(replicate, blueprint.trainable)
+            if split not in (present := workload.splits.present()):
+                raise InputError(f"The experiment has no {split} data, only {' and '.join(present)}.")
+            model = TrainedModel(blueprint, best_device(), workload)
+            batches = model.batches(present[split], experiment.trainer.val_batches if split == "val" else None)
+        sizes: list[int] = []
+        metrics = model.score(sizes.append(batch[1]) or batch for batch in batches)  # type: ignore[func-returns-value]
+    return {f"{split}/{name}": value for name, value in metrics.items()}, sum(sizes)
+
+
+def _finite(metrics: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -1,0 +1,137 @@
+"""A trained model, rebuilt from its source and its checkpoint. An exported model loads through this too."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from orchestration.config.experiment import Trainer
+from orchestration.config.source import Source
+from orchestration.config.validation import validate
+from orchestration.data import layout
+from orchestration.data.batches import Fetcher, to_device
+from orchestration.data.datasets import Splits, as_dataset
+from orchestration.data.imbalance import ClassWeights
+from orchestration.errors import InputError, describe
+from orchestration.training.evaluation import batches_of, evaluating, score
+from orchestration.training.prediction import DefaultPrediction, predictor
+from orchestration.training.ranks import Ranks
+from orchestration.training.step import autocast
+from orchestration.training.trainable import Trainable, build_model, overrides
+from orchestration.training.workload import Workload, import_trainable
+
+# What a checkpoint holds for using the model, as against training it further.
+FOR_USE = ("model", "evaluation_model", "extra", "info", "layout", "class_weights", "weighted_loss", "settings")
+
+
+class NeedsData(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: Source
+    state: dict[str, Any]
+
+    @property
+    def trainable(self) -> type[Trainable]:
+        return import_trainable(self.source, self.state["settings"]["trainable"])
+
+
+class TrainedModel:
+    def __init__(self, blueprint: Blueprint, device: torch.device, workload: Workload | None = None) -> None:
+        """Without a workload, the trainable's `data()` isn't called."""
+        state, self.ranks, self.has_data = blueprint.state, Ranks(device), workload is not None
+        self.info, self.layout = state["info"], state["layout"]
+        self.trainer = validate(Trainer, state["settings"]["trainer"])
+        self.autocast = autocast(self.trainer.precision, device)
+        self.trainable = workload.new_trainable() if workload else blueprint.trainable()
+        self.splits = workload.splits if workload else _stand_in(state)
+        settings = validate(self.trainable.Model, state["settings"]["model"], "model")
+        try:
+            trained = build_model(self.trainable, settings, self.splits, device)
+            trained.load_state_dict(state["model"])
+        except Exception as error:
+            raise error if workload else _needs_data(error) from None
+        for name, part in self.trainable.state(trained).items():
+            part.load_state_dict(state["extra"][name])
+        self.module = self.trainable.evaluation_model(trained)
+        if "evaluation_model" in state:
+            self.module.load_state_dict(state["evaluation_model"])
+        self.module.eval()
+        self._predict = predictor(self.trainable, self.module, self.info)
+
+    def has(self, method: str) -> bool:
+        return overrides(self.trainable, method)
+
+    def batches(self, dataset: Any, most: int | None = None) -> Iterator[tuple[Any, int]]:
+        fetcher = Fetcher(as_dataset("new", dataset), self.trainable.collate if self.has("collate") else None)
+        return batches_of(fetcher, self.trainable, self.trainer, self.ranks, most)
+
+    def score(self, batches: Iterator[tuple[Any, int]]) -> dict[str, float]:
+        metrics = {name: metric.to(self.ranks.device) for name, metric in self.trainable.metrics(self.splits).items()}
+        return score(self.trainable, self.module, metrics, batches, self.ranks, self.autocast)
+
+    def predict(self, batch: Any) -> Mapping[str, Any]:
+        try:
+            with evaluating(self.module), self.autocast():
+                return self._predict(batch)
+        except AttributeError as error:
+            raise error if self.has_data or error.obj is not self.trainable else _needs_data(error) from None
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """The tensors of a batch that the prediction depends on. The rest are labels, and may be left out."""
+        if self.layout is None:
+            hooks = "read(), or encode() and schema()"
+            raise InputError(f"The trainable's batches aren't plain tensors, so for new data it needs {hooks}.")
+        parts = to_device(layout.made_up(self.layout, 8), self.ranks.device)
+
+        def predicted(changes: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+            columns = self.predict(layout.joined(self.layout, parts | changes)).values()
+            return [column.nan_to_num() for column in columns if isinstance(column, torch.Tensor)]
+
+        usual = predicted({})
+        changed = ({name: fill(part)} for name, part in parts.items() for fill in (torch.zeros_like, torch.ones_like))
+        found = [next(iter(change)) for change in changed if not all(map(torch.equal, usual, predicted(change)))]
+        return list(dict.fromkeys(found)) or list(parts)[:1]
+
+    def as_module(self) -> torch.nn.Module:
+        """From the input tensors, by name, to the prediction."""
+        return _FromTensors(DefaultPrediction(self.trainable, self.module), self.layout)
+
+
+class _FromTensors(torch.nn.Module):
+    def __init__(self, prediction: DefaultPrediction, shapes: layout.Layout) -> None:
+        super().__init__()
+        self.prediction, self.shapes = prediction, shapes
+
+    def forward(self, **inputs: torch.Tensor) -> Any:
+        return self.prediction(layout.joined(self.shapes, inputs))
+
+
+class _Shapes(Dataset[Any]):
+    """In place of the training data, for a `model()` that takes its sizes from a sample."""
+
+    def __init__(self, shapes: layout.Layout | None) -> None:
+        self.shapes = shapes
+
+    def __getitem__(self, row: int) -> Any:
+        if self.shapes is None or row:
+            raise LookupError("the training data isn't here")
+        return layout.arranged(self.shapes, {name: part[0] for name, part in layout.made_up(self.shapes, 1).items()})
+
+
+def _stand_in(state: dict[str, Any]) -> Splits:
+    lists = state["class_weights"]
+    weights = lists and ClassWeights(**{name: torch.tensor(lists[name], dtype=torch.float64) for name in lists})
+    penalty = weights.penalty.float() if state["weighted_loss"] else None
+    return Splits(_Shapes(state["layout"]), info=state["info"], class_weights=weights, loss_weights=penalty)
+
+
+def _needs_data(error: Exception) -> NeedsData:
+    fix = "Have data() put what the model needs in Splits.info, and model() take it from there."
+    return NeedsData(f"The model can't be rebuilt without its training data. {fix}\n{describe(error)}")

@@ -1,0 +1,67 @@
+"""A trained model as an ONNX graph, checked against torch before it is kept."""
+
+import importlib.util
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from orchestration.data import layout
+from orchestration.errors import InputError
+from orchestration.serving.model import TrainedModel
+from orchestration.training.trainable import Graph
+
+
+class _Positional(torch.nn.Module):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.module, self.names = graph.module, list(graph.inputs)
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.module(**dict(zip(self.names, inputs, strict=True))).values())
+
+
+def save_onnx(model: TrainedModel, path: Path, facts: dict[str, str]) -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise InputError("ONNX needs an extra. In a checkout of orchestration, run: pip install '.[onnx]'")
+    import onnxruntime
+
+    graph = _graph(model)
+    axes = [(graph.varying or {}).get(name, {} if graph.varying else {0: "batch"}) for name in graph.inputs]
+    quiet = [
+        mock.patch.object(logging.getLogger(name), "level", logging.ERROR) for name in ("torch.onnx", "onnxscript")
+    ]
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), quiet[0], quiet[1]:
+        expected = graph.module.eval()(**graph.inputs)
+        try:
+            program: Any = torch.onnx.export(
+                _Positional(graph).eval(),
+                tuple(graph.inputs.values()),
+                input_names=list(graph.inputs),
+                output_names=list(expected),
+                dynamic_shapes=(tuple(axes),),
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).partition("\n")[0]
+            raise InputError(f"torch can't turn this model into ONNX: {cause} Use --format mlflow.") from None
+    program.model.metadata_props.update(facts)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(path)
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    found = session.run(None, {wanted.name: graph.inputs[wanted.name].numpy() for wanted in session.get_inputs()})
+    for (name, ours), theirs in zip(expected.items(), found, strict=True):
+        if ours.is_floating_point() and not torch.allclose(ours, torch.from_numpy(theirs), 1e-3, 1e-4, equal_nan=True):
+            raise InputError(f"The ONNX graph's {name} differs from the model's. Use --format mlflow.")
+
+
+def _graph(model: TrainedModel) -> Graph:
+    if model.has("graph"):
+        return model.trainable.graph(model.module, model.info)
+    names, parts = model.inputs, layout.made_up(model.layout, 8)
+    return Graph(model.as_module(), {name: parts[name] for name in names})

@@ -1,0 +1,83 @@
+"""`orchestrate predict`."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestration.cluster.spreading import mapping
+from orchestration.config.document import absolute
+from orchestration.config.values import DataSettings
+from orchestration.data import files
+from orchestration.data.outputs import is_csv, write_tables
+from orchestration.errors import InputError
+from orchestration.serving.inputs import NewData
+from orchestration.serving.saved import Choice, Saved, best_device
+from orchestration.training.prediction import as_table
+from orchestration.training.trainable import File
+
+
+class Predictor:
+    """Turns pieces of new data into tables of predictions, here or on a Ray worker."""
+
+    def __init__(self, folder: str, choice: Choice, data: str, out: str) -> None:
+        saved = Saved(folder, choice)
+        self.model = saved.model(saved.lead, best_device())
+        settings: DataSettings = saved.experiment(saved.lead, type(self.model.trainable)).data
+        self.data = NewData(self.model, data, settings, labelled=False)
+        self.out = out
+
+    def __call__(self, piece: pa.Table) -> pa.Table:
+        dataset, unused = self.data.dataset(piece)
+        batches = self.model.batches(dataset)
+        table = pa.concat_tables(as_table(self.model.predict(batch), self._keep) for batch, _ in batches)
+        for index, name in enumerate(unused.column_names if len(unused) == len(table) else ()):
+            table = table.add_column(index, "input_" * (name in ("row", *table.column_names)) + name, unused[name])
+        return table
+
+    def _keep(self, file: File) -> str:
+        """In a folder named after the table."""
+        name = f"{PurePosixPath(files.name_of(self.out)).stem}/{PurePosixPath(file.name).name}"
+        files.write(files.join(files.parent(self.out), name), file.content, durable=False)
+        return name
+
+
+def predict(
+    folder: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    address: str | None = None,
+    overwrite: bool = False,
+    **choice: Any,
+) -> int:
+    """Writes a Parquet or CSV file, in the order of the input, and returns its number of rows.
+
+    On a Ray cluster, the work is spread over it. The other keywords are those of `Choice`.
+    """
+    data, out = absolute(os.fspath(data)), absolute(os.fspath(out))
+    is_csv(out)
+    if files.exists(out) and (out == data or not overwrite):
+        fix = "It is the input." if out == data else "Pass --overwrite to replace it."
+        raise InputError(f"{files.without_credentials(out)} exists. {fix}")
+    saved = Saved(folder, Choice(**choice))
+    # A running sweep's best may change before every worker has looked.
+    fixed = Choice(checkpoint=saved.checkpoint(saved.lead)[1])
+    make = partial(Predictor, saved.folder.location, fixed, data, out)
+    predictor = make()
+
+    with mapping(address, make, predictor) as apply, files.storage_errors():
+        return write_tables(out, _numbered(apply(predictor.data.pieces())))
+
+
+def _numbered(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    done = 0
+    try:
+        for table in tables:
+            yield table.add_column(0, "row", pa.array(np.arange(done, done := done + len(table))))
+    except InputError as error:
+        raise InputError(f"{error}" + f" Rows are counted here from row {done + 1:,}." * bool(done)) from None

@@ -1,0 +1,134 @@
+"""Picks a model out of an experiment's folder."""
+
+import contextlib
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from orchestration.config import keys
+from orchestration.config.document import Document, Origin, Overrides, parse_overrides
+from orchestration.config.experiment import Experiment
+from orchestration.config.source import Source
+from orchestration.config.validation import locations, with_absolute_locations
+from orchestration.data import files
+from orchestration.data.fingerprints import fingerprint
+from orchestration.errors import InputError, suggest
+from orchestration.planning import packages
+from orchestration.records.folder import Folder, find_folder, storage_root
+from orchestration.records.provenance import PACKAGES
+from orchestration.records.trials import Replicate, Trial
+from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel
+from orchestration.training import checkpoints
+from orchestration.training.trainable import Trainable
+from orchestration.training.workload import Workload
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The flags that `evaluate`, `predict` and `export` share, which the Python calls take as keywords."""
+
+    trial: int | None = None  # by default, the best
+    replicate: int | None = None
+    checkpoint: str | int = "best"  # or last, or a step, or a file
+    storage: str | None = None
+
+
+class DataIsGone(InputError):
+    pass
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+class Saved:
+    def __init__(self, folder: str | os.PathLike[str], choice: Choice, overrides: Overrides = ()) -> None:
+        self.folder: Folder = find_folder(os.fspath(folder), storage_root(choice.storage))
+        self.ledger = self.folder.read_ledger()
+        self.choice = choice
+        self.moved = parse_overrides(overrides)
+        self.trial, chosen = self._choose()
+        self.replicates = [chosen] if chosen else self.trial.replicates
+        self.lead = chosen or self.trial.lead
+
+    @cached_property
+    def source(self) -> Source:
+        root = files.locate(self.folder / "code")[1]
+        entries = files.listing(self.folder / "code", recursive=True)
+        names = [entry.path.removeprefix(root + "/") for entry in entries if entry.is_file]
+        wanted = [name for name in names if f"code/{name}" != PACKAGES and "__pycache__" not in name]
+        requirements = self.folder.read_settings()["environment"]["pip"]
+        packages.provide([line for line in requirements if not line.endswith((".whl", ".tar.gz"))])
+        return Source(files={name: files.read(self.folder / f"code/{name}") for name in wanted})
+
+    def checkpoint(self, replicate: Replicate) -> tuple[int, str]:
+        """Its step and its name."""
+        named = {name: step for step, name in replicate.checkpoints.items()}
+        named |= {validation.checkpoint: validation.step for validation in replicate.validations}
+        kept = {name: step for name, step in named.items() if files.exists(self.folder / name)}
+        aliases = {"best": replicate.best and replicate.best.checkpoint, "last": replicate.last_checkpoint}
+        wanted = str(self.choice.checkpoint)
+        for name, step in kept.items():
+            if name == aliases.get(wanted) or wanted == str(step) or wanted.endswith(name):
+                return step, name
+        steps = ", ".join(map(str, sorted(set(kept.values()))))
+        have = f"It has steps {steps}." if kept else "Only the checkpoint.keep best trials keep theirs."
+        raise InputError(f"Trial {replicate.id} has no checkpoint '{wanted}'. {have}")
+
+    def blueprint(self, replicate: Replicate) -> Blueprint:
+        state = checkpoints.load_ours(self.folder / self.checkpoint(replicate)[1])
+        return Blueprint(self.source, {part: state[part] for part in FOR_USE if part in state})
+
+    def experiment(self, replicate: Replicate, trainable: type[Trainable]) -> Experiment:
+        params = self.trial.params_at(self.checkpoint(replicate)[0])
+        values = keys.with_values(self.folder.read_settings() | {"search": None}, params)
+        values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
+        document = Document(values, {"": Origin(f"{self.folder}/experiment.yaml", Path.cwd())})
+        paths = dict(locations(with_absolute_locations(document, trainable)[1].data, "data"))
+        for key in set(self.moved) - set(paths):
+            raise InputError(f"{key} can't be set here, only where the data is now. {suggest(key, paths)}")
+        with document.blame():
+            return with_absolute_locations(replace(document, values=keys.with_values(values, self.moved)), trainable)[1]
+
+    def workload(self, replicate: Replicate, trainable: type[Trainable]) -> Workload:
+        """The data that it was trained on."""
+        settings, known = self.experiment(replicate, trainable).data, self.folder.manifest["identity"]["data"]
+        storage = files.locate(self.folder.location)[1].rsplit("/", 2)[0]
+        fix = "Say where it is with {}=PATH, or score other data with --data."
+        for key, location in locations(settings, "data"):
+            shown = files.without_credentials(location)
+            if not files.exists(location):
+                raise DataIsGone(f"The experiment's data is no longer at {shown}. {fix.format(key)}")
+            if key in known and fingerprint(location, leave_out=[storage + "/"]) not in known[key]:
+                raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
+        workload = Workload(trainable, settings)
+        if workload.splits.contents != known.get("data.files", workload.splits.contents):
+            raise DataIsGone("The files that the experiment's data lists have changed. Score them with --data.")
+        return workload
+
+    def model(self, replicate: Replicate, device: torch.device) -> TrainedModel:
+        """A trainable that reads new data itself needs none of the old. Others get it if it is still there."""
+        blueprint, workload = self.blueprint(replicate), None
+        trainable = blueprint.trainable
+        if trainable.read is Trainable.read and trainable.encode is Trainable.encode:
+            with contextlib.suppress(DataIsGone, OSError):
+                workload = self.workload(replicate, trainable)
+        return TrainedModel(blueprint, device, workload)
+
+    def _choose(self) -> tuple[Trial, Replicate | None]:
+        choice, trials = self.choice, self.ledger.trials
+        for trial in trials.values() if str(choice.checkpoint).endswith(".pt") else ():
+            for replicate in trial.trainings:
+                names = [*replicate.checkpoints.values(), *(one.checkpoint for one in replicate.validations)]
+                if str(choice.checkpoint).endswith(tuple(names)):
+                    return trial, replicate
+        found = self.ledger.best if choice.trial is None else trials.get(choice.trial)
+        if found is None:
+            lacks = "no validated trial yet" if choice.trial is None else f"no trial {choice.trial}"
+            raise InputError(f"{self.folder} has {lacks}.")
+        if choice.replicate is not None and choice.replicate not in range(count := len(found.replicates)):
+            raise InputError(f"There is no replicate {choice.replicate}: they count from 0 to {count - 1}.")
+        return found, None if choice.replicate is None else found.replicates[choice.replicate]
