@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from orchestration.config.source import resolve
     from orchestration.config.values import DataSettings, Location, Settings
     from orchestration.data.datasets import Splits
+    from orchestration.data.files import drafting, locate
     from orchestration.data.fingerprints import cache_folder, digest, fingerprint
     from orchestration.data.imbalance import ClassWeights
     from orchestration.data.splits import split_rows
-    from orchestration.data.tables import find_column, read_table
+    from orchestration.data.tables import find_column, is_table, read_table
     from orchestration.errors import InputError, SettingError, suggest
     from orchestration.figures import Figure, Heatmap, Picture, confusion_matrix
     from orchestration.records.summary import Result
@@ -45,10 +46,13 @@ __all__ = [
     "class_columns",
     "confusion_matrix",
     "digest",
+    "drafting",
     "evaluate",
     "export",
     "find_column",
     "fingerprint",
+    "is_table",
+    "locate",
     "log_artifact",
     "predict",
     "read_table",

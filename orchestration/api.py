@@ -164,6 +164,8 @@ def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
         folder, why_new = choose_folder(files.join(plan.storage, plan.experiment.name), plan.identity, options.fresh)
         if why_new:
             progress.say(why_new)
+    if description := plan.workload.splits.description:
+        progress.say(f"Data: {description.splitlines()[0]}")
     if in_ray_job():
         progress.say(f"A Ray job's own folder is temporary, so results go to {plan.storage}.")
     if not plan.job.data_is_repeatable:

@@ -24,7 +24,19 @@ DEFAULT_EPOCHS = 10
 
 Mode = Literal["min", "max"]
 
-_LOWER_IS_BETTER = {"loss", "error", "mse", "rmse", "mae", "mape", "nll", "perplexity", "wer", "hausdorff"}
+_LOWER_IS_BETTER = {
+    "loss",
+    "error",
+    "mse",
+    "rmse",
+    "mae",
+    "mape",
+    "nll",
+    "perplexity",
+    "wer",
+    "hausdorff",
+    "hausdorff95",
+}
 _HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "auc", "precision", "recall", "r2", "dice", "iou"}
 
 

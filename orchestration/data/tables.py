@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
+from typing import Literal
 
 import pyarrow as pa
 import pyarrow.json
@@ -21,15 +22,15 @@ _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".t
 _PIECE_ROWS = 2**16
 
 
-def read_table(location: str | os.PathLike[str], text: Collection[str] = ()) -> pa.Table:
-    """Reads a table by its file's ending. In CSV and TSV, the columns named in `text` stay text.
+def read_table(location: str | os.PathLike[str], text: Collection[str] | Literal[True] = ()) -> pa.Table:
+    """Reads a table by its file's ending. In CSV and TSV, the columns named in `text` (or with True, all) stay text.
 
     Names and cells lose their surrounding spaces, empty rows are dropped, and the usual marks of a missing
     value become nulls. A column becomes numeric only if all of its cells are numbers, and
     timestamps if all are ISO dates.
     """
-    as_text = {name.strip().casefold() for name in text}
-    [table] = _read(os.fspath(location), lambda name: name.casefold() in as_text, whole=True)
+    as_text = () if text is True else {name.strip().casefold() for name in text}
+    [table] = _read(os.fspath(location), lambda name: text is True or name.casefold() in as_text, whole=True)
     return table
 
 

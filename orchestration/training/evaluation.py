@@ -124,7 +124,7 @@ def _compute_metrics(metrics: Mapping[str, Any], ranks: Ranks) -> dict[str, floa
 def _named_numbers(name: str, value: Any) -> dict[str, float]:
     """A metric may give one number, one for each class, or a dict of either."""
     if isinstance(value, Mapping):
-        parts = (_named_numbers(f"{name}/{key}".lstrip("/"), part) for key, part in value.items())
+        parts = (_named_numbers(f"{name}/{key}".strip("/"), part) for key, part in value.items())
         return {key: number for part in parts for key, number in part.items()}
     numbers = torch.as_tensor(value).flatten().tolist()
     return {name if len(numbers) == 1 else f"{name}/{index}": float(n) for index, n in enumerate(numbers)}
