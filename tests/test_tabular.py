@@ -127,6 +127,7 @@ def test_classification_metrics_equal_scikit_learns(classes):
         "val/loss": metrics.log_loss(target, chances),
         "val/accuracy": metrics.accuracy_score(target, guesses),
         "val/balanced_accuracy": metrics.balanced_accuracy_score(target, guesses),
+        "val/recall": metrics.recall_score(target, guesses, average="binary" if classes == 2 else "macro"),
         "val/f1": metrics.f1_score(target, guesses, average="binary" if classes == 2 else "macro"),
         "val/auroc": metrics.roc_auc_score(target, chances[:, 1] if classes == 2 else chances, multi_class="ovr"),
     }

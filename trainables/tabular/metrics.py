@@ -1,4 +1,4 @@
-"""Metrics as scikit-learn defines them. With two classes, F1 is that of the later class."""
+"""Metrics as scikit-learn defines them. With two classes, recall and F1 are those of the later class."""
 
 from torch import Tensor
 from torchmetrics import MeanSquaredError, Metric, R2Score
@@ -6,7 +6,7 @@ from torchmetrics.classification import BinaryAUROC, MulticlassAUROC, Multiclass
 
 
 class _CountScores(MulticlassStatScores):
-    """Three scores from one pass over the predictions."""
+    """Several scores from one pass over the predictions."""
 
     def compute(self) -> dict[str, Tensor]:  # type: ignore[override]
         hits, false_alarms, _, misses, support = super().compute().double().T
@@ -14,6 +14,7 @@ class _CountScores(MulticlassStatScores):
         return {
             "accuracy": hits.sum() / support.sum(),
             "balanced_accuracy": (hits / support).nanmean(),
+            "recall": (hits / support)[1].nan_to_num() if len(f1) == 2 else (hits / support).nanmean(),
             "f1": f1[1].nan_to_num() if len(f1) == 2 else f1.nanmean(),
         }
 
