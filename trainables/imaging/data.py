@@ -1,0 +1,200 @@
+"""Manifests to splits. Whatever is fitted comes from the training split alone, and is kept in `info`."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from orchestration import ClassWeights, InputError, SettingError, Splits, digest, is_table, split_rows
+from trainables.imaging import preflight, targets
+from trainables.imaging.cache import Entry, cached
+from trainables.imaging.datasets import Images, Patches
+from trainables.imaging.images import Source
+from trainables.imaging.manifest import Case, Manifest, manifest_of_files, named, read_manifest
+from trainables.imaging.settings import Columns, ImageSettings, Preparation
+from trainables.imaging.survey import Facts, Surveyed, survey
+
+Info = dict[str, Any]
+_LARGEST_SIDE = {2: 256, 3: 96}  # of a patch or a resized image, where the file gives no size
+
+
+def load_splits(train: str, settings: ImageSettings) -> Splits:
+    manifests, surveys, info = _read_and_check(train, settings)
+    whole = manifests["train"].cases
+    labels = None
+    if info["task"] == "classification":
+        labels = np.array([info["classes"].index(targets.class_name(case.values[0])) for case in whole])
+    subjects = [case.subject or _contents(row) for case, row in zip(whole, surveys["train"], strict=True)]
+    rows = split_rows(len(whole), settings, labels, subjects if len(set(subjects)) < len(whole) else None)
+    info["preparation"] = _preparation(settings, info, [surveys["train"][row].channels[0] for row in rows.train])
+
+    contents = {name: [_contents(row) for row in surveyed] for name, surveyed in surveys.items()}
+    entries = {name: cached(manifest.cases, contents[name], info) for name, manifest in manifests.items()}
+    entries |= {name: [entries["train"][row] for row in own] for name, own in rows._asdict().items() if len(own)}
+    training = entries["train"]
+    voxels = _fit(training, info, settings)
+
+    weights, sampling, drawn_by = None, None, None
+    if voxels is not None:
+        weights = ClassWeights.of_voxels(voxels)
+        sampling = weights.sampling if settings.balanced_sampling else None
+    elif labels is not None:
+        weights = ClassWeights.of_rows(torch.from_numpy(labels[rows.train]), len(info["classes"]))
+        drawn_by = labels[rows.train].repeat(settings.patches_per_image)
+    held_out: dict[str, Any] = {name: Images(own, info) for name, own in entries.items() if name != "train"}
+    return Splits(
+        Patches(training, info, settings, sampling),
+        **held_out,
+        info=info,
+        description=_describe(info, manifests["train"], entries),
+        contents=digest(contents),
+        labels=drawn_by,
+        class_weights=weights,
+    )
+
+
+def read_new(location: str, info: Info, labelled: bool) -> Images:
+    columns = _columns(info, labelled)
+    if is_table(location):
+        return _new_images(read_manifest(location, columns, columns), info)
+    if labelled:
+        raise InputError("Scoring needs labels, so the data should be a manifest.")
+    return _new_images(manifest_of_files(location, columns), info)
+
+
+def request_schema(info: Info) -> pa.Schema:
+    return pa.schema(pa.field(name, pa.binary(), nullable=False) for name in info["columns"]["channels"])
+
+
+def read_request(table: pa.Table, info: Info) -> Images:
+    """Each cell holds a whole file. A served model opens no path that a request names."""
+    rows = enumerate(table.to_pylist(), start=1)
+    cases = [Case(f"row {n}", "", [Source.sent(cell) if cell else None for cell in row.values()]) for n, row in rows]
+    return _new_images(Manifest(named(cases), _columns(info, labelled=False), []), info)
+
+
+def per_axis(key: str, sizes: list[Any], dimensions: int) -> list[Any]:
+    """One number stands for every axis, and GaNDLF's [x, y, 1] for [x, y]."""
+    if len(sizes) not in (1, dimensions) and sizes[dimensions:] != [1]:
+        raise SettingError(key, f"has {len(sizes)} numbers, and the images are {dimensions}D.")
+    return (sizes * dimensions)[:dimensions]
+
+
+def _columns(info: Info, labelled: bool) -> Columns:
+    return Columns(**info["columns"] | ({} if labelled else {"mask": None, "values": None}))
+
+
+def _new_images(manifest: Manifest, info: Info) -> Images:
+    surveyed = survey(manifest.cases, has_masks=bool(manifest.columns.mask))
+    preflight.refuse(list(preflight.problems(manifest, surveyed, info)))
+    return Images([Entry(case, info) for case in manifest.cases], info)
+
+
+def _read_and_check(train: str, settings: ImageSettings) -> tuple[dict[str, Manifest], dict[str, list[Surveyed]], Info]:
+    first = read_manifest(train, settings.columns)
+    task = targets.infer_task(first, settings)
+    segments = task == "segmentation"
+    if not segments and settings.patch_sampler == "label":
+        raise SettingError("data.patch_sampler", f"can be 'label' only for segmentation, and this is {task}.")
+    columns = first.columns.model_copy(update={"values" if segments else "mask": None})
+    locations = {"train": train} | {n: own for n in ("val", "test") if isinstance(own := getattr(settings, n), str)}
+    manifests = {
+        name: first if name == "train" and columns == first.columns else read_manifest(own, settings.columns, columns)
+        for name, own in locations.items()
+    }
+    surveys = {name: survey(own.cases, segments, remember_as=locations[name]) for name, own in manifests.items()}
+
+    inputs = [_readable(column) for column in zip(*(row.channels for row in surveys["train"]), strict=True)]
+    info: Info = {
+        "task": task,
+        "columns": columns.dump(),
+        "dimensions": _commonest([len(facts.shape) for facts in inputs[0]]),
+        # Grey pictures go along with colour ones.
+        "channels": [_commonest([f.channels for f in column if f.channels > 1 or f.affine]) for column in inputs],
+    }
+    if segments:
+        found = {label for facts in _readable([row.mask for row in surveys["train"]]) for label in facts.labels}
+        info |= targets.classes_of_masks(found, settings.classes)
+    elif task == "classification":
+        info["classes"] = targets.classes_of_values(manifests["train"], settings.classes)
+    each = (preflight.problems(manifests[name], surveys[name], info, is_split=True) for name in manifests)
+    preflight.refuse([*(problem for own in each for problem in own), *preflight.shared_subjects(manifests)])
+    if task != "regression" and len(info["classes"]) < 2:
+        raise SettingError("data.train", f"has only one class, '{info['classes'][0]}'.")
+    return manifests, surveys, info
+
+
+def _readable(files: Any) -> list[Facts]:
+    return [facts for facts in files if isinstance(facts, Facts)]
+
+
+def _commonest(numbers: list[int]) -> int:
+    return Counter(numbers or [1]).most_common(1)[0][0]
+
+
+def _contents(row: Surveyed) -> str:
+    return digest([facts.digest for facts in _readable([*row.channels, row.mask])])
+
+
+def _median(shapes: list[list[int]]) -> list[int]:
+    return np.median(shapes, axis=0).round().astype(int).tolist()
+
+
+def _preparation(settings: ImageSettings, info: Info, images: list[Any]) -> dict[str, Any]:
+    steps, dimensions = settings.dump(include=set(Preparation.model_fields)), info["dimensions"]
+    steps |= {key: per_axis(f"data.{key}", steps[key], dimensions) for key in ("spacing", "resize") if steps[key]}
+    if steps["normalise"] == "auto":
+        # A scanner's units change from volume to volume, but a picture's brightness and colour mean something.
+        steps["normalise"] = "zscore" if images[0].affine else "dataset"
+    if info["task"] != "segmentation" and not (settings.patch_size or settings.spacing or settings.resize):
+        median = _median([facts.shape for facts in images])
+        steps["resize"] = [math.ceil(side * min(1, _LARGEST_SIDE[dimensions] / max(median))) for side in median]
+    return steps
+
+
+def _fit(training: list[Entry], info: Info, settings: ImageSettings) -> torch.Tensor | None:
+    """Adds to `info`, and returns each class's voxels if there are masks."""
+    shapes, moments, counts = [], [], []
+    for prepared in (entry.load() for entry in training):
+        shapes.append(list(prepared["image"].shape[1:]))
+        moments.append(prepared["moments"].clone())
+        counts += [prepared["counts"].clone()] if "counts" in prepared else []
+    dimensions, usual = info["dimensions"], _median(shapes)
+    info["usual_shape"] = usual
+    if settings.patch_size:
+        info["patch_size"] = per_axis("data.patch_size", settings.patch_size, dimensions)
+    else:
+        info["patch_size"] = [min(_LARGEST_SIDE[dimensions], -(-side // 8) * 8) for side in usual] if counts else usual
+    if info["preparation"]["normalise"] == "dataset":
+        means, spreads = torch.stack(moments).numpy().swapaxes(0, 1)
+        info["image_fit"] = _standardiser(means.mean(0), np.sqrt(means.var(0) + (spreads**2).mean(0)))
+    if info["task"] == "regression":
+        values = np.array([entry.case.values for entry in training], float)
+        info["target_fit"] = _standardiser(values.mean(0), values.std(0))
+    return torch.stack(counts).sum(0) if counts else None
+
+
+def _standardiser(mean: np.ndarray, spread: np.ndarray) -> dict[str, list[float]]:
+    return {"mean": mean.tolist(), "scale": np.where(spread > 1e-12 * abs(mean), spread, 1).tolist()}
+
+
+def _describe(info: Info, manifest: Manifest, entries: dict[str, list[Entry]]) -> str:
+    columns, steps = manifest.columns, info["preparation"]
+    lines = [
+        f"{info['dimensions']}D {info['task']} of {', '.join(columns.values or [columns.mask or ''])} "
+        f"from {', '.join(columns.channels or ())}" + f"; unused: {', '.join(manifest.unused)}" * bool(manifest.unused),
+        f"normalise {steps['normalise']}; "
+        + "".join(f"{key} {steps[key]}; " for key in ("spacing", "resize") if steps[key])
+        + f"patches of {info['patch_size']}"
+        + (f"; classes {', '.join(info['classes'])}" if "members" in info else ""),
+    ]
+    for name, own in entries.items():
+        lines.append(f"{name}: {len(own):,} rows")
+        lines[-1] += f" of {len({entry.case.subject for entry in own}):,} subjects" * bool(columns.subject)
+        if info["task"] == "classification":
+            counts = Counter(targets.class_name(entry.case.values[0]) for entry in own)
+            lines[-1] += "; classes " + ", ".join(f"{label}: {counts[label]:,}" for label in info["classes"][:20])
+    return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""The keys of `data:` and `model:`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from orchestration import DataSettings, Location, Settings
+
+Task = Literal["segmentation", "classification", "regression"]
+Normalisation = Literal["dataset", "zscore", "zscore_nonzero", "zscore_positive", "rescale", "none"]
+
+
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("should be [low, high]")
+    return bounds
+
+
+_ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Names = Annotated[list[str], _ONE_OR_MANY]
+Size = Annotated[list[Annotated[int, Field(gt=0, le=16384)]], _ONE_OR_MANY, Field(min_length=1, max_length=3)]
+Spacing = Annotated[list[PositiveFloat], _ONE_OR_MANY, Field(min_length=1, max_length=3)]
+Bounds = Annotated[tuple[float, float], AfterValidator(_rising)]
+Percent = Annotated[float, Field(ge=0, le=100)]
+
+
+class Columns(Settings):
+    """What the manifest's columns hold. Those left out are known by their headers."""
+
+    subject: str | None = None
+    channels: Names | None = None
+    mask: str | None = None
+    values: Names | None = None
+
+
+class Preparation(Settings):
+    """What is done once to each image, in this order."""
+
+    crop: bool = False  # to the box around the voxels that aren't zero
+    threshold: Bounds | None = None  # what lies outside becomes zero
+    clip: Bounds | None = None
+    clip_percentiles: Annotated[tuple[Percent, Percent], AfterValidator(_rising)] | None = None
+    normalise: Normalisation | Literal["auto"] = "auto"
+    spacing: Spacing | None = None
+    resize: Size | None = None
+
+    @model_validator(mode="after")
+    def _one_grid(self) -> Self:
+        if self.spacing and self.resize:
+            raise ValueError("has both spacing and resize; keep one")
+        return self
+
+
+class Augmentation(Settings):
+    """Its further keys go to MONAI's transform."""
+
+    model_config = ConfigDict(extra="allow")
+    prob: float = Field(0.5, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_chance(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {} if value is None or value is True else {"prob": value}
+
+
+class ImageSettings(Preparation, DataSettings):
+    task: Task | Literal["auto"] = "auto"
+    columns: Columns = Columns()
+    classes: Annotated[list[str], Field(min_length=1)] | None = None
+    patch_size: Size | None = None
+    patches_per_image: int = Field(1, gt=0, le=10_000)
+    patch_sampler: Literal["uniform", "label"] = "uniform"
+    augment: dict[str, Augmentation] = Field({})
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _joined_as_text(cls, classes: Any) -> Any:
+        if not isinstance(classes, list):
+            return classes
+        return ["||".join(map(str, entry)) if isinstance(entry, list) else entry for entry in classes]
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _bare_names(cls, names: Any) -> Any:
+        is_a_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
+        return dict.fromkeys(names) if is_a_list else {names: None} if isinstance(names, str) else names or {}
+
+
+class ManifestSettings(ImageSettings):
+    train: Location
+
+
+class NetworkSettings(Settings):
+    code_keys = ("network", "loss")
+
+    network: str = "auto"
+    filters: PositiveInt = 16  # in the first layer
+    depth: int = Field(4, ge=3, le=8)  # the levels of a U-Net
+    norm: Literal["auto", "instance", "batch", "group"] = "auto"
+    dropout: float = Field(0.0, ge=0, lt=1)
+    network_args: dict[str, Any] = Field({})
+    loss: str = "auto"
+    loss_args: dict[str, Any] = Field({})
+    window: Size | None = None
+    overlap: float = Field(0.25, ge=0, lt=1)
+    blend: Literal["gaussian", "constant"] = "gaussian"
+    hausdorff: bool = False
