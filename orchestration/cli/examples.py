@@ -3,8 +3,11 @@
 import shutil
 from pathlib import Path
 
-from orchestration.config.document import read_document, shipped_files
+from orchestration.config import gandlf, yaml_text
+from orchestration.config.document import read_document, read_yaml, shipped_files
 from orchestration.errors import InputError, suggest
+
+CONVERTED = "experiment.yaml"
 
 
 def copy_example(name: str) -> list[str]:
@@ -14,8 +17,28 @@ def copy_example(name: str) -> list[str]:
         raise InputError(f"There is no example '{name}'. {suggest(name, shipped)}")
     code = read_document(experiment).values["trainable"].partition(":")[0]
     names = [experiment.name, *([code] if code.endswith(".py") else [])]
-    if taken := [name for name in names if Path(name).exists()]:
-        raise InputError(f"{taken[0]} is already here. Move it, or run this in another folder.")
+    if Path(code).is_file() and Path(code).read_bytes() == experiment.with_name(code).read_bytes():
+        names.remove(code)  # another example has brought it
+    _require_free(names)
     for name in names:
         shutil.copyfile(experiment.with_name(name), name)
     return names
+
+
+def convert_gandlf(config: Path) -> list[str]:
+    """Writes the equivalent experiment file into the current folder. Returns what it could not carry over."""
+    values, _ = read_yaml(config)
+    try:
+        settings, left_out = gandlf.convert(values)
+    except InputError as error:
+        raise InputError(f"{config}: {error}") from None
+    _require_free([CONVERTED])
+    comments = ["Converted from a GaNDLF configuration. data.train names the manifest.", "Not carried over:"]
+    comments = comments[: 1 + bool(left_out)] + [f"  {' '.join(line.split())}" for line in left_out]
+    Path(CONVERTED).write_text("".join(f"# {line}\n" for line in comments) + yaml_text.dump(settings), "utf-8")
+    return left_out
+
+
+def _require_free(names: list[str]) -> None:
+    if taken := [name for name in names if Path(name).exists()]:
+        raise InputError(f"{taken[0]} is already here. Move it, or run this in another folder.")

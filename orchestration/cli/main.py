@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -68,12 +69,22 @@ def check(experiment: Experiment, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def init(example: Annotated[str, typer.Argument(help="A shipped example.")] = "own_model") -> None:
+def init(
+    example: Annotated[str | None, typer.Argument(help="A shipped example.")] = None,
+    from_gandlf: Annotated[Path | None, typer.Option(help="Convert this GaNDLF file.", metavar="CONFIG")] = None,
+) -> None:
     """Copy an example into this folder; by default, a starter for your own model."""
-    from orchestration.cli.examples import copy_example
+    from orchestration.cli.examples import CONVERTED, convert_gandlf, copy_example
 
-    copied = copy_example(example)
-    print(f"Wrote {' and '.join(copied)}. Next: orchestrate check {copied[0]}")
+    if example and from_gandlf:
+        raise InputError("Give an example or --from-gandlf, not both.")
+    if from_gandlf:
+        if left_out := convert_gandlf(from_gandlf):
+            print("Not carried over:", *left_out, sep="\n  ")
+        print(f"Wrote {CONVERTED}. Next: orchestrate check {CONVERTED} data.train=YOUR_MANIFEST.csv")
+    else:
+        copied = copy_example(example or "own_model")
+        print(f"Wrote {' and '.join(copied)}. Next: orchestrate check {copied[0]}")
 
 
 @app.command("list")

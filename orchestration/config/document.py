@@ -62,15 +62,19 @@ def shipped_files() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ()) -> Document:
-    path = _find(os.fspath(experiment))
+def read_yaml(path: Path) -> tuple[Any, dict[str, int]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            values, lines = yaml_text.parse(file.read(yaml_text.MAX_CHARACTERS + 1), str(path))
+            return yaml_text.parse(file.read(yaml_text.MAX_CHARACTERS + 1), str(path))
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
+
+
+def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ()) -> Document:
+    path = _find(os.fspath(experiment))
+    values, lines = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path}: should hold keys such as 'trainable:'. `orchestrate init` writes a starter.")
     folder = path.absolute().parent
