@@ -1,14 +1,14 @@
 """Experiment orchestration for PyTorch on Ray."""
 
 import ast
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestration.api import run, sweep
     from orchestration.config.source import resolve
-    from orchestration.config.values import DataSettings, Location, Settings
+    from orchestration.config.values import DataSettings, Fold, Location, Named, Settings
+    from orchestration.data import files
     from orchestration.data.datasets import Splits
     from orchestration.data.files import drafting, locate
     from orchestration.data.fingerprints import cache_folder, digest, fingerprint
@@ -30,10 +30,12 @@ __all__ = [
     "DataSettings",
     "Figure",
     "File",
+    "Fold",
     "Graph",
     "Heatmap",
     "InputError",
     "Location",
+    "Named",
     "Output",
     "Picture",
     "Result",
@@ -49,6 +51,7 @@ __all__ = [
     "drafting",
     "evaluate",
     "export",
+    "files",
     "find_column",
     "fingerprint",
     "is_table",
@@ -70,4 +73,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     imports = (node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom))
     home = next(node.module for node in imports if name in (alias.name for alias in node.names))
-    return globals().setdefault(name, getattr(import_module(str(home)), name))
+    return globals().setdefault(name, getattr(__import__(str(home), fromlist=[name]), name))
