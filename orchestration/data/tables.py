@@ -1,8 +1,10 @@
-"""Tables from CSV, TSV, Parquet, Arrow and JSON Lines files."""
+"""Tables from CSV, TSV, Parquet, Arrow, JSON Lines and Excel files."""
 
 import csv
 import functools
+import io
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
@@ -19,11 +21,12 @@ from orchestration.errors import InputError, suggest
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _PARQUET, _ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc")
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt")
+_EXCEL = (".xlsx", ".xlsm")
 _PIECE_ROWS = 2**16
 
 
 def read_table(location: str | os.PathLike[str], text: Collection[str] | Literal[True] = ()) -> pa.Table:
-    """Reads a table by its file's ending. In CSV and TSV, the columns named in `text` (or with True, all) stay text.
+    """Reads a table by its file's ending. In CSV, TSV and Excel, the columns in `text` (with True, all) stay text.
 
     Names and cells lose their surrounding spaces, empty rows are dropped, and the usual marks of a missing
     value become nulls. A column becomes numeric only if all of its cells are numbers, and
@@ -41,7 +44,7 @@ def stream_table(location: str, typed: Collection[str] | None = None) -> Iterato
 
 
 def is_table(location: str) -> bool:
-    return _ending(location)[0] in (*_PARQUET, *_ARROW, *_JSON, *_DELIMITED)
+    return _ending(location)[0] in (*_PARQUET, *_ARROW, *_JSON, *_DELIMITED, *_EXCEL)
 
 
 def find_column(table: pa.Table, name: str) -> str:
@@ -63,7 +66,7 @@ def _ending(location: str) -> tuple[str, str | None]:
 def _read(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterator[pa.Table]:
     shown, rows = files.without_credentials(location), 0
     if not is_table(location):
-        raise InputError(f"{shown}: should end in .csv, .tsv, .parquet, .arrow or .jsonl.")
+        raise InputError(f"{shown}: should end in .csv, .tsv, .parquet, .arrow, .jsonl or .xlsx.")
     try:
         for table in map(pa.table, _pieces(location, is_text, whole)):
             table = table.rename_columns([column.strip() for column in table.column_names])
@@ -84,7 +87,11 @@ def _read(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterato
 def _pieces(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterable[pa.Table | pa.RecordBatch]:
     (ending, compression), (filesystem, path) = _ending(location), files.locate(location)
     open_stream = functools.partial(filesystem.open_input_stream, path, compression)
-    if ending in _DELIMITED:
+    if ending in _EXCEL:
+        with open_stream() as stream:
+            text = _first_sheet_as_csv(stream.read(), files.without_credentials(location))
+        open_stream = functools.partial(pa.BufferReader, text)
+    if ending in (*_DELIMITED, *_EXCEL):
         return read_delimited(open_stream, files.without_credentials(location), is_text, whole)
     if ending in _JSON:
         blocks = pa.json.ReadOptions(block_size=2**23)
@@ -98,3 +105,21 @@ def _pieces(location: str, is_text: Callable[[str], bool], whole: bool) -> Itera
         return [pa.ipc.open_stream(file).read_all()] if whole else pa.ipc.open_stream(file)
     reader = pa.ipc.open_file(file)
     return [reader.read_all()] if whole else map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _first_sheet_as_csv(workbook: bytes, shown: str) -> bytes:
+    """So that a sheet reads as the CSV file saved from it would. A formula gives its last computed value."""
+    try:
+        import openpyxl
+    except ImportError:
+        raise InputError(f"{shown}: Excel files need openpyxl. Run: pip install openpyxl") from None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles and other parts that hold no values
+            sheet = openpyxl.load_workbook(io.BytesIO(workbook), read_only=True, data_only=True).worksheets[0]
+            sheet.reset_dimensions()  # some programs state them wrongly
+            rows = list(sheet.values)
+    except Exception as error:  # a damaged workbook raises errors of zip, XML and openpyxl's own
+        raise InputError(f"{shown}: can't be read as an Excel workbook: {error}") from None
+    text, width = io.StringIO(), max(map(len, rows), default=0)
+    csv.writer(text).writerows([*row, *[None] * (width - len(row))] for row in rows)
+    return text.getvalue().encode()
