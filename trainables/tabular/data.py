@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -11,8 +10,7 @@ from torch.utils.data import TensorDataset
 
 from orchestration import DataSettings, InputError, Location, SettingError, Splits, find_column, read_table, split_rows
 from trainables.tabular import columns
-
-_MOST_INFERRED_CLASSES = 20
+from trainables.tabular.targets import find_classes, is_classification
 
 
 class TableSettings(DataSettings):
@@ -53,9 +51,9 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
     if not features:
         raise SettingError("data.target", f"is the only column of {source} that is left to use.")
     _require_targets(table[target], f"{source}, column '{target}'")
-    classifies = _is_classification(table[target], settings, target in categorical, source)
+    classifies = is_classification(table[target], settings.task, target in categorical, f"{source}, column '{target}'")
 
-    classes = _classes(table[target]) if classifies else None
+    classes = find_classes(table[target]) if classifies else None
     rows = split_rows(table.num_rows, settings, columns.codes(table[target], classes) if classes else None, groups)
     training = table.take(rows.train)
     info: dict[str, Any] = {"target": target, "numeric": {}, "categorical": {}, "dates": []}
@@ -109,36 +107,6 @@ def _require_targets(column: pa.ChunkedArray, where: str) -> None:
             f"{where}, row {pc.index(missing, True).as_py() + 1}: has no target ({count} such in all). Fill them in "
             "or remove them; if a word such as NA is a class, name the column in data.categorical."
         )
-
-
-def _is_classification(column: pa.ChunkedArray, settings: TableSettings, is_declared: bool, source: str) -> bool:
-    if settings.task != "auto":
-        return settings.task == "classification"
-    if not columns.is_numeric(column) or is_declared:
-        if not is_declared:
-            columns.require_categories(column, f"{source}, column '{settings.target}'")
-        return True
-    values = np.unique(columns.as_numbers(column, f"{source}, column '{settings.target}'"))
-    if (values != values.round()).any():
-        return False
-    if len(values) <= _MOST_INFERRED_CLASSES:
-        return True
-    if values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values):
-        problem = f"can't be inferred: the target counts from {values[0]:.0f} to {values[-1]:.0f}."
-        raise SettingError("data.task", f"{problem} Set it to classification or regression.")
-    return False
-
-
-def _classes(column: pa.ChunkedArray) -> list[str]:
-    distinct = pc.unique(column if columns.is_numeric(column) else columns.as_text(column))
-    if len(distinct) < 2:
-        raise SettingError("data.target", f"has only one class, '{distinct[0]}'.")
-    classes = columns.as_text(distinct.sort()).to_pylist()
-    spellings: dict[str, str] = {}
-    for label in classes:
-        if (other := spellings.setdefault(label.casefold(), label)) != label and len(label) > 1:
-            raise SettingError("data.target", f"has both '{other}' and '{label}'. Spell each class in one way.")
-    return classes
 
 
 def _read_like(location: str, names: list[str], settings: TableSettings) -> pa.Table:
