@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from orchestration.errors import InputError, SettingError, suggest
     from orchestration.figures import Figure, Heatmap, Picture, confusion_matrix
     from orchestration.records.summary import Result
+    from orchestration.reporting.comparison import compare
+    from orchestration.reporting.page import report
     from orchestration.serving.evaluating import evaluate
     from orchestration.serving.exporting import export
     from orchestration.serving.predicting import predict
@@ -46,6 +48,7 @@ __all__ = [
     "Update",
     "cache_folder",
     "class_columns",
+    "compare",
     "confusion_matrix",
     "digest",
     "drafting",
@@ -59,6 +62,7 @@ __all__ = [
     "log_artifact",
     "predict",
     "read_table",
+    "report",
     "resolve",
     "run",
     "split_rows",

@@ -13,7 +13,6 @@ from orchestration.cluster.site import Site, choose_site
 from orchestration.config import keys
 from orchestration.config.document import Overrides
 from orchestration.config.experiment import Experiment
-from orchestration.config.search import ALGORITHMS
 from orchestration.config.validation import validate
 from orchestration.config.values import is_uri
 from orchestration.console import text
@@ -94,20 +93,21 @@ def conduct(
         loading.enter_context(_few_collections())
         site = None if options.local or options.debug else stack.enter_context(choose_site(options.address, outline))
         from orchestration.planning.plan import make_plan  # imports torch, so only after the quick checks
+        from orchestration.search.plug_ins import try_plug_ins
 
         plan = make_plan(document, outline)
-        if outline.search:
-            _try_search(plan)
+        try_plug_ins(plan)
         if options.debug:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-debug-"))
             plan = replace(plan, storage=scratch, job=replace(plan.job, step_limit=DEBUG_STEPS))
             progress.say(f"Debugging: {DEBUG_STEPS} steps, no MLflow, and a folder that is deleted afterwards.")
-        folder = _folder_for(plan, options, progress)
+        with files.storage_errors():
+            folder = _folder_for(plan, options, progress)
         stop = stack.enter_context(StopSignal())
         try:
             if not is_uri(plan.storage) and not files.exists(plan.storage):
                 files.write(f"{plan.storage}/.gitignore", b"*\n")  # also keeps results out of a job's upload
-            stack.enter_context(lock.hold(folder))
+            require_lock = stack.enter_context(lock.hold(folder))
             project = document.origin("trainable" if plan.project.source.files else "").folder
             describe_experiment(
                 folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint
@@ -117,14 +117,17 @@ def conduct(
             raise InputError(
                 files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")
             ) from None
-        recorder = Recorder(folder, plan.experiment.checkpoint.keep)
+        recorder = Recorder(folder, plan.experiment.checkpoint.keep, require_lock)
         if site is None:
             loading.close()  # training code may need its cycles of large tensors collected
         _train(plan, recorder, progress, stop, site, profile, options)
-        result = recorder.publish_summary()
+        with files.storage_errors():
+            result = recorder.publish_summary()
         if options.profile:
             progress.show(profile.table())
-            progress.say(f"Traces of torch's profiler, for Perfetto or chrome://tracing, are in {folder}/profile.")
+            progress.say(
+                f"Traces of torch's profiler, for Perfetto or chrome://tracing, are in {folder.shown('profile')}."
+            )
         if searching and result.best:
             progress.show(text.leaderboard(recorder.ledger, 5))
         progress.say(text.conclusion(result, recorder.ledger))
@@ -140,20 +143,6 @@ def _few_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
-
-
-def _try_search(plan: "Plan") -> None:
-    """A searcher or a scheduler may refuse its settings, and should do so before there is a folder."""
-    search = plan.experiment.search
-    with plan.project.document.blame():
-        if search and search.algorithm not in ALGORITHMS:
-            from orchestration.search.suggestions import make_searcher
-
-            make_searcher(plan)
-        if search and search.scheduler.name not in ("none", "asha", "median"):
-            from orchestration.search.schedulers import make_scheduler
-
-            make_scheduler(plan)
 
 
 def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
@@ -189,7 +178,8 @@ def _train(
     from orchestration.search.coordinator import Coordinator
 
     job = replace(plan.job, folder=recorder.folder.location, profile=options.profile)
-    coordinator = Coordinator(plan, recorder, progress, stop, profile, options.retry_failed or bool(options.resume))
+    with files.storage_errors():
+        coordinator = Coordinator(plan, recorder, progress, stop, profile, options.retry_failed or bool(options.resume))
     with ExitStack() as stack:
         finish_mirror = None
         if plan.experiment.mlflow.enabled and not options.debug:

@@ -9,17 +9,18 @@ import urllib.request
 from pathlib import Path
 
 import psutil
-from support import free_port, wait_until
+import pytest
+from support import free_port, processes_named, wait_until
 
 FAKE_NODES = "ray.autoscaler._private.fake_multi_node.node_provider"
 BIN = Path(sys.executable).parent
 
 
 class Node:
-    def __init__(self, *arguments, **environment):
+    def __init__(self, *arguments, within=(), **environment):
         ports = [f"--{name}={free_port()}" for name in ("dashboard-agent-listen-port", "metrics-export-port")]
         self.process = subprocess.Popen(
-            [BIN / "ray", "start", "--block", "--object-store-memory=200000000", *ports, *arguments],
+            [*within, BIN / "ray", "start", "--block", "--object-store-memory=200000000", *ports, *arguments],
             env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"} | environment,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -58,7 +59,10 @@ class Head(Node):
     def add_node(self, number, *arguments, **environment):
         own = [f"--address={self.address}", f"--node-ip-address=127.0.0.{number}"]
         ports = [f"--min-worker-port={20000 + 1000 * number}", f"--max-worker-port={20999 + 1000 * number}"]
-        return Node(*own, *ports, *arguments, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", **environment)
+        node = Node(*own, *ports, *arguments, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", **environment)
+        wait_until(lambda: processes_named(node.process, "raylet/raylet"), 60)
+        self.ask(f"any(n['NodeManagerAddress'] == '127.0.0.{number}' for _ in range(10**4) for n in ray.nodes())")
+        return node
 
     def job(self, verb, *arguments, **options):
         program = [BIN / "ray", "job", verb, "--address", self.dashboard, *map(str, arguments)]
@@ -68,10 +72,36 @@ class Head(Node):
         entry = ["--working-dir", ".", *flags, "--", "python", "-m", "orchestration", *arguments]
         return self.job("submit", *entry, **options)
 
+    def drain(self, address):
+        """Gives the node at an address a preemption notice."""
+        node = self.ask(
+            f"[n['NodeID'] for n in ray.nodes() if n['Alive'] and n['NodeManagerAddress'] == {address!r}][0]"
+        )
+        notice = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test", "--deadline-remaining-seconds=300"]
+        subprocess.run(
+            [BIN / "ray", "drain-node", f"--address={self.address}", f"--node-id={node}", *notice], check=True
+        )
+
+    def is_idle(self):
+        """Nothing is reserved, and no actor is left."""
+        actors = "[a['ActorClassName'] for a in ray._private.state.actors().values() if a['State'] != 'DEAD']"
+        left = self.ask(f"ray.cluster_resources().get('CPU') == ray.available_resources().get('CPU'), {actors}")
+        print(left, file=sys.stderr)
+        return left == "True []"
+
     def ask(self, expression):
         """Evaluates an expression in a driver of its own."""
         program = f"import ray; ray.init('{self.address}', logging_level='ERROR'); print({expression})"
         return subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).splitlines()[-1]
+
+
+def with_empty(folder, megabytes=1):
+    """The start of a command line, under which the folder is a small, empty disk of its own."""
+    mount = f'mount -t tmpfs -o size={megabytes}m none "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(Path(folder).absolute())]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("this user can't make a mount namespace")
+    return prefix
 
 
 def autoscaling_head(worker, most):

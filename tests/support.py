@@ -1,5 +1,6 @@
 """Running experiments, and reading what they leave."""
 
+import contextlib
 import hashlib
 import json
 import socket
@@ -41,9 +42,24 @@ def result_of(*arguments, **options):
     return orchestration.Result.model_validate_json(command(*arguments, "--json", **options).stdout)
 
 
+class Process(subprocess.Popen):
+    def __exit__(self, kind, *details):
+        if kind:  # or a failed test would wait for it
+            self.kill()
+        super().__exit__(kind, *details)
+
+
+def processes_named(process, title):
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child] * (title in " ".join(child.cmdline()))
+    return found
+
+
 def start(*arguments, **options):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([*ORCHESTRATE, *map(str, arguments)], **streams | options)
+    return Process([*ORCHESTRATE, *map(str, arguments)], **streams | options)
 
 
 def wait_until(condition, seconds=120):

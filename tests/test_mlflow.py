@@ -10,8 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from mlflow import MlflowClient
 from ruamel.yaml import YAML
-from support import command, free_port, journal, result_of, run, start, sweep, wait_until
+from support import command, free_port, history, journal, result_of, run, start, sweep, wait_until
 from tracking import assert_mirrored, runs_of
 
 ON = {"mlflow.enabled": True}
@@ -124,3 +125,55 @@ def test_the_store_is_beside_the_results_unless_one_is_named(toy, monkeypatch, v
     expected = Path("relative.db" if variable else "runs/mlflow.db").absolute()
     assert run(toy, ON).mlflow.uri == f"sqlite:///{expected}"
     assert expected.exists()
+
+
+def test_status_corrects_runs_whose_command_died_with_its_mirror(toy):
+    running = start("run", toy, "--local", "mlflow.enabled=true", "model.pause=1")
+    wait_until(lambda: any('"is_live": true' in link.read_text() for link in Path("runs").glob("*/*/mlflow.json")))
+    end(running)
+    assert runs_of(result_of("status", "toy"))[1].info.status == "KILLED"
+
+
+def test_artifacts_from_a_worker_reach_that_trials_run_and_no_other_store(toy):
+    result = result_of(
+        "sweep",
+        toy,
+        "trainable=project/logging_toy.py:Logging",
+        "mlflow.enabled=true",
+        "search.space.model.width=[3, 4]",
+    )
+    client, _, children = runs_of(result)
+    for trial, width in enumerate([3, 4]):
+        artifacts = Path(client.download_artifacts(children[trial].info.run_id, ""))
+        assert (artifacts / "notes/ours.txt").read_text() == f"ours {width}"
+        assert (artifacts / "theirs.txt").read_text() == f"theirs {width}"
+        assert '"aside": [[0, 7.0]]' in next(artifacts.glob("logged/*.json")).read_text()
+    assert_mirrored(result)
+    assert sorted(path.name for path in Path().iterdir()) == ["project", "runs"]
+
+
+def test_any_name_and_value_is_recorded_while_a_reader_polls_the_store(toy):
+    code = toy.with_suffix(".py")
+    names = ["top-1 %", "top-1 $", "../up", "é" * 300]
+    code.write_text(
+        code.read_text().replace('log={"row": rows.float().mean()}', f"log=dict.fromkeys({names}, float('inf'))")
+    )
+    arguments = [
+        "mlflow.enabled=true",
+        "trainer.steps=2",
+        "search.space.seed={int: [0, 15]}",
+        "model.free={'a:b': [{c: null}]}",
+    ]
+    with start("sweep", toy, "--local", *arguments, stdout=subprocess.DEVNULL) as sweeping:
+        wait_until(lambda: any('"is_live"' in link.read_text() for link in Path("runs").glob("*/*/mlflow.json")))
+        while sweeping.poll() is None:
+            MlflowClient(f"sqlite:///{Path('runs/mlflow.db').absolute()}").search_runs(["1"])
+    result = result_of("status", "toy")
+    client, _, children = runs_of(result)
+    for trial, child in children.items():
+        logged = [name for name in child.data.metrics if not name.startswith("best/")]
+        assert sum(len(client.get_metric_history(child.info.run_id, name)) for name in logged) == len(
+            history(result, trial)
+        )
+        assert '[{"c": null}]' in child.data.params.values()
+    assert len(children) == 16

@@ -1,11 +1,15 @@
 """Clusters of several nodes, which come and go."""
 
+import os
+import signal
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
-from clusters import Head, autoscaling_head
-from support import as_arguments, command, history, journal, result_of, start, sweep, wait_until
+import torch
+from clusters import Head, autoscaling_head, with_empty
+from support import as_arguments, command, history, journal, result_of, run, start, starts, sweep, wait_until
 
 from orchestration import InputError
 from orchestration.cluster.capacity import Needs, NodeKind
@@ -19,6 +23,11 @@ def running_at_once():
         running -= {event["trial"]} if "ended" in event else set()
         most = max(most, len(running))
     return most
+
+
+def node_of(start):
+    raylet = next(p for p in psutil.Process(start["started"]["process"]).parents() if p.name() == "raylet")
+    return next(word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--node_ip_address="))
 
 
 @pytest.mark.parametrize(
@@ -37,42 +46,88 @@ def test_what_is_possible_is_judged_by_what_can_be_started():
         Needs.on(Resources(workers=9), up, possible)
 
 
-def test_a_sweep_grows_onto_a_new_node_and_survives_its_loss(toy):
-    overrides = {"model.dropout": 0.2, "search": {"space": {"seed": {"int": [0, 11]}}, "fuse": False}}
+@pytest.fixture(scope="module")
+def head(offline_environment):
+    """With no dashboard, and room for one worker."""
+    with Head("--num-cpus=1", dashboard=False) as node:
+        yield node
+
+
+def test_a_sweep_grows_onto_a_new_node_leaves_it_on_notice_and_survives_a_nodes_death(toy, head):
+    overrides = {"model.dropout": 0.2, "search": {"space": {"seed": {"int": [0, 2]}}, "fuse": False}}
+    overrides |= {"trainer.epochs": 1, "data.rows": 800, "resources.retries": 1}
     expected = sweep(toy, overrides | {"storage": "local"})
-    with Head("--num-cpus=1", dashboard=False) as head:
-        arguments = as_arguments(overrides | {"model.pause": 0.05})
-        with start("sweep", toy, *arguments, "--address", head.address) as sweeping:
-            wait_until(running_at_once)
-            with head.add_node(2, "--num-cpus=1"):
-                wait_until(lambda: running_at_once() == 2)
+    gate = Path("gate")
+    gate.touch()
+    arguments = as_arguments(overrides | {"environment.env": ["TOY_GATE"]})
+    with start(
+        "sweep", toy, *arguments, "--address", head.address, env=os.environ | {"TOY_GATE": str(gate.absolute())}
+    ) as sweeping:
+        wait_until(starts)
+        with head.add_node(2, "--num-cpus=1"), head.add_node(3, "--num-cpus=1") as doomed:
+            wait_until(lambda: running_at_once() == 3)
+            [noticed] = [event["trial"] for event in starts() if node_of(event) == "127.0.0.2"]
+            head.drain("127.0.0.2")
+            saved = wait_until(
+                lambda: [e["step"] for e in journal() if e.get("trial") == noticed and "checkpoint" in e]
+            )
+            doomed.kill()
+            gate.unlink()
             output = sweeping.communicate()[0]
-        assert sweeping.returncode == 0, output
-        assert (
-            "holds 1"
-            in command("run", toy, "name=big", "resources.workers=9", "--address", head.address, status=2).stderr
-        )
-        wait_until(lambda: head.ask("ray.available_resources().get('CPU')") == "1.0")
+
+    assert sweeping.returncode == 0, output
+    assert [event.get("step", 0) for event in starts() if event["trial"] == noticed] == [0, *saved]
+    assert output.count("lost its worker") == 1
     assert history(result_of("status", "toy")) == history(expected)
+    wait_until(head.is_idle)
+
+
+def test_one_trial_spans_two_nodes_and_resumes_on_one_worker(toy, head):
+    """`train/row` is the mean number of a batch's rows, so it shows the order of the samples."""
+    overrides = {"data.augment": True, "trainer.log_every": "1 step", "trainer.val_batch_size": 8}
+    expected = run(toy, overrides | {"storage": "local"})
+    arguments = as_arguments(overrides | {"resources.workers": 2, "environment.env": ["TOY_GATE"]})
+    environment = os.environ | {"TOY_GATE": str(toy)}
+    with head.add_node(4, "--num-cpus=1"):
+        with start("run", toy, *arguments, "--address", head.address, env=environment) as running:
+            wait_until(lambda: any("rows" in event for event in journal()))
+            running.send_signal(signal.SIGTERM)
+            output = running.communicate()[0]
+    assert running.returncode == 143, output
+
+    torch.testing.assert_close(history(run(toy, overrides)), history(expected), rtol=1e-5, atol=1e-5)
+    assert [(event["started"]["workers"], "step" in event) for event in starts()] == [(2, False), (1, True)]
+
+
+def test_a_killed_driver_gives_everything_back(toy, head):
+    with start("run", toy, "model.pause=1", "--address", head.address) as running:
+        wait_until(starts)
+        running.kill()
+    wait_until(head.is_idle)
+
+
+@pytest.mark.parametrize(("hidden", "expected"), [("runs", "can't see"), ("data", "data.path")])
+def test_a_node_that_cannot_see_the_storage_or_the_data_is_named_before_the_first_step(toy, head, hidden, expected):
+    for name in ("runs", "data"):
+        Path(name).mkdir()
+    Path("data/rows").write_text("40")
+    overrides = ["trainable=project/toy.py:Filed", "data.path=data/rows", "resources.cpus=2"]
+    with head.add_node(5, "--num-cpus=2", within=with_empty(hidden)):
+        error = result_of("run", toy, *overrides, "--address", head.address, status=1).error
+        head.drain("127.0.0.5")
+    assert "(127.0.0.5)" in error
+    assert expected in error
+    assert not starts()
 
 
 def test_a_cluster_with_no_workers_yet_is_judged_by_its_autoscaler_and_scales_up(toy):
-    """The node only claims to have a GPU, so the run that trains asks for what the head lacks in CPUs."""
+    """The node only claims to have a GPU. The head has CPUs to spare, and isn't used."""
     with autoscaling_head({"CPU": 3, "GPU": 1}, most=1) as head:
         refusal = command("run", toy, "resources.workers=2", "--address", head.address, status=2).stderr
         assert "2 workers x (1 CPU, 1 GPU)" in refusal
         assert "1 x (3 CPU, 1 GPU) holds 1" in refusal
-        done = command("run", toy, "resources={cpus: 3, gpus: 0}", "--address", head.address)
+
+        done = command("sweep", toy, "search.space.seed=[0, 1]", "--address", head.address)
         assert "room for 0 at once, and 1 once it has scaled up" in done.stdout
-        assert head.ask("ray.cluster_resources()['GPU']") == "1.0"
-
-
-def test_a_node_that_cannot_see_the_storage_is_named_before_the_first_step(toy):
-    """To the workers, which start later, the folder looks as it would on a node without the mount."""
-    with start("run", toy) as running:
-        wait_until(journal)
-        next(Path("runs").glob("*/*/manifest.json")).unlink()
-        output = running.communicate()[0]
-    assert running.returncode == 1
-    assert "can't see" in output
-    assert not any("started" in event for event in journal())
+        assert "has reserved a GPU" in done.stdout
+        assert len({event["started"]["process"] for event in starts()}) == 1

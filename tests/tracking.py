@@ -1,5 +1,6 @@
 """Reading MLflow back."""
 
+import pytest
 from mlflow import MlflowClient
 from support import history, trials
 
@@ -16,7 +17,7 @@ def runs_of(result):
     return client, parent, by_trial
 
 
-def assert_mirrored(result):
+def assert_mirrored(result, tolerance=0.0):
     """One run for each trial, in its true state, with each of its points once."""
     client, parent, children = runs_of(result)
     assert parent.info.status == STATUS[result.state]
@@ -30,7 +31,8 @@ def assert_mirrored(result):
         points = [
             ((point.step, name), point.value)
             for name in mirrored.data.metrics
-            if not name.startswith("best/")
+            if not name.startswith(("best/", "params/"))
             for point in client.get_metric_history(mirrored.info.run_id, name)
         ]
-        assert sorted(points) == sorted(history(result, trial["trial"]).items())
+        assert len(dict(points)) == len(points)
+        assert dict(points) == pytest.approx(history(result, trial["trial"]), rel=tolerance, abs=tolerance)

@@ -58,14 +58,23 @@ app.command("sweep", help="Run the search; the same command again carries on.")(
 
 
 @app.command()
-def check(experiment: Experiment, overrides: Overrides = None) -> None:
+def check(
+    experiment: Experiment,
+    overrides: Overrides = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Also prove that a resumed run equals an unbroken one.")
+    ] = False,
+) -> None:
     """Validate the file, read the data, train one batch, and print the plan."""
     from orchestration.planning.outline import read_outline
 
     document, outline = read_outline(experiment, overrides or (), searching=None)
+    from orchestration.planning.plan import make_plan
     from orchestration.planning.preview import preview
+    from orchestration.search.plug_ins import try_plug_ins
 
-    print(preview(document, outline))
+    try_plug_ins(plan := make_plan(document, outline))
+    print(preview(plan, resume))
 
 
 @app.command()
@@ -111,13 +120,41 @@ def status(folder: FolderName, storage: Storage = None, json: Json = False) -> N
     from orchestration.console import text
     from orchestration.records.folder import find_folder, storage_root
     from orchestration.records.summary import inspect, summarise
+    from orchestration.records.tracking import settle_after_death
 
     found = find_folder(folder, storage_root(storage))
+    settle_after_death(found, _warn)
     ledger = inspect(found)
     result = summarise(found, ledger)
     if result.best and not json:
         text.show(text.leaderboard(ledger, 10))
     print(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger))
+
+
+@app.command()
+def report(
+    folder: FolderName,
+    out: Annotated[
+        str | None, typer.Option(help="Write here, and not to the folder and MLflow.", metavar="PATH")
+    ] = None,
+    storage: Storage = None,
+) -> None:
+    """Write report.html, which works offline; also while the experiment runs."""
+    from orchestration.reporting import page
+
+    print(f"Wrote {page.report(folder, out, storage=storage, warn=_warn)}")
+
+
+@app.command()
+def compare(first: FolderName, second: FolderName, storage: Storage = None, json: Json = False) -> None:
+    """Show what differs between two experiments in settings, code, data and results."""
+    from orchestration.reporting import comparison
+
+    found = comparison.compare(first, second, storage=storage)
+    if json:
+        print(found.model_dump_json(indent=2))
+    else:
+        comparison.show(found)
 
 
 app.command()(model_commands.evaluate)
@@ -144,6 +181,10 @@ def sync(folder: FolderName, storage: Storage = None) -> None:
 
     link = sync_folder(folder, storage)
     print(f"MLflow is up to date: {link.uri}, run {link.run_id}")
+
+
+def _warn(problem: str) -> None:
+    print(problem, file=sys.stderr)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import tempfile
 import time
 import uuid
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ import torch
 
 from orchestration.cluster.capacity import Needs, NodeKind
 from orchestration.cluster.site import Site
+from orchestration.errors import ExperimentError
 from orchestration.search.coordinator import Coordinator
 from orchestration.training.workload import Job
 
@@ -78,10 +79,11 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     trainers = Trainers(
         exchange, job, share(plan.workload), needs, variables, plan.project.pip, scratch, site.address is None
     )
-    pool = Pool(trainers, needs.slots(possible), progress.say_once)
+    pool = Pool(trainers, needs.slots(possible), experiment.resources.timeout.amount, progress.say_once)
 
     def release() -> None:
-        pool.dismiss_all(_EXIT_SECONDS)
+        with suppress(ray.exceptions.RayError):
+            pool.dismiss_all(_EXIT_SECONDS)
         if site.fork_server:
             site.fork_server.close()  # quicker than waiting for each process to leave
         else:
@@ -90,5 +92,9 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
         pool.join(_EXIT_SECONDS)
 
     cleanup.callback(release)
-    Tuning(coordinator, pool, name).run(scratch)
-    progress.relay(str(ray.get(exchange.take_printed.remote())))
+    try:
+        Tuning(coordinator, pool, name).run(scratch)
+        progress.relay(str(ray.get(exchange.take_printed.remote())))
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise ExperimentError(f"A part of Ray failed: {cause:.300}\nThe same command carries on from here.") from None

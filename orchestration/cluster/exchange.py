@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import ray
 
 from orchestration.messages import Assignment, Report, RunId
 
@@ -21,6 +24,7 @@ class _Channel:
     delivered: int = 0
     orders: list[Order] = field(default_factory=list)
     closed: bool = False
+    heard_at: float = 0.0
 
 
 class Exchange:
@@ -28,6 +32,7 @@ class Exchange:
         self.channels: dict[int, _Channel] = {}
         self.ready: set[int] = set()
         self.dismissed: set[int] = set()
+        self.workers: dict[int, list[tuple[str, Any]]] = {}  # each group's nodes and actors
         self.printed: list[str] = []
         self.changed = asyncio.Event()
 
@@ -58,8 +63,31 @@ class Exchange:
         self._notify()
         return chosen
 
-    async def lose(self, group: int, why: str) -> None:
+    async def evacuate(self, nodes: set[str]) -> list[int]:
+        """Has the groups on these nodes checkpoint and leave."""
+        leaving = [group for group, own in self.workers.items() if any(node in nodes for node, _ in own)]
+        leaving = [group for group in leaving if group not in self.dismissed]
+        self.dismissed.update(leaving)
+        for channel in self.channels.values():
+            channel.orders += ["stop"] * (channel.group in leaving)
+        self._notify()
+        return leaving
+
+    async def end_silent(self, seconds: float, why: str) -> list[int]:
+        """Kills the groups that have done no batch for so long."""
+        since = time.monotonic() - seconds
+        silent = [
+            c.group for c in self.channels.values() if c.group is not None and not c.closed and c.heard_at < since
+        ]
+        for group in silent:
+            for _, actor in self.workers.get(group, ()):
+                ray.kill(actor)
+            await self.lose(group, why)
+        return silent
+
+    async def lose(self, group: int, why: str | None) -> None:
         self.dismissed.add(group)  # its call to `take` may still be waiting
+        self.workers.pop(group, None)
         for number, channel in self.channels.items():
             if channel.group == group:
                 await self.post(number, Report(last=True, lost=why))
@@ -80,6 +108,9 @@ class Exchange:
 
     # For worker groups.
 
+    async def enrol(self, group: int, node: str, actor: Any) -> None:
+        self.workers.setdefault(group, []).append((node, actor))
+
     async def take(self, group: int) -> Assignment | Literal["wait", "quit"]:
         def unclaimed() -> _Channel | None:
             return next((c for c in self.channels.values() if c.group is None and not c.closed), None)
@@ -90,12 +121,14 @@ class Exchange:
         if group in self.dismissed:
             return "quit"
         if channel := unclaimed():
-            channel.group = group
+            channel.group, channel.heard_at = group, time.monotonic()
         return channel.assignment if channel else "wait"
 
-    async def post(self, number: int, report: Report | None, printed: str = "") -> None:
+    async def post(self, number: int, report: Report | None, printed: str = "", has_worked: bool = False) -> None:
         self.printed += [printed] * bool(printed)
-        if report and (channel := self.channels.get(number)) and not channel.closed:
+        if (channel := self.channels.get(number)) and (report or has_worked):
+            channel.heard_at = time.monotonic()
+        if report and channel and not channel.closed:
             channel.reports.append(report)
             channel.closed = report.last
         self._notify()

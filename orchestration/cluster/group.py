@@ -1,6 +1,7 @@
 """What a TorchTrainer worker runs: it takes one assignment after another, and stays warm between them."""
 
 import contextlib
+import functools
 import os
 import queue
 import re
@@ -17,11 +18,12 @@ import torch
 from orchestration.data import files
 from orchestration.errors import ExperimentError
 from orchestration.messages import Assignment, Report, RunId
-from orchestration.records.folder import Folder
+from orchestration.records.folder import MANIFEST, Folder
 from orchestration.records.user_mlflow import inbox_for
+from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
 from orchestration.training.worker import Worker, failure_report
-from orchestration.training.workload import Job
+from orchestration.training.workload import DataOutOfSight, Job
 
 _PRINT_SECONDS = 0.5
 _RAYS_LOG_MARKS = re.compile(r"^:(task_name|actor_name|job_id):.*\n", re.MULTILINE)
@@ -50,6 +52,7 @@ class RayLink:
         self.folder = folder
         self.prints = prints
         self.stop_requested = False
+        self.beats = pulse.beats
         self.outbox: queue.Queue[tuple[Report, dict[str, bytes]] | None] = queue.Queue(maxsize=1)
         self.verdicts: queue.Queue[list[RunId]] = queue.Queue()
         self.sender = threading.Thread(target=self._send_all, daemon=True)
@@ -87,10 +90,10 @@ class RayLink:
             self._post(report)
 
     def _post(self, report: Report | None) -> None:
-        printed = self.prints.take()
-        if report or printed:
+        printed, beats, self.beats = self.prints.take(), self.beats, pulse.beats
+        if (has_worked := beats != self.beats) or report or printed:
             with contextlib.suppress(ray.exceptions.RayActorError):  # the driver is gone, and Ray will end us
-                ray.get(self.exchange.post.remote(self.number, report, printed))
+                ray.get(self.exchange.post.remote(self.number, report, printed, has_worked))
 
     def _listen(self) -> None:
         with contextlib.suppress(ray.exceptions.RayActorError):
@@ -107,8 +110,12 @@ def serve(config: dict[str, Any]) -> None:
     exchange, group = config["exchange"], config["group"]
     job: Job = config["job"]
     os.environ.update(config["variables"])  # Ray's runtime_env expands any $ in a value
+    context = ray.get_runtime_context()
+    ray.get(exchange.enrol.remote(group, context.get_node_id(), context.current_actor))
     prints = PrintCapture()
     ranks = Ranks.of_process_group(ray.train.torch.get_device())
+    if ray.get_gpu_ids() and ranks.device.type == "cpu":
+        print(f"{_this_node()} has reserved a GPU that its torch can't use, so it trains on the CPU.")
     worker = Worker(job, ranks, lambda: config["workload"] and ray.get(config["workload"]), inbox_for(job.source))
     while (assignment := ranks.from_first(None if ranks.rank else ray.get(exchange.take.remote(group)))) != "quit":
         if isinstance(assignment, Assignment):
@@ -116,12 +123,18 @@ def serve(config: dict[str, Any]) -> None:
                 _work(worker, assignment, link)
 
 
+def _this_node() -> str:
+    return f"Node {socket.gethostname()} ({ray.util.get_node_ip_address()})"
+
+
+@functools.cache
 def _require_storage(location: str) -> None:
     """Otherwise checkpoints would go to this node's own disk, and be lost with it."""
-    if not (folder := Folder(location)).exists():
+    if not files.is_reachable((folder := Folder(location)) / MANIFEST):
         raise ExperimentError(
-            f"Node {socket.gethostname()} ({ray.util.get_node_ip_address()}) can't see {folder}. "
-            "Set storage or ORCHESTRATION_STORAGE to a place that every node shares."
+            f"{_this_node()} can't see {folder}. "
+            "Set storage or ORCHESTRATION_STORAGE to a place that every node shares, "
+            "and name any variables that it needs in environment.env."
         )
 
 
@@ -130,7 +143,8 @@ def _work(worker: Worker, assignment: Assignment, link: RayLink) -> None:
         _require_storage(worker.job.folder)
         worker.work(assignment, link)
     except ExperimentError as error:
-        link.send(Report(last=True, fatal=str(error)), {})
+        place = f"{_this_node()}: " * isinstance(error, DataOutOfSight)
+        link.send(Report(last=True, fatal=f"{place}{error}"), {})
         if worker.ranks.size > 1:
             raise
     except (Exception, SystemExit) as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import ray
+from ray._private.state import state
 from ruamel.yaml import YAML
 
 from orchestration.cluster.capacity import NodeKind, Nodes
@@ -15,6 +16,11 @@ UNLIMITED = 10_000
 
 def nodes_up() -> Nodes:
     return Counter(_kind(node["Resources"]) for node in ray.nodes() if node["Alive"])
+
+
+def nodes_draining() -> set[str]:
+    """Those with a preemption notice. The public call is for Train's workers, and is a barrier among their ranks."""
+    return set(state.get_draining_nodes())
 
 
 def nodes_possible() -> Nodes | None:

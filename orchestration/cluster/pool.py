@@ -10,7 +10,7 @@ import ray
 from ray.train.torch import TorchTrainer
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from orchestration.cluster.nodes import nodes_up
+from orchestration.cluster.nodes import nodes_draining, nodes_up
 from orchestration.cluster.trainers import Trainers
 from orchestration.errors import ExperimentError
 
@@ -18,6 +18,7 @@ _LOOK_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
 _MOST_SCOUTS = 64
 _FAILED_STARTS = 3
+_LEAST_START_SECONDS = 1800.0  # installing environment.pip can take long
 
 
 class Group(threading.Thread):
@@ -26,6 +27,7 @@ class Group(threading.Thread):
         self.trainer = trainer
         self.is_ready = False
         self.is_dismissed = False
+        self.began = time.monotonic()
         self.error: Exception | None = None
         self.start()
 
@@ -37,11 +39,12 @@ class Group(threading.Thread):
 
 
 class Pool:
-    def __init__(self, trainers: Trainers, slots_possible: int, say: Callable[[str], None]) -> None:
+    def __init__(self, trainers: Trainers, slots_possible: int, timeout: float, say: Callable[[str], None]) -> None:
         self.trainers = trainers
         self.exchange = trainers.exchange
         self.needs = trainers.needs
         self.slots_possible = slots_possible
+        self.timeout = timeout
         self.say = say
         self.groups: dict[int, Group] = {}
         self.numbers = itertools.count()
@@ -49,6 +52,7 @@ class Pool:
         # granted when there is room. A waiting TorchTrainer would do the same, at the price of several processes.
         self.scouts: dict[Any, PlacementGroup] = {}
         self.failed_starts = 0
+        self.is_driver_draining = False
         self.look_at = 0.0
         self.needed_at = time.monotonic()
 
@@ -66,12 +70,13 @@ class Pool:
         if starting := [number for number, group in self.groups.items() if not group.is_ready]:
             for number in ray.get(self.exchange.ready_groups.remote()).intersection(starting):
                 self.groups[number].is_ready, self.failed_starts = True, 0
+        self._watch_health()
         if wanted >= self.slots:
             self.needed_at = now
         elif now - self.needed_at > _IDLE_SECONDS:
             self._dismiss(self.slots - wanted)
         # Scouts would take the room that a starting group is about to claim.
-        if all(group.is_ready for group in self.groups.values()):
+        if all(group.is_ready or group.is_dismissed for group in self.groups.values()):
             self._grow(wanted - self.slots)
 
     def dismiss_all(self, seconds: float) -> None:
@@ -89,6 +94,24 @@ class Pool:
         deadline = time.monotonic() + seconds
         for group in self.groups.values():
             group.join(max(0, deadline - time.monotonic()))
+
+    def _watch_health(self) -> None:
+        why = f"it did no batch for {self.timeout:g} seconds (resources.timeout), and was taken for hung"
+        hung = ray.get(self.exchange.end_silent.remote(self.timeout, why))
+        since = time.monotonic() - max(self.timeout, _LEAST_START_SECONDS)
+        hung += [
+            n for n, group in self.groups.items() if not (group.is_ready or group.is_dismissed) and group.began < since
+        ]
+        if hung:
+            self.say(f"Replacing a worker: {why}.")
+            self.timeout *= 2  # in case it was only slow
+        draining = nodes_draining()
+        evacuated = ray.get(self.exchange.evacuate.remote(draining)) if draining else []
+        if evacuated:
+            self.say("A node is about to be taken away. Its trials checkpoint, and go on elsewhere.")
+        for number in {*hung, *evacuated} & set(self.groups):
+            self.groups[number].is_dismissed = True
+        self.is_driver_draining = ray.get_runtime_context().get_node_id() in draining
 
     def _grow(self, missing: int) -> None:
         if missing > 0:
@@ -112,7 +135,8 @@ class Pool:
     def _bury_the_dead(self) -> None:
         for number, group in [(number, group) for number, group in self.groups.items() if not group.is_alive()]:
             del self.groups[number]
-            if group.is_dismissed:
+            if group.is_dismissed:  # if it was still at work, its node was taken away, which is no trial's fault
+                self.exchange.lose.remote(number, None)
                 continue
             why = " ".join(str(group.error).split())
             ray.get(self.exchange.lose.remote(number, why[-500:]))

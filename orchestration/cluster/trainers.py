@@ -29,7 +29,7 @@ class Trainers:
 
     def make(self, group: int) -> TorchTrainer:
         needs, name = self.needs, f"group-{group}"
-        backend = "nccl" if needs.gpus == 1 else "gloo"  # NCCL ranks can't share a card
+        backend = "nccl" if needs.gpus == 1 and needs.workers > 1 else "gloo"  # NCCL ranks can't share a card
         through_file = FileRendezvous(backend, path=f"{self.scratch}/{name}.ranks")
         # A lost group's trials go to whichever group is free, so Train itself retries nothing.
         no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0}

@@ -1,6 +1,7 @@
 """Puts the coordinator behind Tune's extension points: a searcher, a scheduler, a callback and a stopper."""
 
 import pickle
+import signal
 import time
 from typing import Any, Self
 
@@ -119,9 +120,9 @@ class Tuning:
         try:
             with files.storage_errors():
                 for report in unseen:
-                    pruned = coordinator.receive(number, report)
+                    leaving = coordinator.receive(number, report)
                     if report.awaits_verdict:
-                        exchange.order.remote(number, pruned)
+                        exchange.order.remote(number, leaving)
                 coordinator.recorder.commit()
         except Exception as error:  # Tune would take it for the trial's, and retry
             self.failure = error
@@ -139,6 +140,8 @@ class Tuning:
             self.pool.maintain(max(1, len(coordinator.active) + coordinator.work_left))
         except Exception as error:
             self.failure = error
+        if self.pool.is_driver_draining:
+            coordinator.signal.number = coordinator.signal.number or signal.SIGTERM
         coordinator.progress.tick()
 
     @property

@@ -64,10 +64,10 @@ class Source:
     def logs_artifacts(self) -> bool:
         return "mlflow" in self.imports() or any(b"log_artifact" in content for content in self.files.values())
 
-    def activate(self) -> None:
+    def activate(self, afresh: bool = False) -> None:
         """Makes imports find these files, in place of an earlier project's or an earlier edit's."""
         global _active
-        if _active and _active[0] == self:
+        if _active and _active[0] == self and not afresh:
             return
         if _active:
             previous, folders = _active
@@ -78,7 +78,7 @@ class Source:
                 sys.path.remove(folder)
         for name in filter(lambda name: name.endswith(".py"), self.files):
             # The caller may have imported it before its last edit.
-            sys.modules.pop(_module_name(name), None)
+            sys.modules.pop(module_name(name), None)
         folders = self.folders if self._originals_unchanged() else [self._unpack()]
         sys.path[:0] = folders
         importlib.invalidate_caches()
@@ -113,7 +113,7 @@ class Source:
         # Shipped examples are loaded as the loose files that `init` hands out.
         while (root / "__init__.py").exists() and root.name != "search_spaces":
             root = root.parent
-        module = _module_name(file.relative_to(root).as_posix())
+        module = module_name(file.relative_to(root).as_posix())
         top = module.partition(".")[0]
         if top in (*sys.stdlib_module_names, *_OURS, "torch", "numpy", "ray", "mlflow") or "." in file.stem:
             raise SettingError(key, f"{file.name} can't be imported as '{module}'. Give the file another name.")
@@ -174,7 +174,7 @@ def _how_to_install(module: str) -> str:
     return "Install what it needs, or name that in environment.pip."
 
 
-def _module_name(file: str) -> str:
+def module_name(file: str) -> str:
     return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 

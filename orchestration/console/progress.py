@@ -3,9 +3,9 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -50,13 +50,13 @@ class Progress:
             self.say(line)
 
     def warn(self, line: str) -> None:
-        print(without_credentials(line), file=self.err, flush=True)
+        _write(self.err, without_credentials(line) + "\n")
 
     def show(self, table: Table) -> None:
         text.show(table)
 
     def relay(self, printed: str) -> None:
-        print(printed, end="", file=self.out, flush=True)
+        _write(self.out, printed)
 
     def tell(self, news: News) -> None:
         if news.started and not self.began:
@@ -141,6 +141,13 @@ class TerminalProgress(Progress):
             bars.add_row(f"trial {trial.number}", ProgressBar(1, trial.share_done, 24), f"step {trial.step}/{total}")
         bars.add_row("sweep" if self.is_sweep else "run", ProgressBar(1, self._share_done(), 24), Text(self._status()))
         return Group(text.leaderboard(self.ledger, 5), "", bars) if self.is_sweep and self.ledger.best else bars
+
+
+def _write(stream: TextIO, content: str) -> None:
+    """Training goes on when nobody is reading any more."""
+    with suppress(OSError):
+        stream.write(content)
+        stream.flush()
 
 
 def choose_progress(plain: bool) -> Progress:

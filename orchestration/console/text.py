@@ -50,12 +50,10 @@ def with_interval(mean: Any, interval: tuple[float, float] | None) -> str:
 
 
 def leaderboard(ledger: Ledger, most: int) -> Table:
-    rows = board_rows(ledger, most)
-    headings = list(dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row))
-    return table(headings, [list(map(row.get, headings)) for row in rows])
+    return table(*board(ledger, most))
 
 
-def board_rows(ledger: Ledger, most: int) -> list[dict[str, Any]]:
+def board(ledger: Ledger, most: int) -> tuple[list[str], list[list[Any]]]:
     """The best trials, and any others that are on the Pareto front."""
     ties, front = standings.ties(ledger), {trial.number: trial for trial in standings.pareto_front(ledger)}
     rows: list[dict[str, Any]] = []
@@ -71,7 +69,8 @@ def board_rows(ledger: Ledger, most: int) -> list[dict[str, Any]]:
             row["on fresh seeds"] = with_interval(confirmed.mean, confirmed.interval)
         row |= {"Pareto": "yes" * (trial.number in front)} if front else {}
         rows.append(row | {"steps": trial.step} | trial.best_params)
-    return rows
+    headings = list(dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row))
+    return headings, [list(map(row.get, headings)) for row in rows]
 
 
 def tally(ledger: Ledger) -> str:

@@ -7,7 +7,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import pyarrow as pa
@@ -17,12 +17,22 @@ from orchestration.config.values import is_uri
 from orchestration.errors import ExperimentError, InputError
 
 _LOCAL = fs.LocalFileSystem()
+_REPLACEABLE_BYTES = 4096  # our larger files are written once, or only grow
 
 
 def without_credentials(text: str) -> str:
     """The text with the user, password and secret query values taken out of its URIs."""
     text = re.sub(r"(?<=://)[^\s/]*@", "", text)
     return re.sub(r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^\s&'\"]*", r"\1...", text)
+
+
+def scrubbed(value: Any) -> Any:
+    """Plain values, with the credentials taken out of all text in them."""
+    if isinstance(value, dict):
+        return {name: scrubbed(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(scrubbed, value))
+    return without_credentials(value) if isinstance(value, str) and is_uri(value) else value
 
 
 def join(folder: str, *names: str) -> str:
@@ -64,6 +74,12 @@ def exists(location: str) -> bool:
     return info(location).type != fs.FileType.NotFound
 
 
+def is_reachable(location: str) -> bool:
+    with contextlib.suppress(OSError):
+        return exists(location)
+    return False
+
+
 def listing(folder: str, recursive: bool = False) -> list[fs.FileInfo]:
     filesystem, path = locate(folder)
     if filesystem.get_file_info(path).type != fs.FileType.Directory:
@@ -78,6 +94,11 @@ def open_file(location: str) -> pa.NativeFile:
 
 
 def read(location: str) -> bytes:
+    """An object is read in two requests, its size and then its bytes, and may be replaced in between."""
+    for _ in range(2 * is_uri(location)):
+        with contextlib.suppress(OSError), open_file(location) as file:
+            if len(content := file.read()) > _REPLACEABLE_BYTES or len(content) == info(location).size:
+                return content
     with open_file(location) as file:
         return file.read()
 
@@ -125,7 +146,7 @@ def storage_errors() -> Iterator[None]:
         yield
     except OSError as error:
         fix = "Make room or restore access; the same command then carries on."
-        raise ExperimentError(without_credentials(f"Can't write to the storage: {error}. {fix}")) from None
+        raise ExperimentError(without_credentials(f"Can't use the storage: {error}. {fix}")) from None
 
 
 def remove(location: str) -> None:

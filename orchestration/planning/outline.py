@@ -9,6 +9,7 @@ from orchestration.config.experiment import Experiment
 from orchestration.config.search_checks import check_replicates, check_search
 from orchestration.config.space import meets
 from orchestration.config.validation import validate
+from orchestration.data import files
 from orchestration.errors import SettingError
 
 
@@ -26,6 +27,12 @@ def read_outline(
                 document = _with_settled_space(document, outline)
                 outline = validate(Experiment, document.values)
             check_search(outline.search)
+            for key, values in outline.search.space.items() if outline.search else ():
+                if files.scrubbed(values.choice) != values.choice:
+                    fix = "Put them in environment variables, and name those in environment.env."
+                    raise SettingError(
+                        f"search.space.{key}", f"has credentials, and searched values are recorded. {fix}"
+                    )
         check_replicates(outline)
         for index, name in enumerate(outline.environment.env):
             if name not in os.environ:

@@ -121,7 +121,7 @@ def _hashed_settings(experiment: Experiment) -> dict[str, Any]:
     """Settings at their default are left out, so that a new key in a later release changes no hash."""
     settings = experiment.dump(exclude_defaults=True, exclude=_UNHASHED)
     places = {key: "(a file)" for key, _ in locations(experiment) if key.startswith(("data.", "model.", "trainer."))}
-    return keys.flatten(keys.with_values(settings, places))
+    return keys.flatten(files.scrubbed(keys.with_values(settings, places)))
 
 
 def _with_start_files(document: Document, outline: Experiment, storage: str) -> tuple[Document, Validation | None]:

@@ -1,23 +1,22 @@
 """`orchestrate check`: what a command would do, after trying one batch."""
 
-from orchestration.config.document import Document
-from orchestration.config.experiment import Experiment
 from orchestration.config.search import MAX_TRIALS, Search
 from orchestration.console import text
 from orchestration.data import files
-from orchestration.planning.plan import make_plan
+from orchestration.planning.plan import Plan
 from orchestration.planning.rehearsal import rehearse
+from orchestration.planning.resume_check import check_resume
 from orchestration.records.identity import choose_folder
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.training import checkpoints
 
 
-def preview(document: Document, outline: Experiment) -> str:
-    plan = make_plan(document, outline)
+def preview(plan: Plan, resume: bool) -> str:
     experiment, splits = plan.experiment, plan.workload.splits
-    with document.blame(), inbox_for(plan.project.source)():
+    with plan.project.document.blame(), inbox_for(plan.project.source)():
         run, metrics = rehearse(plan.project.first_replicate(), plan.workload, plan.job)
         checkpoints.require_loadable(run.state_dict(), "The trainable's state()")
+        proof = check_resume(plan) if resume else None
     timeline, resources, search = run.timeline, experiment.resources, experiment.search
     folder, why_new = choose_folder(files.join(plan.storage, experiment.name), plan.identity, fresh=False)
     parameters = sum(parameter.numel() for parameter in run.model.parameters())
@@ -39,7 +38,7 @@ def preview(document: Document, outline: Experiment) -> str:
         "MLflow": files.without_credentials(plan.mlflow_uri),
     }
     lines = [f"{name + ':' * bool(name):<12}{fact}" for name, fact in facts.items() if fact]
-    return "\n".join(filter(None, [*lines, *run.notes, why_new, f"{experiment.name} is ready to run."]))
+    return "\n".join(filter(None, [*lines, *run.notes, why_new, proof, f"{experiment.name} is ready to run."]))
 
 
 def _describe_search(search: Search) -> str:

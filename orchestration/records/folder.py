@@ -32,6 +32,9 @@ class Folder:
     def __truediv__(self, name: str) -> str:
         return files.join(self.location, name)
 
+    def shown(self, name: str) -> str:
+        return files.without_credentials(self / name)
+
     def exists(self) -> bool:
         return files.exists(self / MANIFEST)
 
@@ -42,7 +45,7 @@ class Folder:
         except FileNotFoundError:
             return {}
         except ValueError:
-            raise InputError(f"{self}/{name}: is damaged. Restore it, or use --fresh.") from None
+            raise InputError(f"{self.shown(name)}: is damaged. Restore it, or use --fresh.") from None
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         files.write(self / name, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
@@ -66,7 +69,7 @@ class Folder:
         return Ledger(self.objective, Replicates(**self.manifest["replicates"]), events)
 
     def read_settings(self) -> dict[str, Any]:
-        return dict(yaml_text.parse(files.read(self / "experiment.yaml").decode(), f"{self}/experiment.yaml")[0])
+        return dict(yaml_text.parse(files.read(self / "experiment.yaml").decode(), self.shown("experiment.yaml"))[0])
 
     @property
     def last_used(self) -> int:

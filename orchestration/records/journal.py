@@ -4,7 +4,7 @@ The newest file is replaced whole on each flush, so no line is ever torn, and ob
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestration.data import files
@@ -44,7 +44,8 @@ class JournalReader:
 
 
 class JournalWriter:
-    def __init__(self, after: JournalReader) -> None:
+    def __init__(self, after: JournalReader, require_lock: Callable[[], None]) -> None:
+        self.require_lock = require_lock
         self.folder = after.folder
         self.segment = after.segment + bool(after.lines_read)
         self.content = bytearray()
@@ -56,6 +57,7 @@ class JournalWriter:
     def flush(self) -> None:
         if len(self.content) == self.flushed:
             return
+        self.require_lock()
         files.write(_segment(self.folder, self.segment), bytes(self.content))
         if len(self.content) > _SEGMENT_BYTES:
             self.segment += 1

@@ -48,8 +48,8 @@ _RESULT_SECTIONS = (
     "replicates",
 )
 _MAX_KEY, _MAX_VALUE, _MAX_METRICS, _MAX_PARAMS = 250, 5000, 800, 100
-_TRIAL, _STATE, _FOLDER_ID, _UPLOADED, _ARTIFACTS = (
-    f"orchestration.{tag}" for tag in ("trial", "state", "folder_id", "checkpoint", "artifacts")
+_TRIAL, _STATE, _FOLDER_ID, _UPLOADED, _ARTIFACTS, _REPORT = (
+    f"orchestration.{tag}" for tag in ("trial", "state", "folder_id", "checkpoint", "artifacts", "report")
 )
 
 
@@ -102,9 +102,14 @@ class Mirror:
                 if is_over or trial.has_ended or not is_young:
                     self._sync_trial(trial)
                     self.changed.remove(trial.number)
-            if is_over:
+            if (written := files.info(self.folder / REPORT).mtime_ns) and self.parent.tags.get(_REPORT) != str(written):
+                self._send_file(self.parent, REPORT, REPORT)
+                self._log(self.parent, tags={_REPORT: written})
+            if is_over and writer_is_gone:
                 self._conclude()
             self._set_status(self.parent, self.ledger.state, self.ledger.error if self.is_sweep else None)
+            if writer_is_gone:
+                self._link(is_live=False)
         except Exception:
             self.connected = False  # a request may have got through unanswered, so look again
             raise
@@ -123,11 +128,15 @@ class Mirror:
             files.name_of(self.folder.location), {}, self.folder.manifest["created"]
         )
         self.children = {int(number): sent for number, sent in runs.items() if number}
-        self.folder.write_json(MLFLOW_LINK, {"uri": files.without_credentials(self.uri), "run_id": self.parent.run_id})
+        self._link(is_live=True)
         self._log(self.parent, self._params(self.settings), tags=self._tags())
         for name in ("experiment.yaml", PACKAGES):
             self.client.log_text(self.parent.run_id, files.read(self.folder / name).decode(), files.name_of(name))
         self.connected = True
+
+    def _link(self, is_live: bool) -> None:
+        link = {"uri": files.without_credentials(self.uri), "run_id": self.parent.run_id, "is_live": is_live}
+        self.folder.write_json(MLFLOW_LINK, link)
 
     def _experiment_id(self, database: Path | None) -> str:
         name = self.folder.manifest["name"]
@@ -186,8 +195,7 @@ class Mirror:
 
     def _conclude(self) -> None:
         """Uploads the best checkpoints only now, since until now they could still lose their place."""
-        for name in (REPORT, CLASS_WEIGHTS):
-            self._send_file(self.parent, name, name)
+        self._send_file(self.parent, CLASS_WEIGHTS, CLASS_WEIGHTS)
         ranked = self.ledger.ranked(self.settings["checkpoint"]["keep"]) if self.ledger.state != "stopped" else []
         for trial in ranked if self.is_sweep else ():
             self._upload(self.children[trial.number], trial)

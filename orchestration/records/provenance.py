@@ -36,6 +36,8 @@ def describe_experiment(
     if (file := module.replace(".", "/") + ".py") in source.files:
         settings["trainable"] = f"code/{file}:{attribute}"
     settings["search"] = experiment.search and experiment.search.dump(exclude_none=True)
+    if experiment.search:  # a scheduler named by its path takes only what was written
+        settings["search"]["scheduler"] = experiment.search.scheduler.dump(exclude_unset=True)
     versions = _versions()
     contents = {f"code/{name}": content for name, content in source.files.items()} | {
         PACKAGES: "".join(f"{name}=={version}\n" for name, version in versions.items()).encode(),

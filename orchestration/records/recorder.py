@@ -1,6 +1,7 @@
 """The one writer of an experiment folder's history and results."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from orchestration.data import files
@@ -17,11 +18,11 @@ _MOST_TIME_ON_PUBLISHING = 0.02
 
 
 class Recorder:
-    def __init__(self, folder: Folder, keep: int) -> None:
+    def __init__(self, folder: Folder, keep: int, require_lock: Callable[[], None]) -> None:
         self.folder = folder
         history = JournalReader(folder.location)
         self.ledger = folder.new_ledger(history)
-        self.journal = JournalWriter(history)
+        self.journal = JournalWriter(history, require_lock)
         self.retention = Retention(folder, self.ledger, keep)
         self.publish_at = 0.0
 

@@ -62,7 +62,7 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
             params=trial.best_params,
             metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
             step=trial.lead.best.step,
-            checkpoint=f"{folder}/{trial.lead.best.checkpoint}",
+            checkpoint=folder.shown(trial.lead.best.checkpoint),
             replicates=len(trial.replicates),
             intervals=intervals,
             ties=standings.ties(ledger),

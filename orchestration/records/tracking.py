@@ -1,18 +1,21 @@
 """Where MLflow's store is, and the process that mirrors a folder into it. This doesn't import MLflow."""
 
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from orchestration.config.values import is_uri
 from orchestration.data import files
+from orchestration.data.fingerprints import cache_folder, digest
 from orchestration.records.folder import Folder
+from orchestration.records.lock import is_held
 from orchestration.records.summary import MLFLOW_LINK
 
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p", "wekafs", "afs")
@@ -52,10 +55,10 @@ def tracking_uri_of(folder: Folder) -> str:
     recorded = None if os.environ.get("MLFLOW_TRACKING_URI") else folder.read_json(MLFLOW_LINK).get("uri")
     if recorded and (database := sqlite_file(recorded)) and not database.exists():
         recorded = None
+    home = files.parent(folder.location)
+    is_in_storage = files.name_of(home) == folder.manifest["name"]
     return tracking_uri(
-        recorded,
-        Path.cwd(),
-        os.path.dirname(os.path.dirname(folder.location)) if not is_uri(folder.location) else folder.location,
+        recorded, Path.cwd(), files.parent(home) if is_in_storage else str(Path.home() / ".orchestration")
     )
 
 
@@ -81,6 +84,8 @@ def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator
     shown = files.without_credentials(uri)
     if folder.read_json(MLFLOW_LINK).get("uri") != shown:
         folder.write_json(MLFLOW_LINK, {"uri": shown, "run_id": None})
+    with suppress(OSError):
+        files.write(str(_mark_of(uri)), b"", durable=False)
     # Either may hold a password, which a command line would show to everyone.
     places = {"MLFLOW_TRACKING_URI": uri, "ORCHESTRATION_MIRRORED_FOLDER": folder.location}
     with tempfile.TemporaryFile("w+") as log:
@@ -105,8 +110,27 @@ def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator
                 problem = problem or log.read()[-2000:]
                 warn(
                     files.without_credentials(f"MLflow at {uri} is not up to date: {problem}\n")
-                    + f"Nothing is lost. To catch up: orchestrate sync {folder}"
+                    + f"Nothing is lost. To catch up: orchestrate sync {shlex.quote(str(folder))}"
                 )
+
+
+def catch_up(folder: Folder, warn: Callable[[str], None]) -> None:
+    """Syncs without having been asked to, so only with a store that this user has used: anyone may write a folder."""
+    uri = tracking_uri_of(folder)
+    is_linked = folder.read_json(MLFLOW_LINK).get("uri") == files.without_credentials(uri)
+    if is_linked and _mark_of(uri).exists() and not is_held(folder):  # a running command has its own mirror
+        with suppress(OSError), mirroring(folder, uri, warn):
+            pass
+
+
+def settle_after_death(folder: Folder, warn: Callable[[str], None]) -> None:
+    """A command that was killed together with its mirror has left runs that look as if they were running."""
+    if folder.read_json(MLFLOW_LINK).get("is_live"):
+        catch_up(folder, warn)
+
+
+def _mark_of(uri: str) -> Path:
+    return cache_folder() / f"store-{digest(uri)}"
 
 
 def python_path() -> str:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first asks for a checkpoint and a clean stop, and the second doesn't wait."""
+"""Ctrl-C, SIGTERM and a closed terminal: the first asks for a checkpoint and a clean stop, and the second doesn't wait."""
 
 import signal
 import threading
@@ -18,10 +18,11 @@ class StopSignal:
             signal.signal(number, handler or signal.SIG_DFL)
 
     def listen(self) -> dict[int, Any]:
-        """Takes over both signals; again, after a library has installed its own handlers."""
+        """Takes over the signals; again, after a library has installed its own handlers."""
         if threading.current_thread() is not threading.main_thread():
             return {}
-        return {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # unless under nohup
+        return {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if self.number and number == signal.SIGINT:

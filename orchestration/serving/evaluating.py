@@ -53,7 +53,7 @@ def evaluate(
     }
     return Evaluation(
         trial=saved.trial.number,
-        checkpoints=[f"{saved.folder}/{saved.checkpoint(replicate)[1]}" for replicate in saved.replicates],
+        checkpoints=[saved.folder.shown(saved.checkpoint(replicate)[1]) for replicate in saved.replicates],
         rows=round(sum(rows for _, rows in scored) / len(scored)),
         metrics=_finite(means),
         intervals={name: interval for name, interval in intervals.items() if interval},

@@ -62,7 +62,7 @@ def export(
         shutil.rmtree(target, ignore_errors=True)
         for written in Path(scratch).iterdir():  # ONNX keeps large weights in a second file
             written.replace(Path(target).with_name(written.name))
-    done = Export(format=format, path=target, checkpoint=f"{saved.folder}/{checkpoint}")
+    done = Export(format=format, path=target, checkpoint=saved.folder.shown(checkpoint))
     if register:
         from orchestration.serving.mlflow_model import register_model
 

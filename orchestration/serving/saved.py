@@ -70,7 +70,7 @@ class Saved:
         named |= {validation.checkpoint: validation.step for validation in replicate.validations}
         kept = {name: step for name, step in named.items() if files.exists(self.folder / name)}
         aliases = {"best": replicate.best and replicate.best.checkpoint, "last": replicate.last_checkpoint}
-        wanted = str(self.choice.checkpoint)
+        wanted = str(self.choice.checkpoint).partition("?")[0]
         for name, step in kept.items():
             if name == aliases.get(wanted) or wanted == str(step) or wanted.endswith(name):
                 return step, name
@@ -86,7 +86,7 @@ class Saved:
         params = self.trial.params_at(self.checkpoint(replicate)[0])
         values = keys.with_values(self.folder.read_settings() | {"search": None}, params)
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
-        document = Document(values, {"": Origin(f"{self.folder}/experiment.yaml", Path.cwd())})
+        document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
         paths = dict(locations(with_absolute_locations(document, trainable)[1].data, "data"))
         for key in set(self.moved) - set(paths):
             raise InputError(f"{key} can't be set here, only where the data is now. {suggest(key, paths)}")
@@ -120,10 +120,11 @@ class Saved:
 
     def _choose(self) -> tuple[Trial, Replicate | None]:
         choice, trials = self.choice, self.ledger.trials
-        for trial in trials.values() if str(choice.checkpoint).endswith(".pt") else ():
+        file = str(choice.checkpoint).partition("?")[0]
+        for trial in trials.values() if file.endswith(".pt") else ():
             for replicate in trial.trainings:
                 names = [*replicate.checkpoints.values(), *(one.checkpoint for one in replicate.validations)]
-                if str(choice.checkpoint).endswith(tuple(names)):
+                if file.endswith(tuple(names)):
                     return trial, replicate
         found = self.ledger.best if choice.trial is None else trials.get(choice.trial)
         if found is None:

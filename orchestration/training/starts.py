@@ -19,13 +19,14 @@ def provenance(run: Run, job: Job) -> dict[str, Any]:
     """What a checkpoint says about the run that it came from."""
     sections = {"seed", "trainable", "model", "optimizer", "optimizers", "lr_scheduler", "trainer", "objective"}
     settings = run.experiment.dump(include=sections, exclude={"trainer": {"resume_from", "pretrained"}})
-    return {"settings": settings, "data_fingerprint": job.data_fingerprint}
+    return {"settings": files.scrubbed(settings), "data_fingerprint": job.data_fingerprint}
 
 
 def start(run: Run, job: Job, own_checkpoints: tuple[str, ...]) -> None:
     for name in own_checkpoints:
         try:
-            state, ours = checkpoints.load_ours(files.join(job.folder, name)), provenance(run, job)["settings"]
+            with files.storage_errors():
+                state, ours = checkpoints.load_ours(files.join(job.folder, name)), provenance(run, job)["settings"]
             is_mutated = any(state["settings"][section] != ours[section] for section in _SET_THE_RATES)
             (_load_under_own_rates if is_mutated else Run.load_state_dict)(run, state)
             return

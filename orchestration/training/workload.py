@@ -12,15 +12,16 @@ import torch
 
 from orchestration.config.experiment import Experiment
 from orchestration.config.source import Source, resolve
-from orchestration.config.validation import typed_experiment
+from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold, Settings
+from orchestration.data import files
 from orchestration.data.batches import Fetcher
 from orchestration.data.datasets import Columns, Splits, as_splits
 from orchestration.data.layout import Layout, layout_of
 from orchestration.data.order import Chances, Draw, derive_seed
 from orchestration.data.randomness import seed_all
 from orchestration.data.splits import watching_splits
-from orchestration.errors import SettingError
+from orchestration.errors import ExperimentError, SettingError
 from orchestration.training import checkpoints
 from orchestration.training.trainable import Trainable, overrides
 
@@ -38,6 +39,10 @@ class Job:
     data_is_repeatable: bool  # if not, it has state of its own, and each trial needs it afresh
     step_limit: int | None = None  # for --debug
     profile: bool = False
+
+
+class DataOutOfSight(ExperimentError):
+    pass
 
 
 def import_trainable(source: Source, reference: str) -> type[Trainable]:
@@ -114,6 +119,10 @@ class Workloads:
         for workload in self.kept if self.job.data_is_repeatable else ():
             if workload.settings == experiment.data:
                 return experiment, workload
+        for key, location in locations(experiment.data, "data"):
+            if not files.is_reachable(location):
+                fix = "Put the data in a place that every node shares."
+                raise DataOutOfSight(f"{key}, {files.without_credentials(location)}, can't be seen from there. {fix}")
         # The old data goes first.
         has_room = self.job.data_is_repeatable and psutil.virtual_memory().percent < _MEMORY_PERCENT_FOR_FOLDS
         self.kept = [old for old in self.kept if has_room and _but_folds(old.settings) == _but_folds(experiment.data)]

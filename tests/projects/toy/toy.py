@@ -93,6 +93,7 @@ class Steered(Toy):
     def step(self, model, update):
         strike(update.step)
         time.sleep(self.settings.pause)
+        time.sleep(3 * (Path(os.environ.get("TOY_GATE", "/absent")).exists()))  # slow while a test needs time
         if update.step == self.settings.fail_at:
             raise ValueError("the user's own mistake")
         if update.step == self.settings.nan_at:
@@ -134,6 +135,29 @@ class Scripted(Steered):
         by_seed = script.get("by_seed", {}).get(f"{script.get('offset')} {self.seed}", 0.0)
         score = script["scores"][model.steps // script["per_epoch"] - 1]
         return torch.tensor(score + script.get("offset", 0.0) + luck + by_seed)
+
+
+class Cramped(Toy):
+    """As on a GPU with room for `model.free.rows` rows."""
+
+    def loss(self, model, batch):
+        if len(batch[0]) > self.settings.free["rows"]:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        return super().loss(model, batch)
+
+
+class Splittable(Cramped):
+    loss_is_per_sample = True
+
+
+class Filed(Toy):
+    """Its data is read from a file, on each node."""
+
+    class Data(Toy.Data):
+        path: Path
+
+    def data(self, settings):
+        return Augmented(int(settings.path.read_text()))
 
 
 class Gan(Toy):

@@ -1,0 +1,321 @@
+"""Plotly figures, as plain data. Plotly reads tags in text, so users' text goes through `plain`."""
+
+import html
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from orchestration.config.space import Range, Space
+from orchestration.console.text import value
+from orchestration.figures import Heatmap
+from orchestration.records import standings
+from orchestration.records.ledger import Ledger
+from orchestration.records.trials import Stint, Trial
+from orchestration.reporting.findings import place
+
+T = TypeVar("T")
+
+BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#b6bfcc"
+_LEADERS = (ORANGE, BLUE, "#059669", "#9333ea", "#0891b2")
+_BANDS = (("best tenth", 0.1, BLUE, 0.75), ("next 40%", 0.5, "#7fb0f5", 0.4), ("worse half", 1.0, GREY, 0.3))
+# A browser draws this many at once, and more would only hide each other.
+_MOST_LINES, _MOST_DOTS, _MOST_STEPS, _MOST_LANES = 200, 1000, 300, 64
+
+
+class Chart(NamedTuple):
+    title: str
+    data: list[dict[str, Any]]
+    layout: dict[str, Any]
+    note: str = ""
+    size: str = "half"  # or full, or third
+
+
+def plain(item: Any) -> str:
+    return html.escape(value(item), quote=False)
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """Evenly spaced, with the first and the last."""
+    return list(items) if len(items) <= most else [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
+
+
+def curves(ranked: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
+    """A sweep's leaders before the rest; a run's mean before its replicates."""
+
+    def line(rows: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+        points = spread([(row.step, row.metrics[metric]) for row in rows if metric in row.metrics], _MOST_STEPS)
+        return [step for step, _ in points], [score for _, score in points]
+
+    behind = [trial.curve for trial in spread(ranked[len(_LEADERS) :], _MOST_LINES // 2)]
+    behind += [
+        replicate.rows for trial in ranked if not is_sweep for replicate in trial.replicates[1:] and trial.replicates
+    ]
+    data = [_bundle((points for points in map(line, behind) if len(points[0]) > 1), GREY, 0.6) | {"showlegend": False}]
+    for trial, colour in reversed(list(zip(ranked, _LEADERS, strict=False))):
+        steps, scores = line(trial.curve)
+        mode = "lines+markers" if len(steps) < 25 else "lines"
+        style = {"line": {"color": colour, "width": 2}, "marker": {"size": 5}, "showlegend": is_sweep}
+        data.append({"x": steps, "y": scores, "name": f"#{trial.number}", "mode": mode, **style})
+    if not data[-1].get("x"):
+        return None
+    scores = [score for trace in data for score in trace["y"] if score is not None and math.isfinite(score)]
+    axis = (
+        _scale(True, min(scores), max(scores))
+        if "loss" in metric and scores and 0 < 20 * min(scores) < max(scores)
+        else {}
+    )
+    return Chart(
+        metric,
+        data,
+        {"xaxis": _axis("step"), "yaxis": axis, "legend": {"traceorder": "reversed", "entrywidth": 24}},
+        size="third",
+    )
+
+
+def progress(ledger: Ledger) -> Chart:
+    sign = 1 if ledger.objective.mode == "min" else -1
+    gains = [gain for gain in ledger.gains if ledger.trials[gain[1]].state != "failed"]
+    best = list(
+        zip((seconds for seconds, _, _ in gains), itertools.accumulate((cost for *_, cost in gains), min), strict=True)
+    )
+    steps = [next(same) for _, same in itertools.groupby(best, key=lambda point: point[1])] + [
+        (ledger.seconds, best[-1][1])
+    ]
+    last = spread(list({number: (seconds, number, cost) for seconds, number, cost in gains}.values()), _MOST_DOTS)
+    unit, scale = (
+        ("hours", 3600) if ledger.seconds > 7200 else ("minutes", 60) if ledger.seconds > 180 else ("seconds", 1)
+    )
+    dots = _dots(
+        [s / scale for s, _, _ in last], [sign * cost for *_, cost in last], [ledger.trials[n] for _, n, _ in last]
+    )
+    line = {"x": [s / scale for s, _ in steps], "y": [sign * cost for _, cost in steps], "mode": "lines"}
+    data = [dots | {"name": "a trial's best"}, line | {"name": "best so far", "line": {"shape": "hv", "color": ORANGE}}]
+    return Chart(
+        "Best score against time",
+        data,
+        {"xaxis": _axis(f"{unit} of training"), "yaxis": _score_axis(ledger, dots["y"])},
+    )
+
+
+def intervals(ledger: Ledger, ranked: list[Trial]) -> Chart:
+    shown, tied = ranked[:15], {ranked[0].number, *(standings.ties(ledger) or ())}
+    estimates = [standings.estimate(ledger, trial.replicates) for trial in shown]
+    data = [
+        {
+            "x": [own.mean for own in estimates],
+            "y": [f"trial {trial.number}" for trial in shown],
+            "mode": "markers",
+            "marker": {"size": 9, "color": [ORANGE, *(BLUE if trial.number in tied else GREY for trial in shown[1:])]},
+            "error_x": {"array": [own.interval and own.interval[1] - own.mean for own in estimates], "color": GREY},
+        }
+    ]
+    layout = {"xaxis": _axis(ledger.objective.metric), "yaxis": {"autorange": "reversed"}, "showlegend": False}
+    return Chart("Means with 95% intervals", data, layout, "Blue can't be told apart from the winner. Grey is worse.")
+
+
+def pareto(ledger: Ledger, ranked: list[Trial], goal: int) -> Chart:
+    first, other = ledger.objective.metric, ledger.objective.goals[goal].metric
+
+    def dots(trials: list[Trial]) -> dict[str, Any]:
+        scores = [trial.lead.facts | trial.best_metrics for trial in trials]
+        return _dots([own.get(other) for own in scores], [own[first] for own in scores], trials)
+
+    front = dots(standings.pareto_front(ledger)) | {"name": "on the front", "marker": {"color": ORANGE, "size": 9}}
+    data = [dots(spread(ranked, _MOST_DOTS)) | {"name": "beaten"}, front]
+    return Chart("Pareto front", data, {"xaxis": _axis(other), "yaxis": _axis(first)})
+
+
+def parallel_coordinates(ledger: Ledger, space: Space, ranked: list[Trial]) -> Chart:
+    """In SVG, since Plotly's own needs WebGL, which remote desktops often lack."""
+    places = {trial.number: 1 - rank / max(1, len(ranked) - 1) for rank, trial in enumerate(ranked)}
+
+    def line(trial: Trial) -> tuple[list[Any], list[Any]]:
+        own = trial.best_params
+        return list(range(len(space) + 1)), [
+            *(place(space[key], own[key]) if key in own else None for key in space),
+            places[trial.number],
+        ]
+
+    data, begin = [], 0
+    for name, share, colour, opacity in _BANDS:
+        band, begin = ranked[begin : (end := math.ceil(share * len(ranked)))], end
+        data.insert(0, _bundle(map(line, spread(band, _MOST_LINES // 3)), colour, opacity) | {"name": name})
+    data.append(_bundle([line(ranked[0])], ORANGE, 1) | {"name": "winner", "line": {"color": ORANGE, "width": 3}})
+    ticks = [[(place(values, tick), tick) for tick in _ticks(values)] for values in space.values()]
+    ticks.append([(places[trial.number], trial.best_metrics[ledger.objective.metric]) for trial in spread(ranked, 5)])
+    label = {
+        "showarrow": False,
+        "xanchor": "left",
+        "xshift": 3,
+        "bgcolor": "rgba(255,255,255,0.8)",
+        "font": {"size": 11},
+    }
+    names = [*map(plain, space), f"{plain(ledger.objective.metric)}, by rank"]
+    layout = {
+        "xaxis": {"tickvals": list(range(len(names))), "ticktext": names, "side": "top", "gridcolor": "#475569"}
+        | {"range": [-0.15, len(space) + 0.3], "zeroline": False},
+        "yaxis": {"visible": False, "range": [-0.05, 1.05]},
+        "annotations": [
+            {"x": x, "y": y, "text": plain(tick)[:40], **label} for x, own in enumerate(ticks) for y, tick in own
+        ],
+        "legend": {"y": -0.02, "yanchor": "top", "traceorder": "reversed"},
+    }
+    return Chart("Parallel coordinates", data, layout, size="full")
+
+
+def importance(shares: dict[str, float]) -> Chart:
+    bars = {"type": "bar", "orientation": "h", "x": list(shares.values()), "y": list(map(plain, shares)), "width": 0.5}
+    layout = {"xaxis": {"tickformat": ".0%"}, "yaxis": {"autorange": "reversed"}, "showlegend": False}
+    note = "How sharply each setting tells the best trials from the rest (Optuna's PED-ANOVA)."
+    return Chart("Parameter importance", [bars | {"marker": {"color": BLUE}}], layout, note)
+
+
+def one_setting(ledger: Ledger, key: str, values: Range, ranked: list[Trial]) -> Chart:
+    trials = [trial for trial in reversed(spread(ranked, _MOST_DOTS)) if key in trial.best_params]
+    chosen = [plain(trial.best_params[key]) if values.choice else trial.best_params[key] for trial in trials]
+    dots = _dots(chosen, [trial.best_metrics[ledger.objective.metric] for trial in trials], trials)
+    dots["marker"] |= {"color": [ORANGE if trial is ranked[0] else BLUE for trial in trials]}
+    axis: dict[str, Any] = _scale(values.is_log, *values.bounds)
+    if values.choice:
+        axis = {"type": "category", "categoryarray": list(map(plain, values.choice))}
+    return Chart(
+        key, [dots], {"xaxis": axis, "yaxis": _score_axis(ledger, dots["y"]), "showlegend": False}, size="third"
+    )
+
+
+def lineage(ledger: Ledger, key: str, values: Range, best: Trial) -> Chart:
+    def line(stages: list[tuple[int, dict[str, Any]]], end: int) -> tuple[list[Any], list[Any]]:
+        return [step for step, _ in stages] + [end], [params.get(key) for _, params in [*stages, stages[-1]]]
+
+    own = (
+        [(0, t.first_params), *((c.step, c.params) for c in t.clones)]
+        for t in list(ledger.trials.values())[:_MOST_LINES]
+    )
+    winner = [(stage["from_step"], stage["params"]) for stage in standings.schedule(ledger, best)] or [
+        (0, best.first_params)
+    ]
+    data = [
+        _bundle((line(stages, best.step) for stages in own), GREY, 0.7) | {"name": "each trial"},
+        _bundle([line(winner, best.lead.best.step if best.lead.best else 0)], ORANGE, 1)
+        | {"name": "the winner's ancestors"},
+    ]
+    for trace, width in zip(data, (1, 3), strict=True):
+        trace["line"] |= {"shape": "hv", "width": width}
+    return Chart(f"{key} over time", data, {"xaxis": _axis("step"), "yaxis": _scale(values.is_log, *values.bounds)})
+
+
+def workers(ledger: Ledger) -> Chart | None:
+    lanes: dict[str, list[tuple[Stint, int]]] = defaultdict(list)
+    own = [trial for trial in ledger.trials.values() if not trial.origin]
+    for stint, number in sorted(
+        ((s, t.number) for t in own for r in t.trainings for s in r.stints), key=lambda pair: pair[0].start
+    ):
+        lanes[stint.worker].append((stint, number))
+    if not lanes:
+        return None
+    zero, bars = min(lane[0][0].start for lane in lanes.values()), []
+    for index, lane in enumerate(itertools.islice(lanes.values(), _MOST_LANES)):
+        cohorts: list[list[Any]] = []  # trainings that overlap on one worker were fused
+        for stint, number in lane:
+            if not cohorts or (stint.start >= cohorts[-1][1] and stint.start - cohorts[-1][0] > 0.05):
+                cohorts.append([stint.start, stint.end, set()])
+            cohorts[-1][1] = max(cohorts[-1][1], stint.end)
+            cohorts[-1][2].add(number)
+        bars += [
+            (f"{index + 1}: {plain(lane[0][0].worker)}", *cohort, order % 2) for order, cohort in enumerate(cohorts)
+        ]
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "width": 0.6,
+        "y": [bar[0] for bar in bars],
+        "base": [bar[1] - zero for bar in bars],
+        "x": [bar[2] - bar[1] for bar in bars],
+        "hovertext": [f"trial {min(bar[3])}" + f" and {len(bar[3]) - 1} more" * (len(bar[3]) > 1) for bar in bars],
+        "hoverinfo": "text",
+        "marker": {"color": [(BLUE, "#7fb0f5")[bar[4]] for bar in bars]},
+    }
+    layout = {"xaxis": _axis("seconds since the first step"), "yaxis": {"autorange": "reversed"}, "showlegend": False}
+    note = "A bar is one cohort on one worker. Gaps are set-up, waiting, and time between commands."
+    return Chart("Workers", [trace], layout | {"height": 110 + 26 * min(len(lanes), _MOST_LANES)}, note, "full")
+
+
+def heatmap(figure: Heatmap) -> Chart:
+    trace = {
+        "type": "heatmap",
+        "z": figure.values,
+        "x": list(map(plain, figure.columns)),
+        "y": list(map(plain, figure.rows)),
+    }
+    trace |= {"colorscale": [[0, "#f1f5fd"], [1, BLUE]], "xgap": 1, "ygap": 1}  # type: ignore[dict-item]
+    is_whole = all(cell is None or cell == int(cell) for row in figure.values for cell in row)
+    labels = (
+        {"texttemplate": "%{z:,}" if is_whole else "%{z:.2f}", "showscale": False} if len(figure.rows) <= 16 else {}
+    )
+    axes = {"type": "category", "showgrid": False}
+    layout = {
+        "xaxis": _axis(figure.column_title) | axes,
+        "yaxis": _axis(figure.row_title) | axes | {"autorange": "reversed"},
+    }
+    return Chart(figure.title, [trace | labels], layout)
+
+
+def _axis(title: str) -> dict[str, Any]:
+    return {"title": {"text": plain(title)}}
+
+
+def _scale(is_log: bool, low: Any, high: Any) -> dict[str, Any]:
+    if not is_log:
+        return {"type": "linear"}
+    return {"type": "log", "tickformat": "~g"} | (
+        {"dtick": math.ceil(math.log10(high / low) / 6)} if high > 20 * low else {}
+    )
+
+
+def _score_axis(ledger: Ledger, scores: list[float]) -> dict[str, Any]:
+    """Opens on the better nine tenths, since a few very bad trials would flatten the rest."""
+    ordered = sorted(scores, key=ledger.objective.cost)
+    axis = _axis(ledger.objective.metric)
+    if (
+        len(ordered) < 20
+        or abs(ordered[-1] - ordered[0]) <= 4 * (span := abs(ordered[len(ordered) * 9 // 10] - ordered[0]))
+        or not span
+    ):
+        return axis
+    low, high = sorted([ordered[0], ordered[len(ordered) * 9 // 10]])
+    return _axis(f"{ledger.objective.metric} (the worst are out of view)") | {
+        "range": [low - span / 10, high + span / 10]
+    }
+
+
+def _ticks(values: Range) -> list[Any]:
+    return spread(values.choice, 8) if values.choice else list(values.bounds)
+
+
+def _dots(x: list[Any], y: list[Any], trials: list[Trial]) -> dict[str, Any]:
+    marker = {"color": BLUE, "size": 6, "opacity": 0.55}
+    return {
+        "x": x,
+        "y": y,
+        "mode": "markers",
+        "marker": marker,
+        "hovertext": [f"trial {trial.number}" for trial in trials],
+    }
+
+
+def _bundle(lines: Iterable[tuple[list[Any], list[Any]]], colour: str, opacity: float) -> dict[str, Any]:
+    """Many lines as one trace, which draws far faster."""
+    across, up = [], []
+    for x, y in lines:
+        across += [*x, None]
+        up += [*y, None]
+    return {
+        "x": across,
+        "y": up,
+        "mode": "lines",
+        "line": {"color": colour, "width": 1},
+        "opacity": opacity,
+        "hoverinfo": "skip",
+    }

@@ -1,0 +1,67 @@
+"""What a sweep's results say about its search space."""
+
+import math
+import warnings
+from typing import Any
+
+from orchestration.config.space import Range, Space
+from orchestration.console.text import value
+from orchestration.records.trials import Trial
+
+FEWEST_FOR_IMPORTANCE = 8
+_EDGE = 0.05
+
+
+def place(values: Range, chosen: Any) -> float:
+    """From 0 to 1 along the range, on the scale that it is searched on."""
+    if listed := values.choice:
+        return listed.index(chosen) / (len(listed) - 1) if len(listed) > 1 else 0.5
+    low, high, own = (math.log(n) if values.is_log else n for n in (*values.bounds, chosen))
+    return float((own - low) / (high - low))
+
+
+def edge_warnings(space: Space, params: dict[str, Any]) -> list[str]:
+    found = []
+    for key, chosen in params.items():
+        values = space[key]
+        numbers = [number for number in values.extremes if type(number) in (int, float)]
+        if key == "seed" or len(numbers) < len(values.extremes) or len(values.values or "any") < 3:
+            continue
+        low, high = min(numbers), max(numbers)
+        share = (chosen - low) / (high - low) if values.choice else place(values, chosen)
+        is_low, is_high = (chosen == low, chosen == high) if values.choice else (share <= _EDGE, share >= 1 - _EDGE)
+        if (is_low and low != 0) or is_high:  # nothing lies below a rate of 0
+            side = "lower" if is_low else "upper"
+            found.append(
+                f"The best {key}, {value(chosen)}, is at the {side} edge of its range, {value(low)} to {value(high)}. "
+                "A better value may lie beyond it."
+            )
+    return found
+
+
+def importances(space: Space, ranked: list[Trial]) -> dict[str, float]:
+    """Optuna's PED-ANOVA: how sharply each setting tells the best trials from the rest."""
+    varied = {key: values for key, values in space.items() if len({repr(t.best_params.get(key)) for t in ranked}) > 1}
+    if len(ranked) < FEWEST_FOR_IMPORTANCE or len(varied) < 2 or ranked[0].cost == ranked[-1].cost:
+        return {}
+    import optuna  # slow to import
+
+    kinds = optuna.distributions
+    distributions: dict[str, Any] = {
+        key: kinds.CategoricalDistribution(range(len(values.choice)))
+        if values.choice
+        else (kinds.FloatDistribution if values.values is None else kinds.IntDistribution)(
+            *values.bounds, log=values.is_log
+        )
+        for key, values in varied.items()
+    }
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study()
+    for trial in ranked:
+        own = {key: chosen for key, chosen in trial.best_params.items() if key in varied}
+        params = {key: listed.index(own[key]) if (listed := varied[key].choice) else own[key] for key in own}
+        used = {key: distributions[key] for key in params}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=used, value=trial.cost))
+    with warnings.catch_warnings(action="ignore"):
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 3 / len(ranked)))
+        return optuna.importance.get_param_importances(study, evaluator=evaluator)

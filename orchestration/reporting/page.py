@@ -1,0 +1,169 @@
+"""`orchestrate report`: one HTML file that needs no network."""
+
+import base64
+import os
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+import jinja2
+import pydantic_core
+
+from orchestration.config import yaml_text
+from orchestration.config.document import absolute
+from orchestration.config.space import Range, Space
+from orchestration.console import text
+from orchestration.data import files
+from orchestration.figures import FIGURES, FIGURES_FILE, Figure, Heatmap, Picture
+from orchestration.records.folder import REPORT, Folder, find_folder, storage_root
+from orchestration.records.ledger import Ledger
+from orchestration.records.summary import Result, inspect, summarise
+from orchestration.records.tracking import catch_up
+from orchestration.records.trials import Trial
+from orchestration.reporting import charts, findings
+
+_BOARD_ROWS, _MOST_ERRORS, _MOST_CURVES = 15, 30, 6
+
+
+def report(
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    storage: str | None = None,
+    warn: Callable[[str], None] = print,
+) -> str:
+    """Writes `report.html` into the folder, and from there to MLflow; or writes only to `out`. Returns where."""
+    found = find_folder(os.fspath(folder), storage_root(storage))
+    target = absolute(os.fspath(out)) if out else found / REPORT
+    page = render(found)
+    with files.storage_errors():
+        files.write(target, page.encode(), durable=False)
+    if not out:
+        catch_up(found, warn)
+    return files.without_credentials(target)
+
+
+def render(folder: Folder) -> str:
+    ledger, settings = inspect(folder), folder.read_settings()
+    result, ranked = summarise(folder, ledger), ledger.ranked()
+    space = {key: Range.model_validate(values) for key, values in (settings["search"] or {}).get("space", {}).items()}
+    figures = _figures(folder, ledger)
+    sections = {
+        "Leaders": _comparisons(ledger, ranked) if space and ranked else [],
+        "Learning curves": [charts.curves(ranked, metric, bool(space)) for metric in _curve_metrics(ledger, ranked)],
+        "Settings": _about_settings(ledger, space, ranked) if space and len(ranked) > 1 else [],
+        "The winning model": [charts.heatmap(figure) for figure in figures if isinstance(figure, Heatmap)],
+        "Use of the cluster": [charts.workers(ledger)],
+    }
+    drawn = {heading: [chart for chart in own if chart] for heading, own in sections.items()}
+    plots = [{"data": chart.data, "layout": chart.layout} for own in drawn.values() for chart in own]
+    headings, rows = text.board(ledger, _BOARD_ROWS)
+
+    template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
+    return (
+        jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+        .from_string(template)
+        .render(
+            result=result,
+            text=text,
+            tally=text.tally(ledger),
+            written=time.strftime("%Y-%m-%d %H:%M %Z"),
+            is_sweep=bool(space),
+            warnings=_warnings(result, space),
+            command=_command(folder, result),
+            headings=headings,
+            rows=rows,
+            ranked=len(ranked),
+            sections=drawn,
+            pictures=[(one.title, base64.b64encode(one.png).decode()) for one in figures if isinstance(one, Picture)],
+            failures=_failures(ledger),
+            settings=yaml_text.dump(settings),
+            manifest=folder.manifest,
+            plots=pydantic_core.to_json(plots, inf_nan_mode="null").decode().replace("<", "\\u003c"),
+            plotly=(resources.files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8"),
+        )
+    )
+
+
+def _comparisons(ledger: Ledger, ranked: list[Trial]) -> list[charts.Chart]:
+    fronts = [charts.pareto(ledger, ranked, goal) for goal in range(1, len(ledger.objective.goals))]
+    found = [*([charts.intervals(ledger, ranked)] if ledger.design.count > 1 else []), *fronts, charts.progress(ledger)]
+    return [*found[:-1], found[-1]._replace(size="full" if len(found) % 2 else "half")]
+
+
+def _curve_metrics(ledger: Ledger, ranked: list[Trial]) -> list[str]:
+    if not ranked:
+        return []
+    logged = [name for row in ranked[0].curve[-2:] for name in row.metrics]
+    names = [
+        name
+        for name in dict.fromkeys(
+            [ledger.objective.metric, "val/loss", "train/loss", *sorted(logged, key="train/lr".__eq__)]
+        )
+        if name in logged
+    ]
+    return names[:_MOST_CURVES]
+
+
+def _about_settings(ledger: Ledger, space: Space, ranked: list[Trial]) -> list[charts.Chart]:
+    shares = findings.importances(space, ranked)
+    found = [charts.parallel_coordinates(ledger, space, ranked)]
+    found += [charts.importance(shares)._replace(size="third")] if shares else []
+    found += [charts.one_setting(ledger, key, space[key], ranked) for key in {**shares, **space}]
+    if any(trial.clones for trial in ranked):
+        found += [
+            charts.lineage(ledger, key, values, ranked[0]) for key, values in space.items() if values.is_fractional
+        ]
+    return found
+
+
+def _figures(folder: Folder, ledger: Ledger) -> list[Figure]:
+    best = ledger.best and ledger.best.lead.best
+    is_current = best and ledger.pictured == best.checkpoint and files.exists(folder / FIGURES_FILE)
+    return FIGURES.validate_json(files.read(folder / FIGURES_FILE)) if is_current else []
+
+
+def _warnings(result: Result, space: Space) -> list[str]:
+    found = [result.error] if result.error else []
+    if not (best := result.best):
+        return [*found, "No trial has been validated yet."]
+    if result.state in ("running", "stopped"):
+        found.append("The experiment isn't over, so these results may change.")
+    if best.ties:
+        found.append(f"{len(best.ties)} other configurations can't be told apart from the winner.")
+    elif space and best.ties is None and not best.confirmed:
+        found.append(
+            "Each configuration ran once, so part of the winner's lead is luck. search.confirm measures how much."
+        )
+    return found + findings.edge_warnings(space, best.params)
+
+
+def _command(folder: Folder, result: Result) -> str:
+    file = shlex.quote(folder.shown("experiment.yaml"))
+    if result.best and result.best.schedule:  # its settings came about along the way
+        return f"orchestrate sweep {file} --fresh"
+    return " ".join(
+        filter(None, ["orchestrate run", file, result.best and text.as_overrides(result.best.params), "--fresh"])
+    )
+
+
+def _failures(ledger: Ledger) -> list[dict[str, Any]]:
+    """By cause, the commonest first."""
+    causes: dict[str, list[tuple[Trial, str, str]]] = defaultdict(list)
+    for trial in ledger.trials.values():
+        for replicate in trial.trainings:
+            if replicate.error:
+                cause = "A score wasn't finite" if replicate.diverged else replicate.error.splitlines()[-1]
+                causes[cause].append((trial, str(replicate.id), replicate.error))
+    return [
+        {
+            "cause": cause,
+            "trials": [name for _, name, _ in own],
+            "params": text.pairs(own[0][0].params),
+            "error": own[0][2],
+        }
+        for cause, own in sorted(causes.items(), key=lambda entry: -len(entry[1]))[:_MOST_ERRORS]
+    ]
