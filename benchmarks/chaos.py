@@ -6,6 +6,7 @@ Each case is repeated with the same command until it finishes, and compared with
 import argparse
 import contextlib
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -45,6 +46,10 @@ ON_RAY = {
 }
 ANYWHERE = {"driver": None, "everything": ""}
 ALL_OF_RAY = {"all of Ray": "ray"}
+
+
+# Without its GCS, a Ray driver waits a minute before it exits.
+IMPATIENT = {"RAY_gcs_rpc_server_reconnect_timeout_s": "5", "RAY_py_gcs_connect_timeout_s": "5"}
 
 
 def family(process):
@@ -91,7 +96,9 @@ def torment(arguments, storage, kills, chance, targets):
         while True:
             if process is None or (status := process.poll()) not in (None, 0):
                 assert process is None or is_fatal, f"exit status {status}: {Path(log.name).read_text()[-3000:]}"
-                process = subprocess.Popen([*ORCHESTRATE, *arguments], stdout=log, stderr=log)
+                process = subprocess.Popen(
+                    [*ORCHESTRATE, *arguments], stdout=log, stderr=log, env=os.environ | IMPATIENT
+                )
                 is_fatal = False
             if process.poll() == 0:
                 return landed

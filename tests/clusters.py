@@ -83,11 +83,11 @@ class Head(Node):
         )
 
     def is_idle(self):
-        """Nothing is reserved, and no actor is left."""
+        """Nothing is reserved, and no actor of ours is left."""
         actors = "[a['ActorClassName'] for a in ray._private.state.actors().values() if a['State'] != 'DEAD']"
         left = self.ask(f"ray.cluster_resources().get('CPU') == ray.available_resources().get('CPU'), {actors}")
         print(left, file=sys.stderr)
-        return left == "True []"
+        return left in ("True []", "True ['_AutoscalingCoordinatorActor']")  # Ray's own, one to a cluster
 
     def ask(self, expression):
         """Evaluates an expression in a driver of its own."""

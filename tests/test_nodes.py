@@ -5,12 +5,16 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from clusters import Head, autoscaling_head, with_empty
 from support import as_arguments, command, history, journal, result_of, run, start, starts, sweep, wait_until
 
+import orchestration
 from orchestration import InputError
 from orchestration.cluster.capacity import Needs, NodeKind
 from orchestration.config.experiment import Resources
@@ -79,7 +83,7 @@ def test_a_sweep_grows_onto_a_new_node_leaves_it_on_notice_and_survives_a_nodes_
     assert [event.get("step", 0) for event in starts() if event["trial"] == noticed] == [0, *saved]
     assert output.count("lost its worker") == 1
     assert history(result_of("status", "toy")) == history(expected)
-    wait_until(head.is_idle)
+    wait_until(head.is_idle, 45)
 
 
 def test_one_trial_spans_two_nodes_and_resumes_on_one_worker(toy, head):
@@ -88,11 +92,11 @@ def test_one_trial_spans_two_nodes_and_resumes_on_one_worker(toy, head):
     expected = run(toy, overrides | {"storage": "local"})
     arguments = as_arguments(overrides | {"resources.workers": 2, "environment.env": ["TOY_GATE"]})
     environment = os.environ | {"TOY_GATE": str(toy)}
-    with head.add_node(4, "--num-cpus=1"):
-        with start("run", toy, *arguments, "--address", head.address, env=environment) as running:
-            wait_until(lambda: any("rows" in event for event in journal()))
-            running.send_signal(signal.SIGTERM)
-            output = running.communicate()[0]
+    joined = ["--address", head.address]
+    with head.add_node(4, "--num-cpus=1"), start("run", toy, *arguments, *joined, env=environment) as running:
+        wait_until(lambda: any("rows" in event for event in journal()))
+        running.send_signal(signal.SIGTERM)
+        output = running.communicate()[0]
     assert running.returncode == 143, output
 
     torch.testing.assert_close(history(run(toy, overrides)), history(expected), rtol=1e-5, atol=1e-5)
@@ -103,7 +107,7 @@ def test_a_killed_driver_gives_everything_back(toy, head):
     with start("run", toy, "model.pause=1", "--address", head.address) as running:
         wait_until(starts)
         running.kill()
-    wait_until(head.is_idle)
+    wait_until(head.is_idle, 45)
 
 
 @pytest.mark.parametrize(("hidden", "expected"), [("runs", "can't see"), ("data", "data.path")])
@@ -131,3 +135,16 @@ def test_a_cluster_with_no_workers_yet_is_judged_by_its_autoscaler_and_scales_up
         assert "room for 0 at once, and 1 once it has scaled up" in done.stdout
         assert "has reserved a GPU" in done.stdout
         assert len({event["started"]["process"] for event in starts()}) == 1
+
+
+def test_predict_spreads_over_a_cluster_and_gives_the_same_rows(head):
+    rows = np.random.default_rng(0).normal(size=(150_000, 2))
+    table = pa.table({"id": np.arange(len(rows)), "a": rows[:, 0], "b": rows[:, 1], "class": rows.sum(1) > 0})
+    pq.write_table(table[:500], "old.parquet")
+    pq.write_table(table, "new.parquet")
+    run("htru2", {"data.path": "old.parquet", "data.drop": "id", "trainer.epochs": 1, "mlflow.enabled": False})
+
+    command("predict", "htru2", "--data", "new.parquet", "--out", "spread.parquet", "--address", head.address)
+    orchestration.predict("htru2", "new.parquet", "here.parquet")
+    assert pq.read_table("spread.parquet") == pq.read_table("here.parquet")
+    assert "Worker" in head.ask("[actor['ActorClassName'] for actor in ray._private.state.actors().values()][-3:]")

@@ -135,6 +135,8 @@ class Pool:
     def _bury_the_dead(self) -> None:
         for number, group in [(number, group) for number, group in self.groups.items() if not group.is_alive()]:
             del self.groups[number]
+            if group.error:
+                self.trainers.release(number)
             if group.is_dismissed:  # if it was still at work, its node was taken away, which is no trial's fault
                 self.exchange.lose.remote(number, None)
                 continue

@@ -6,14 +6,23 @@ from typing import Any
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from orchestration.cluster.capacity import Needs
 from orchestration.cluster.group import serve
 from orchestration.cluster.rendezvous import FileRendezvous
 from orchestration.cluster.site import KEEP_FREED_MEMORY
+from orchestration.data.order import derive_seed
 from orchestration.training.workload import Job, Workload
 
 _MOST_SHARED_BYTES = 4 * 2**30
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Train's cleaner needs the dashboard, and without one outlives a killed job for good. See `release`."""
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if type(callback).__name__ != "PlacementGroupCleanerCallback"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Trainers:
                 **({"pip": self.pip} if self.pip else {}),
             }
         }
-        return TorchTrainer(
+        return _Trainer(
             serve,
             train_loop_config={
                 "exchange": self.exchange,
@@ -49,11 +58,25 @@ class Trainers:
                 "variables": self.variables,
             },
             scaling_config=ScalingConfig(
-                num_workers=needs.workers, use_gpu=needs.gpus > 0, resources_per_worker=needs.bundle
+                num_workers=needs.workers,
+                use_gpu=needs.gpus > 0,
+                resources_per_worker=needs.bundle | {"memory": self._mark(group)},
             ),
             torch_config=through_file if self.is_private else TorchConfig(backend),
             run_config=RunConfig(name, self.scratch, failure_config=FailureConfig(**no_retries), **environment),
         )
+
+    def release(self, group: int) -> None:
+        """A controller that was killed has left its reservation, which would last as long as the job."""
+        job = ray.get_runtime_context().get_job_id()
+        for name, reservation in ray.util.placement_group_table().items():
+            is_ours = name.endswith(job) and reservation["bundles"][0].get("memory") == self._mark(group)
+            if is_ours and reservation["state"] != "REMOVED":
+                remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
+
+    def _mark(self, group: int) -> int:
+        """Train's reservations have no name, so each asks for a token amount of memory that is its own."""
+        return 1 + derive_seed(self.scratch) % 2**20 + group
 
 
 def share(workload: Workload) -> Any:

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal: the first asks for a checkpoint and a clean stop, and the second doesn't wait."""
+"""Ctrl-C, SIGTERM and SIGHUP ask for a checkpoint and a clean stop. A second Ctrl-C doesn't wait."""
 
 import signal
 import threading
