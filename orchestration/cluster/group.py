@@ -113,7 +113,7 @@ def serve(config: dict[str, Any]) -> None:
     context = ray.get_runtime_context()
     ray.get(exchange.enrol.remote(group, context.get_node_id(), context.current_actor))
     prints = PrintCapture()
-    ranks = Ranks.of_process_group(ray.train.torch.get_device())
+    ranks = Ranks.of_process_group(ray.train.torch.get_device() if torch.cuda.is_available() else torch.device("cpu"))
     if ray.get_gpu_ids() and ranks.device.type == "cpu":
         print(f"{_this_node()} has reserved a GPU that its torch can't use, so it trains on the CPU.")
     worker = Worker(job, ranks, lambda: config["workload"] and ray.get(config["workload"]), inbox_for(job.source))
