@@ -53,8 +53,9 @@ class Run:
         self.trainable = workload.new_trainable()
         self.model = self._build_model()
         for module in self.model.modules() if channels_last else ():
-            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d):
+                layout = torch.channels_last if module.weight.dim() == 4 else torch.channels_last_3d
+                module.to(memory_format=layout)  # type: ignore[call-overload]
         self.optimizers = build_optimizers(experiment, self.model, self.trainable.parameters(self.model))
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=trainer.precision == "fp16")
         self.extra = dict(self.trainable.state(self.model))
