@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai import transforms
+from monai.data import get_track_meta, set_track_meta
 from torch import Tensor
 
 from orchestration import SettingError, suggest
@@ -40,7 +41,7 @@ def _choices(patch: list[int]) -> dict[str, tuple[Any, dict[str, Any]]]:
     return {
         "flip": (_Flip, {"axes": list(range(dimensions))}),
         "rotate90": (transforms.RandRotate90d, both),
-        "affine": (transforms.RandAffined, warp | turns),
+        "affine": (transforms.RandAffined, warp | turns | {"spatial_size": patch, "cache_grid": True}),
         "elastic": elastic,
         "bias": (transforms.RandBiasFieldd, image),
         "blur": (transforms.RandGaussianSmoothd, image),
@@ -73,7 +74,12 @@ class Augmenter:
             self.steps.append((chosen[name].prob, transform))
 
     def __call__(self, sample: dict[str, Tensor]) -> dict[str, Tensor]:
-        for chance, transform in self.steps:
-            if np.random.random() < chance:
-                sample = transform.set_random_state(state=np.random.mtrand._rand)(sample)
-        return {name: part.as_subclass(Tensor) for name, part in sample.items()}
+        tracked = get_track_meta()
+        set_track_meta(False)  # MONAI's metadata costs more than transforming a small image does
+        try:
+            for chance, transform in self.steps:
+                if np.random.random() < chance:
+                    sample = transform.set_random_state(state=np.random.mtrand._rand)(sample)
+        finally:
+            set_track_meta(tracked)
+        return sample

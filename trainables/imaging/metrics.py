@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from monai.metrics import compute_dice, compute_hausdorff_distance
+from monai.metrics import DiceHelper, compute_hausdorff_distance
 from torch import Tensor
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
 
 from trainables.imaging.datasets import Whole
 
+_DICE = DiceHelper(ignore_empty=False)
+
 
 def dice(predicted: Tensor, true: Tensor) -> float:
-    return float(compute_dice(predicted[None, None], true[None, None], ignore_empty=False))
+    return float(_DICE.compute_channel(predicted, true))
 
 
 def hausdorff95(predicted: Tensor, true: Tensor, spacing: list[float]) -> float:
