@@ -1,0 +1,88 @@
+"""Graph layers. Each channel of edge weights has weights of its own, and the channels' results add up.
+
+With one channel, the first three equal PyTorch Geometric's. They are written on `Structure` so that they take
+sparse features and dense matrices, fuse, and keep no message for each edge of a large graph.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trainables.graphs.sparse import Sparse
+from trainables.graphs.structure import Structure
+
+Features = Tensor | Sparse
+
+
+def drop_out(x: Features, rate: float, training: bool) -> Features:
+    return (
+        replace(x, values=F.dropout(x.values, rate, training))
+        if isinstance(x, Sparse)
+        else F.dropout(x, rate, training)
+    )
+
+
+def sum_channels(values: Tensor) -> Tensor:
+    return values.squeeze(1) if values.shape[1] == 1 else values.sum(1)
+
+
+class Dense(nn.Module):
+    """Ignores the edges. The others build on it, and project before they gather, since layers mostly narrow."""
+
+    def __init__(self, inputs: int, outputs: int, channels: int = 1) -> None:
+        super().__init__()
+        self.channels = channels
+        self.linear = nn.Linear(inputs, channels * outputs, bias=False)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def project(self, x: Features) -> Tensor:
+        projected = x @ self.linear.weight.T if isinstance(x, Sparse) else self.linear(x)
+        return projected.unflatten(1, (self.channels, -1))
+
+    def forward(self, x: Features, graphs: Structure) -> Tensor:
+        return sum_channels(self.project(x)) + self.bias
+
+
+class Gcn(Dense):
+    def __init__(self, inputs: int, outputs: int, channels: int) -> None:
+        super().__init__(inputs, outputs, channels)
+        nn.init.xavier_uniform_(self.linear.weight)
+
+    def forward(self, x: Features, graphs: Structure) -> Tensor:
+        return sum_channels(graphs.smooth(self.project(x))) + self.bias
+
+
+class Sage(Dense):
+    def __init__(self, inputs: int, outputs: int, channels: int) -> None:
+        super().__init__(inputs, outputs, channels + 1)  # the last is for the node itself
+
+    def forward(self, x: Features, graphs: Structure) -> Tensor:
+        projected = self.project(x)
+        means = graphs.gather(projected[:, :-1]) / torch.where(graphs.degree > 0, graphs.degree, 1)
+        return sum_channels(means) + projected[:, -1] + self.bias
+
+
+class Gin(Dense):
+    def __init__(self, inputs: int, outputs: int, channels: int, width: int) -> None:
+        super().__init__(inputs, width, channels)
+        self.second = nn.Linear(width, outputs)
+
+    def forward(self, x: Features, graphs: Structure) -> Tensor:
+        projected = self.project(x)
+        return self.second((sum_channels(projected + graphs.gather(projected)) + self.bias).relu())
+
+
+class Gat(nn.Module):
+    """Edge weights are features for the attention."""
+
+    def __init__(self, inputs: int, outputs: int, channels: int | None, heads: int) -> None:
+        from torch_geometric.nn import GATConv  # slow to import
+
+        super().__init__()
+        self.attention = GATConv(inputs, outputs // heads, heads, edge_dim=channels)
+
+    def forward(self, x: Tensor, graphs: Structure) -> Tensor:
+        edge_index, weights = graphs.edges
+        return self.attention(x, edge_index, weights if self.attention.edge_dim else None)

@@ -1,0 +1,113 @@
+"""The networks. Each gives scores for the graphs or the chosen nodes, and has a module named `embedding`."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from orchestration import SettingError
+from trainables.graphs.encoding import Info
+from trainables.graphs.layers import Dense, Features, Gat, Gcn, Gin, Sage, drop_out
+from trainables.graphs.own_network import OwnNetwork
+from trainables.graphs.settings import NETWORKS, NetworkSettings
+from trainables.graphs.structure import Structure
+
+_NORMS = {"none": nn.Identity, "batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
+
+
+def build_network(settings: NetworkSettings, info: Info) -> nn.Module:
+    outputs = len(info.get("classes", [0]))
+    if settings.network not in NETWORKS:
+        return OwnNetwork(settings, info, outputs)
+    if settings.network == "connectome":
+        return Connectome(settings, info, outputs)
+    return (NodeNetwork if info["level"] == "node" else GraphNetwork)(settings, info, outputs)
+
+
+class _Stack(nn.Module):
+    def __init__(self, settings: NetworkSettings, info: Info) -> None:
+        super().__init__()
+        self.settings, self.channels, self.is_weighted = settings, info["channels"], info["is_weighted"]
+        widths = [info["features"], *settings.hidden]
+        self.width = widths[-1]
+        self.layers = nn.ModuleList(self.layer(*pair, settings.heads) for pair in itertools.pairwise(widths))
+        self.norms = nn.ModuleList(_NORMS[settings.norm](width) for width in settings.hidden)
+        self.embedding = nn.Identity()
+
+    def layer(self, inputs: int, outputs: int, heads: int) -> nn.Module:
+        match self.settings.network:
+            case "gat":
+                return Gat(inputs, outputs, self.channels if self.is_weighted else None, heads)
+            case "gin":
+                return Gin(inputs, outputs, self.channels, max(outputs, min(inputs, self.width)))
+            case "appnp":
+                return Dense(inputs, outputs)
+        return (Gcn if self.settings.network == "gcn" else Sage)(inputs, outputs, self.channels)
+
+    def hidden(self, graphs: Structure, dropout: float) -> Features:
+        is_gat = self.settings.network == "gat"
+        x = drop_out(graphs.x if is_gat else graphs.features, self.settings.input_dropout, self.training)
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            x = F.dropout((F.elu if is_gat else F.relu)(norm(layer(x, graphs))), dropout, self.training)
+        return x
+
+    def diffuse(self, start: Tensor, graphs: Structure) -> Tensor:
+        """APPNP's personalised PageRank."""
+        values = start = start[:, None].expand(-1, self.channels, -1)
+        for _ in range(self.settings.hops):
+            values = torch.lerp(graphs.smooth(values).to(start.dtype), start, self.settings.teleport)
+        return values.mean(1)
+
+
+class NodeNetwork(_Stack):
+    def __init__(self, settings: NetworkSettings, info: Info, outputs: int) -> None:
+        super().__init__(settings, info)
+        self.output = self.layer(self.width, outputs, heads=1)
+
+    def forward(self, graphs: Structure, nodes: Tensor) -> Tensor:
+        hidden = self.hidden(graphs, self.settings.dropout)
+        if not self.training:
+            self.embedding((hidden if isinstance(hidden, Tensor) else graphs.x).index_select(0, nodes))
+        scores = self.output(hidden, graphs)
+        return (self.diffuse(scores, graphs) if self.settings.network == "appnp" else scores).index_select(0, nodes)
+
+
+class GraphNetwork(_Stack):
+    def __init__(self, settings: NetworkSettings, info: Info, outputs: int) -> None:
+        super().__init__(settings, info)
+        self.head = nn.Sequential(nn.Linear(self.width, self.width), nn.ReLU(), nn.Dropout(settings.dropout))
+        self.output = nn.Linear(self.width, outputs)
+
+    def forward(self, graphs: Structure) -> Tensor:
+        hidden = self.hidden(graphs, dropout=0.0)
+        assert isinstance(hidden, Tensor)
+        hidden = self.diffuse(hidden, graphs) if self.settings.network == "appnp" else hidden
+        return self.output(self.head(self.embedding(graphs.pool(hidden, self.settings.pool))))
+
+
+class Connectome(nn.Module):
+    """Two convolutions give one number for each region. Regions mean the same in every subject, so none is pooled."""
+
+    def __init__(self, settings: NetworkSettings, info: Info, outputs: int) -> None:
+        super().__init__()
+        if not info["nodes"]:
+            raise SettingError("model.network", "is connectome, which needs a matrix for each subject.")
+        self.nodes, self.input_dropout, (width, head) = info["nodes"], settings.input_dropout, settings.hidden
+        self.first, self.second = Gcn(info["features"], width, info["channels"]), Gcn(width, 1, info["channels"])
+        self.norm = nn.BatchNorm1d(self.nodes)
+        self.embedding = nn.Identity()
+        self.head = nn.Sequential(nn.Linear(self.nodes, head), nn.LeakyReLU(), nn.Dropout(settings.dropout))
+        self.output = nn.Linear(head, outputs)
+        for linear in (module for module in self.modules() if isinstance(module, nn.Linear)):
+            nn.init.xavier_normal_(linear.weight)
+            if linear.bias is not None:
+                nn.init.normal_(linear.bias)
+
+    def forward(self, graphs: Structure) -> Tensor:
+        hidden = F.leaky_relu(self.first(F.dropout(graphs.x, self.input_dropout, self.training), graphs))
+        hidden = self.norm(hidden.unflatten(0, (-1, self.nodes))).flatten(0, 1)
+        regions = F.leaky_relu(self.second(hidden, graphs)).reshape(-1, self.nodes)
+        # By the variance and not its root, as in the model that this follows.
+        regions = (regions - regions.mean(1, keepdim=True)) / (regions.var(1, keepdim=True) + 1e-10)
+        return self.output(self.head(self.embedding(regions)))
