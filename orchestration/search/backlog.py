@@ -179,7 +179,6 @@ def _obstacle(plan: Plan) -> str | None:
         "each has several workers": experiment.resources.workers > 1,
         f"the trainable has its own {' and '.join(own)}": bool(own),
         "the trainable logs artifacts": plan.project.source.logs_artifacts(),
-        "trainer.histograms_every is set": bool(trainer.histograms_every),
         "trainer.compile is on": trainer.compile,
         "trainer.micro_batches is above 1": trainer.micro_batches > 1,
         "fp16 scales each one's loss differently": trainer.precision == "fp16",

@@ -1,18 +1,20 @@
 """Looks at a run's model without changing its training: predictions, embeddings, histograms and figures."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pyarrow as pa
 import torch
+from torch import Tensor, nn
 
 from orchestration.data import randomness
+from orchestration.data.order import derive_seed
 from orchestration.data.outputs import as_parquet
 from orchestration.errors import SettingError, suggest
 from orchestration.figures import FIGURES
 from orchestration.training.evaluation import batches_of, evaluating
-from orchestration.training.prediction import as_table, capturing, predictor
+from orchestration.training.prediction import as_table, predictor
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.step import precision
@@ -42,12 +44,45 @@ def predictions(run: Run) -> Iterator[pa.Table]:
         raise SettingError("inference.split", "is val, and there is no validation data.")
 
     predict, done = predictor(run.trainable, model, run.workload.splits.info), 0
+    randomness.seed_all(derive_seed("evaluation", 0))  # as for a validation
     for batch in _batches(run, inference.split):
-        watching: Any = capturing(modules[inference.embeddings]) if inference.embeddings else nullcontext(())
+        watching: Any = _copying(modules[inference.embeddings]) if inference.embeddings else nullcontext()
         with evaluating(model), precision(run)(), watching as outputs:
             columns = dict(predict(batch))
-        table = as_table(columns | ({"embedding": outputs[-1]} if outputs else {}), lambda file: file.content)
+        if inference.embeddings:
+            columns["embedding"] = _embedding(outputs, len(next(iter(columns.values()))))
+        table = as_table(columns, lambda file: file.content)
+        table = table.cast(pa.schema(field.with_type(_of_any_length(field.type)) for field in table.schema))
         yield table.add_column(0, "row", pa.array(range(done, done := done + table.num_rows), pa.int64()))
+
+
+@contextmanager
+def _copying(module: nn.Module) -> Iterator[list[Any]]:
+    """Copies, since a later layer may work in place. Of several outputs, as a GRU has, the first is kept."""
+    outputs: list[Any] = []
+
+    def keep(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        first = next(iter(output.values())) if isinstance(output, dict) else output
+        first = first[0] if isinstance(first, tuple | list) else first
+        outputs.append(first.clone() if isinstance(first, Tensor) else first)
+
+    with module.register_forward_hook(keep):
+        yield outputs
+
+
+def _embedding(outputs: list[Any], rows: int) -> Tensor:
+    if not outputs:
+        raise SettingError("inference.embeddings", "is never called when the model predicts. Name another module.")
+    last = outputs[-1]
+    if not isinstance(last, Tensor) or last.shape[:1] != (rows,):
+        found = f"has shape {list(last.shape)}" if isinstance(last, Tensor) else f"is a {type(last).__name__}"
+        raise SettingError("inference.embeddings", f"its output {found}, for {rows} predictions. It needs a row each.")
+    return last
+
+
+def _of_any_length(kind: pa.DataType) -> pa.DataType:
+    """Batches may be padded to different lengths."""
+    return pa.list_(_of_any_length(kind.value_type)) if pa.types.is_fixed_size_list(kind) else kind
 
 
 def figures(run: Run) -> bytes:
@@ -66,6 +101,8 @@ def _histograms(run: Run) -> Iterator[dict[str, Any]]:
     for name, parameter in run.model.named_parameters():
         for kind, tensor in (("weight", parameter), ("gradient", parameter.grad)):
             if tensor is not None:
-                values = tensor.detach().to_dense().float().cpu()
-                counts, edges = torch.histogram(values[values.isfinite()], _BINS)
-                yield {"parameter": name, "kind": kind, "counts": counts.long().tolist(), "edges": edges.tolist()}
+                values = tensor.detach().to_dense().cpu()
+                values = values.abs() if values.is_complex() else values
+                counts, edges = torch.histogram(values[values.isfinite()].double(), _BINS)
+                bins = {"counts": counts.long().tolist(), "edges": edges.tolist()}
+                yield {"parameter": name, "kind": kind, **bins, "not_finite": values.numel() - int(counts.sum())}

@@ -76,6 +76,9 @@ class Run:
         )
         self.feed = workload, self.order  # runs with the same feed see the same batches
         self.timeline = Timeline.of(experiment, self.order.steps_per_epoch)
+        if experiment.inference and not self.timeline.predictions:
+            first, total = self.timeline.predictions.start, self.timeline.total
+            self.notes.append(f"No predictions are written: inference starts at step {first}, of {total}.")
         self.schedules = {
             name: Schedule(experiment, optimizer, self.timeline)
             for name, optimizer in self.optimizers.items()

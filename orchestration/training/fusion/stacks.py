@@ -39,6 +39,8 @@ class Block:
             {key: _flat([state[key] for state in states]) for key in states[0] if key != "step"} for states in saved
         ]
         self.is_sgd = isinstance(self.optimizers[0], torch.optim.SGD)
+        self.keeps_gradients = bool(runs[0].timeline.histograms)
+        self.gradients: tuple[Tensor, ...] = ()  # each member's last, for histograms
 
     def join(self, gradients: dict[str, Tensor]) -> Tensor:
         parts = [gradients[name].reshape(len(self.rows), -1) for name in self.names]
@@ -47,11 +49,15 @@ class Block:
     def update(self, gradients: Tensor) -> None:
         """The kernels of torch's own `fused=True` optimizers, whose Python would cost more than they do."""
         self.steps += 1
+        self.gradients = gradients.unbind() if self.keeps_gradients else ()
         step = self._sgd if self.is_sgd else self._adam
         for parts in zip(self.rows, gradients.unbind(), self.states, self.groups, strict=True):
             step(*parts)
 
     def write_back(self) -> None:
+        for own, gradient in zip(self.own, self.gradients, strict=False):
+            for parameter, values in self._unflat(own, gradient):
+                parameter.grad = values
         for optimizer, own, row, state in zip(self.optimizers, self.own, self.rows, self.states, strict=True):
             for parameter, values in self._unflat(own, row):
                 parameter.detach().copy_(values)
