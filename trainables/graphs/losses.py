@@ -35,10 +35,11 @@ class Loss(nn.Module):
             raise SettingError(_KEY, f"{chosen.name} refused its arguments: {error}") from None
         if not self.classes and isinstance(self.function, _FOR_CLASSES):
             raise SettingError(_KEY, f"{chosen.name} is for classes, and the task is regression. See data.task.")
-        self.register_buffer("penalty", penalty)
+        self.penalty = None if penalty is None else nn.Buffer(penalty.clone())
         self.is_for_counts = isinstance(self.function, nn.PoissonNLLLoss)
-        fit = info.get("target_fit")
-        self.mean, self.scale = (fit["mean"], fit["scale"]) if fit and not self.is_for_counts else (0.0, 1.0)
+        fit = {} if self.is_for_counts else info.get("target_fit", {})
+        self.mean: float = fit.get("mean", 0.0)
+        self.scale: float = fit.get("scale", 1.0)
 
     def forward(self, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The mean loss, and the count or weight that it is over."""

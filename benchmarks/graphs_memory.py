@@ -1,0 +1,50 @@
+"""Peak memory and time for random graphs of growing size, in a whole `orchestrate run --local`.
+
+python benchmarks/graphs_memory.py [--edges 1000 1000000 ...] [--networks gcn gat]
+
+A graph has a node for every ten edges, 32 features and 8 classes. Its edges are used in both directions.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def measure(edges: int, network: str, epochs: int) -> tuple[float, float]:
+    """Megabytes and seconds."""
+    generator, nodes = np.random.default_rng(0), edges // 10
+    graph = {"x": generator.random((nodes, 32), np.float32), "y": generator.integers(0, 8, nodes)}
+    work = {"trainable": "graphs", "data": {"path": "graph.npz"}, "model": {"network": network, "hidden": [64]}}
+    work |= {"trainer": {"epochs": epochs}, "mlflow": {"enabled": False}}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/graph.npz", edge_index=generator.integers(0, nodes, (2, edges)), **graph)
+        Path(folder, "work.json").write_text(json.dumps(work))
+        began = time.perf_counter()
+        program = [sys.executable, "-m", "orchestration", "run", "work.json", "--local"]
+        _, status, usage = os.wait4(subprocess.Popen(program, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit(f"{network} on {edges:,} edges failed.")
+    return usage.ru_maxrss / 1024, time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--edges", type=int, nargs="+", default=[1000, 500_000, 1_000_000, 2_000_000, 4_000_000])
+    parser.add_argument("--networks", nargs="+", default=["gcn"])
+    parser.add_argument("--epochs", type=int, default=5)
+    arguments = parser.parse_args()
+    for network in arguments.networks:
+        for edges in arguments.edges:
+            megabytes, seconds = measure(edges, network, arguments.epochs)
+            print(f"{network:6} {edges:>10,} edges {megabytes:7,.0f} MB {seconds:6.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
