@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from orchestration.data.fingerprints import cache_folder, digest, fingerprint
     from orchestration.data.imbalance import ClassWeights
     from orchestration.data.splits import split_rows
+    from orchestration.data.streams.blocks import Block
+    from orchestration.data.streams.stream import Stream, stream
     from orchestration.data.tables import find_column, is_table, read_table
     from orchestration.errors import InputError, SettingError, suggest
     from orchestration.figures import Figure, Heatmap, Picture, confusion_matrix
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from orchestration.training.trainable import File, Graph, Output, Trainable, Update
 
 __all__ = [
+    "Block",
     "ClassWeights",
     "DataSettings",
     "Figure",
@@ -44,6 +47,7 @@ __all__ = [
     "SettingError",
     "Settings",
     "Splits",
+    "Stream",
     "Trainable",
     "Update",
     "cache_folder",
@@ -66,6 +70,7 @@ __all__ = [
     "resolve",
     "run",
     "split_rows",
+    "stream",
     "suggest",
     "sweep",
 ]

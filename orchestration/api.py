@@ -130,7 +130,7 @@ def conduct(
             )
         if searching and result.best:
             progress.show(text.leaderboard(recorder.ledger, 5))
-        progress.say(text.conclusion(result, recorder.ledger))
+        progress.say(text.conclusion(result, recorder.ledger, plan.project.space))
         return result, stop.number
 
 
@@ -157,11 +157,8 @@ def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
         progress.say(f"Data: {description.splitlines()[0]}")
     if in_ray_job():
         progress.say(f"A Ray job's own folder is temporary, so results go to {plan.storage}.")
-    if not plan.job.data_is_repeatable:
-        progress.say(
-            "The data set draws from a random generator of its own, so a resumed run won't repeat it exactly. "
-            "The global generators of random, numpy and torch are seeded for each sample."
-        )
+    for note in plan.notes:
+        progress.say(note)
     progress.say(f"{'Carrying on in' if folder.exists() else 'Starting'} {folder}")
     return folder
 

@@ -7,6 +7,9 @@ from typing import Any, Literal, NamedTuple
 Ending = Literal["finished", "failed"]
 
 
+COPIED = "-from-"
+
+
 class RunId(NamedTuple):
     """One training."""
 
@@ -19,6 +22,10 @@ class RunId(NamedTuple):
     def checkpoint(self, step: int) -> str:
         replicate = f"-replicate-{self.replicate}" * bool(self.replicate)
         return f"checkpoints/trial-{self.trial:04d}/step-{step:07d}{replicate}.pt"
+
+    def copy_of(self, step: int, donor: "RunId") -> str:
+        """Its own copy of another trial's checkpoint."""
+        return self.checkpoint(step).replace(".pt", f"{COPIED}{donor.trial}.pt")
 
     def artifact(self, name: str) -> str:
         return f"artifacts/trial-{self.trial:04d}/" + f"replicate-{self.replicate}/" * bool(self.replicate) + name
@@ -96,3 +103,9 @@ class Report:
     last: bool = False
     lost: str | None = None  # why the group died
     fatal: str | None = None  # why no trial can go on
+
+
+def mean_metrics(each: list[dict[str, float]]) -> dict[str, float]:
+    if len(each) < 2:
+        return dict(*each)
+    return {name: sum(own[name] for own in each) / len(each) for name in each[0] if all(name in own for own in each)}

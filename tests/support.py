@@ -94,6 +94,7 @@ def trials(result):
 def history(result, trial=None, replicate=0):
     """A replicate's every point, by trial, step and metric. Fails if one is there twice."""
     points = pq.read_table(f"{result.folder}/metrics.parquet", filters=[("replicate", "=", replicate)]).to_pylist()
+    points = [point for point in points if not point["metric"].endswith("per_second")]
     found = {(p["trial"], p["step"], p["metric"]): p["value"] for p in points}
     assert len(found) == len(points) > 0
     return found if trial is None else {key[1:]: value for key, value in found.items() if key[0] == trial}

@@ -128,7 +128,7 @@ def status(folder: FolderName, storage: Storage = None, json: Json = False) -> N
     result = summarise(found, ledger)
     if result.best and not json:
         text.show(text.leaderboard(ledger, 10))
-    print(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger))
+    print(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger, found.read_space()))
 
 
 @app.command()

@@ -23,7 +23,8 @@ from orchestration.records.user_mlflow import inbox_for
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
 from orchestration.training.worker import Worker, failure_report
-from orchestration.training.workload import DataOutOfSight, Job
+from orchestration.training.workload import Job
+from orchestration.training.workloads import DataOutOfSight
 
 _PRINT_SECONDS = 0.5
 _RAYS_LOG_MARKS = re.compile(r"^:(task_name|actor_name|job_id):.*\n", re.MULTILINE)

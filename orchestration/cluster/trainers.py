@@ -21,7 +21,7 @@ _MOST_SHARED_BYTES = 4 * 2**30
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         """Train's cleaner needs the dashboard, and without one outlives a killed job for good. See `release`."""
-        callbacks = super()._create_default_callbacks()
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]  # the stubs are of the older Train
         return [callback for callback in callbacks if type(callback).__name__ != "PlacementGroupCleanerCallback"]
 
 

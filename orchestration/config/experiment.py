@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from orchestration.config.curriculum import MOST_STAGES, Stage
 from orchestration.config.search import Replicates, Search
 from orchestration.config.values import AnySpan, Duration, Interval, Location, Named, Settings, Span
 
@@ -189,6 +190,8 @@ class Experiment(Settings):
     trainable: str
     data: Any = Field({})  # validated by the trainable's own Data and Model classes
     model: Any = Field({})
+    sources: dict[str, Any] = Field({})  # named changes to `data`
+    curriculum: list[Stage] = Field([], max_length=MOST_STAGES)
     optimizer: Optimizer = Optimizer()
     optimizers: dict[str, Optimizer] = Field({})
     lr_scheduler: LrScheduler | None = None

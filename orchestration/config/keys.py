@@ -28,7 +28,7 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
             slot = _slot(node, name, key)
             child = node[slot] if isinstance(node, list) else node.get(slot)
             if isinstance(child, str):  # `optimizer: Adam` is short for {name: Adam}
-                child = {"metric" if name == "objective" else "name": child}
+                child = {child: 1} if name == "data" else {"metric" if name == "objective" else "name": child}
             node[slot] = {} if child is None else child
             node = node[slot]
         node[_slot(node, last, key)] = copy.deepcopy(value)

@@ -89,6 +89,7 @@ class Search(Settings):
     algorithm: Literal["grid", "random", "tpe"] | Named | None = None
     scheduler: Scheduler = Scheduler()
     fuse: Literal["auto", False] | PositiveInt = "auto"
+    share: bool = True
     space: dict[str, Range] = Field({})
     start: list[dict[str, Any]] = Field([])
     start_from: Location | None = None

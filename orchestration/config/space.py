@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, FiniteFloat, model_validator
 
@@ -22,6 +22,7 @@ class Range(Settings):
     integer: tuple[int, int] | None = Field(None, alias="int")
     logint: tuple[int, int] | None = None
     choice: list[Any] | None = Field(None, min_length=1)
+    unit: Literal["steps", "epochs", "samples", "tokens"] | None = None  # makes a length of each number
     when: dict[str, Any] | None = None  # other keys, each with the value or values under which this one applies
 
     @model_validator(mode="before")
@@ -33,7 +34,7 @@ class Range(Settings):
 
     @model_validator(mode="after")
     def _one_sound_range(self) -> Self:
-        if sum(value is not None for name, value in self if name != "when") != 1:
+        if sum(value is not None for name, value in self if name not in ("when", "unit")) != 1:
             raise ValueError("needs exactly one of uniform, loguniform, int, logint and choice")
         if self.choice is None and self.bounds[0] >= self.bounds[1]:
             raise ValueError("needs its lower bound first, and below the upper one")
@@ -71,6 +72,9 @@ class Range(Settings):
             return value in self.choice
         return type(value) in (int, float if self.values is None else int) and self.bounds[0] <= value <= self.bounds[1]
 
+    def setting(self, value: Any) -> Any:
+        return f"{value} {self.unit}" if self.unit else value
+
     def applies(self, params: Mapping[str, Any]) -> bool:
         return all(key in params and meets(params[key], wanted) for key, wanted in (self.when or {}).items())
 
@@ -104,6 +108,10 @@ def applicable(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
         if key in params and space[key].applies(kept):
             kept[key] = params[key]
     return kept
+
+
+def as_settings(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: space[key].setting(value) if key in space else value for key, value in params.items()}
 
 
 def point_key(params: Mapping[str, Any]) -> str:

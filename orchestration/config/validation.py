@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestration.config import keys
+from orchestration.config.curriculum import all_sources
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
 from orchestration.config.values import DataSettings, Location, Settings
@@ -58,11 +59,29 @@ def validate(schema: type[SettingsT], values: Any, prefix: str = "") -> Settings
 
 def typed_experiment(values: dict[str, Any], trainable: Schemas) -> Experiment:
     experiment = validate(Experiment, values)
+    sources = {}
+    for name, changes in all_sources(experiment.sources, experiment.curriculum).items():
+        try:
+            sources[name] = validate(trainable.Data, experiment.data | changes, "data")
+        except* SettingError as group:
+            raise ExceptionGroup(
+                "invalid source", [_blamed_on(name, changes, error) for error in group.exceptions]
+            ) from None
+    for index, stage in enumerate(experiment.curriculum):
+        if stage.sequence_length and "sequence_length" not in trainable.Data.model_fields:
+            raise SettingError(f"curriculum.{index}.sequence_length", "needs a trainable with data.sequence_length.")
+    if experiment.curriculum and experiment.trainer.epochs:
+        raise SettingError("trainer.epochs", "can't go with a curriculum, whose stages set the length. Set it to null.")
     sections = {
-        "data": validate(trainable.Data, experiment.data, "data"),
+        "data": next(iter(sources.values()), None) or validate(trainable.Data, experiment.data, "data"),
         "model": validate(trainable.Model, experiment.model, "model"),
     }
-    return experiment.model_copy(update=sections)
+    return experiment.model_copy(update=sections | {"sources": sources})
+
+
+def _blamed_on(source: str, changes: Any, error: Any) -> SettingError:
+    key = error.key.removeprefix("data.")
+    return SettingError(f"sources.{source}.{key}", error.problem) if key.partition(".")[0] in changes else error
 
 
 def locations(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -75,10 +94,22 @@ def locations(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield from locations(part, f"{key}.{name}" if key else str(name))
 
 
+def _as_written(experiment: Experiment, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """A source's path may be its own, or the one in the `data` section."""
+    for key, location in locations(experiment):
+        section, _, rest = key.partition(".")
+        if section == "sources":
+            name, _, rest = rest.partition(".")
+            is_own = rest.partition(".")[0] in ((values.get("sources") or {}).get(name) or {})
+            yield key if is_own else f"data.{rest}", location
+        elif section != "data" or not experiment.sources:
+            yield key, location
+
+
 def with_absolute_locations(document: Document, trainable: Schemas) -> tuple[dict[str, Any], Experiment]:
     """The document's values with every path made absolute: plain, and typed."""
     experiment = typed_experiment(document.values, trainable)
-    written = {key: document.absolute(key, location) for key, location in locations(experiment)}
+    written = {key: document.absolute(key, location) for key, location in _as_written(experiment, document.values)}
     # A default list of paths has to exist before one of its items can be set.
     lists = {key.rpartition(".")[0] for key in written if key.rpartition(".")[2].isdigit()}
     whole_lists = (

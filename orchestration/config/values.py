@@ -100,7 +100,7 @@ class Span(NamedTuple):
     """A length of training, with its unit."""
 
     amount: float
-    unit: Literal["steps", "epochs", "seconds"]
+    unit: Literal["steps", "epochs", "seconds", "samples", "tokens"]
 
     def __str__(self) -> str:
         return f"{self.amount:.12g} {self.unit}"
@@ -112,6 +112,8 @@ class Span(NamedTuple):
 _UNITS = {
     "step": Span(1, "steps"),
     "epoch": Span(1, "epochs"),
+    "sample": Span(1, "samples"),
+    "token": Span(1, "tokens"),
     **dict.fromkeys(["", "sec", "second"], Span(1, "seconds")),
     **dict.fromkeys(["m", "min", "minute"], Span(60, "seconds")),
     **dict.fromkeys(["h", "hour"], Span(3600, "seconds")),
@@ -119,9 +121,15 @@ _UNITS = {
 }
 
 
+def _in_digits(text: str) -> str:
+    """2.5M tokens, or 10_000 steps."""
+    powers = {"k": "e3 ", "m": "e6 ", "b": "e9 "}
+    return re.sub(r"(?<=\d) ?([kmb]) ?(?=step|sample|token)", lambda found: powers[found[1]], text.replace("_", ""))
+
+
 def _span_in(*units: str, example: str) -> PlainValidator:
     def parse(value: Any) -> Span:
-        parts = re.fullmatch(r"(\d*\.?\d+(?:e\d+)?)?\s*([a-z]+)", str(value).strip().lower())
+        parts = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?)?\s*([a-z]+)", _in_digits(str(value).strip().lower()))
         unit = _UNITS.get(parts[2].removesuffix("s")) if parts else None
         if not parts or not unit or unit.unit not in units or float(parts[1] or 1) == 0:
             raise ValueError(f"should be a positive number with its unit, such as {example}")
@@ -133,4 +141,5 @@ def _span_in(*units: str, example: str) -> PlainValidator:
 _AS_TEXT = PlainSerializer(str)
 Interval = Annotated[Span, _span_in("steps", "epochs", example="200 steps or 1 epoch"), _AS_TEXT]
 Duration = Annotated[Span, _span_in("seconds", example="90s, 30min or 2h"), _AS_TEXT]
+Length = Annotated[Span, _span_in("steps", "epochs", "samples", "tokens", example="2 epochs or 5M tokens"), _AS_TEXT]
 AnySpan = Annotated[Span, _span_in("steps", "epochs", "seconds", example="10min or 500 steps"), _AS_TEXT]

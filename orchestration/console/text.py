@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from orchestration.config.space import Space, as_settings
 from orchestration.records import standings
 from orchestration.records.ledger import Ledger
 from orchestration.records.summary import Result
@@ -82,7 +83,7 @@ def tally(ledger: Ledger) -> str:
     return ", ".join(parts) or "no trials yet"
 
 
-def conclusion(result: Result, ledger: Ledger) -> str:
+def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
     lines = [f"{result.name}: {result.state}, {clock(result.seconds)} of training. Trials: {tally(ledger)}."]
     if result.error:
         lines.append(result.error)
@@ -101,7 +102,9 @@ def conclusion(result: Result, ledger: Ledger) -> str:
             lines.append(f"Confirmed:  {result.objective.metric}={score} over {fresh.replicates} fresh trainings")
         for stage in best.schedule:
             lines.append(f"From step {stage['from_step']}, as trial {stage['trial']}: {pairs(stage['params'])}")
-        lines += [f"Settings:   {as_overrides(best.params)}"] * bool(best.params and not best.schedule)
+        lines += [f"Settings:   {as_overrides(as_settings(space, best.params))}"] * bool(
+            best.params and not best.schedule
+        )
         lines.append(f"Checkpoint: {best.checkpoint}")
     lines.append(f"Folder:     {result.folder}")
     if result.mlflow.run_id:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from orchestration.data.datasets import Columns
+from orchestration.data.columns import Batched
+from orchestration.data.mixtures import Joined
 from orchestration.data.order import Draw
 from orchestration.data.randomness import GENERATORS
+from orchestration.data.streams.sequential import Sequential
 
 Collate = Callable[[list[Any]], Any]
 
@@ -26,11 +28,11 @@ class Fetcher:
         return [(self.fetch(draw), len(draw.rows)) for draw in draws]
 
     @property
-    def is_in_memory(self) -> bool:
-        return isinstance(self.dataset, Columns) and self.collate is None
+    def is_batched(self) -> bool:
+        return isinstance(self.dataset, Batched) and self.collate is None
 
     def fetch(self, draw: Draw) -> Any:
-        if self.is_in_memory:
+        if self.is_batched:
             return self.dataset.take(draw.rows)
         while True:
             before = {name: generator.get() for name, generator in GENERATORS.items()}
@@ -52,12 +54,19 @@ class Fetcher:
         return (self.collate or default_collate)(samples)
 
 
+def _can_use_processes(dataset: Any) -> bool:
+    """An iterable's position has to stay in the process that saves it."""
+    return not any(
+        isinstance(part, Sequential) for part in (dataset.parts if isinstance(dataset, Joined) else [dataset])
+    )
+
+
 def load(
     fetcher: Fetcher, steps: Iterable[list[Draw]], device: torch.device, workers: int = 0
 ) -> Iterator[list[tuple[Any, int]]]:
     """For each step's draws, their batches with the number of samples in each."""
     fetched: Iterable[list[tuple[Any, int]]] = map(fetcher.__getitem__, steps)
-    if workers and not fetcher.is_in_memory:
+    if workers and not fetcher.is_batched and _can_use_processes(fetcher.dataset):
         fetched = DataLoader(
             fetcher,  # type: ignore[arg-type]
             batch_size=None,

@@ -1,18 +1,23 @@
 """What a trainable's `data` may return, brought into one form."""
 
-import warnings
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from torch.utils.data import IterableDataset, Subset
 
 from orchestration.config.values import DataSettings
+from orchestration.data.columns import Columns, as_columns
 from orchestration.data.imbalance import ClassWeights
-from orchestration.data.splits import Indices, split_rows
+from orchestration.data.order import Shuffler
+from orchestration.data.splits import split_rows
+from orchestration.data.streams.sequential import Sequential
+from orchestration.data.streams.stream import Stream
 from orchestration.errors import InputError, SettingError
+
+_MOST_LISTED = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Splits:
     info: dict[str, Any] = field(default_factory=dict)
     description: str = ""  # for `orchestrate check` to print
     contents: str = ""  # a digest of files that the settings lead to but don't name, such as a manifest's images
+    tokens_per_sample: int | None = None  # for durations in tokens, and tokens per second
     labels: Any = None  # a class number for each row of `train`: stratifies the splits, and gives the class weights
     groups: Any = None  # a subject for each row of `train`: no subject ends up in two splits
     class_weights: ClassWeights | None = None  # give these if they aren't by row, and balance the sampling yourself
@@ -37,61 +43,6 @@ class Splits:
     def present(self) -> dict[str, Any]:
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: dataset for name, dataset in named.items() if dataset is not None}
-
-
-class Columns:
-    """Whole columns in memory. A batch is one index operation on each, with no Python per row."""
-
-    def __init__(self, columns: list[Any], names: list[str] | None = None, is_bare: bool = False) -> None:
-        self.columns = columns  # tensors, or pyarrow arrays of what a tensor can't hold
-        self.names = names
-        self.is_bare = is_bare  # a sample is one tensor, and not a tuple of one
-
-    def __len__(self) -> int:
-        return len(self.columns[0])
-
-    def __getitem__(self, row: int) -> Any:
-        return self._shaped([c[row] if torch.is_tensor(c) else c[row].as_py() for c in self.columns], tuple)
-
-    def take(self, rows: torch.Tensor) -> Any:
-        return self._shaped(
-            [
-                column.index_select(0, rows.to(column.device))
-                if isinstance(column, torch.Tensor)
-                else column.take(rows.numpy()).to_pylist()
-                for column in self.columns
-            ],
-            list,
-        )
-
-    def subset(self, rows: Indices) -> "Columns":
-        return Columns([c[rows] if torch.is_tensor(c) else c.take(rows) for c in self.columns], self.names)
-
-    def to(self, device: torch.device) -> "Columns":
-        return Columns([c.to(device) if torch.is_tensor(c) else c for c in self.columns], self.names)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As NumPy arrays, which all workers on a node can read from one copy in shared memory."""
-        return _from_arrays, ([c.numpy() if torch.is_tensor(c) else c for c in self.columns], self.names)
-
-    @property
-    def tensors(self) -> tuple[Any, ...]:
-        """As on the TensorDataset that this may stand in for."""
-        return tuple(self.columns)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(column.nbytes for column in self.columns)
-
-    def _shaped(self, values: list[Any], sequence: type) -> Any:
-        if self.is_bare:
-            return values[0]
-        return dict(zip(self.names, values, strict=True)) if self.names else sequence(values)
-
-
-def _from_arrays(columns: list[Any], names: list[str] | None) -> Columns:
-    with warnings.catch_warnings(action="ignore"):  # they are read-only, and batches are copies
-        return Columns([torch.from_numpy(c) if isinstance(c, np.ndarray) else c for c in columns], names)
 
 
 def as_splits(returned: Any, settings: DataSettings) -> Splits:
@@ -107,7 +58,10 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
     wanted = settings.model_copy(update={name: 0.0 for name in datasets if name != "train"})
     labels = _as_labels(given.labels, len(datasets["train"]))
     classes = 0 if labels is None else max(int(labels.max()) + 1, len(given.info.get("classes", ())))
-    if wanted.val or wanted.test:
+    contents = given.contents or "".join(own.contents for own in datasets.values() if isinstance(own, Stream))
+    if isinstance(datasets["train"], Stream):
+        datasets |= datasets["train"].split(wanted)
+    elif (wanted.val or wanted.test) and not isinstance(datasets["train"], Sequential):
         whole = datasets["train"]
         carved = split_rows(len(whole), wanted, labels, given.groups)
         labels = None if labels is None else labels[carved.train]
@@ -121,7 +75,13 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
             fix = "In a trainable of your own, return Splits(train, labels=...)."
             raise SettingError(f"data.{switch}", f"needs classes, and this data has none. {fix}")
     penalty = weights.penalty.float() if weights and settings.weighted_loss else None
-    return replace(given, **filled, labels=labels, groups=None, class_weights=weights, loss_weights=penalty)
+    return replace(
+        given, **filled, contents=contents, labels=labels, groups=None, class_weights=weights, loss_weights=penalty
+    )
+
+
+def shuffler_of(dataset: Any) -> Shuffler | None:
+    return dataset if isinstance(dataset, Stream | Sequential) else None
 
 
 def _as_labels(labels: Any, rows: int) -> torch.Tensor | None:
@@ -134,27 +94,19 @@ def _as_labels(labels: Any, rows: int) -> torch.Tensor | None:
 
 
 def as_dataset(name: str, data: Any) -> Any:
-    if type(data).__name__ == "DataFrame":
-        data = pa.table(data)
-    if isinstance(data, pa.Table):
-        return Columns([_as_column(column) for column in data.columns], data.column_names)
-    if type(data) is TensorDataset and not any(tensor.is_sparse for tensor in data.tensors):
-        return Columns(list(data.tensors))
-    if type(data) is Subset and isinstance(whole := as_dataset(name, data.dataset), Columns):
-        return whole.subset(torch.as_tensor(data.indices, dtype=torch.int64).numpy())
-    if isinstance(data, IterableDataset | tuple | dict) or not (
-        hasattr(data, "__getitem__") and hasattr(data, "__len__")
-    ):
+    if (columns := as_columns(data)) is not None:
+        return columns
+    if isinstance(data, IterableDataset):
+        return Sequential(data) if name == "train" else _listed(name, data)
+    if isinstance(data, tuple | dict) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
         raise InputError(
             f"The trainable's {name} data is a {type(data).__name__}. data() should return a table, a Dataset "
-            "with __len__ and __getitem__, or orchestration.Splits(train, val, test) of those."
+            "with __len__ and __getitem__, an IterableDataset, or orchestration.Splits(train, val, test) of those."
         )
     return data
 
 
-def _as_column(column: pa.ChunkedArray) -> Any:
-    if pa.types.is_floating(column.type) or (pa.types.is_integer(column.type) and column.null_count):
-        return torch.tensor(column.to_numpy(), dtype=torch.float32)
-    if pa.types.is_integer(column.type) or (pa.types.is_boolean(column.type) and not column.null_count):
-        return torch.tensor(column.to_numpy())
-    return column.combine_chunks()
+def _listed(name: str, items: Any) -> list[Any]:
+    if len(listed := list(itertools.islice(items, _MOST_LISTED + 1))) > _MOST_LISTED:
+        raise InputError(f"Iterable {name} data is read into memory, and has to end within {_MOST_LISTED:,} items.")
+    return listed

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from orchestration.data.batches import Fetcher
-from orchestration.data.datasets import Columns, Splits
+from orchestration.data.columns import Columns
+from orchestration.data.datasets import Splits
 from orchestration.data.order import Draw
+from orchestration.data.streams.sequential import Sequential
+from orchestration.data.streams.stream import Stream
 
 SAMPLED_ITEMS = 32
 
@@ -39,6 +42,8 @@ def content_digest(value: Any) -> str:
 
 
 def _items(dataset: Any, first: int) -> Iterator[Any]:
+    if isinstance(dataset, Sequential | Stream):  # far-flung items would be slow to reach
+        first = min(first, SAMPLED_ITEMS)
     rows = torch.from_numpy(np.unique(np.linspace(0, first - 1, SAMPLED_ITEMS).astype(np.int64)))
     fetcher = Fetcher(dataset, lambda samples: samples)
     return (fetcher.fetch(draw) for draw in Draw(rows, 0).pieces(len(rows)))

@@ -1,5 +1,6 @@
 """Reads the data, checks all that can be checked, and works out which question is being asked."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -7,32 +8,33 @@ from typing import Any
 import torch
 
 from orchestration.config import keys
+from orchestration.config.curriculum import PLAIN, all_sources
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
 from orchestration.config.validation import locations
 from orchestration.config.values import Fold, is_uri
 from orchestration.data import files, randomness
 from orchestration.data.fingerprints import digest, fingerprint
-from orchestration.data.order import Order
 from orchestration.data.samples import sample_digest
 from orchestration.data.splits import SplitRows
 from orchestration.errors import InputError, SettingError
 from orchestration.planning.project import STARTS, Project
-from orchestration.planning.rehearsal import check_names_and_starts
+from orchestration.planning.rehearsal import check_names_and_starts, cuts_after
 from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
 from orchestration.records.identity import Identity, identity_of
 from orchestration.records.tracking import tracking_uri
 from orchestration.records.trials import Validation
 from orchestration.records.user_mlflow import inbox_for
-from orchestration.training.timeline import Timeline
+from orchestration.training.course import Course
 from orchestration.training.worker import torch_settings
 from orchestration.training.workload import Job, Workload
+from orchestration.training.workloads import assemble
 
 # None of these changes a result.
 _UNHASHED: dict[str, Any] = {
     **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint"], True),
     "trainer": {"log_every", "loader_workers"},
-    "search": {"trials", "time", "fuse", "confirm", "confirm_top", "start_from"},
+    "search": {"trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
     "replicates": {"fuse"},
     "environment": {"env", "code"},
 }
@@ -52,6 +54,22 @@ class Plan:
     earlier_sweep: Folder | None
 
     @property
+    def notes(self) -> Iterator[str]:
+        if not self.job.data_is_repeatable:
+            yield (
+                "The data set draws from a random generator of its own, so a resumed run won't repeat it exactly. "
+                "The global generators of random, numpy and torch are seeded for each sample."
+            )
+        if not all(iterable.can_resume for iterable in self.workload.iterables.values()):
+            yield (
+                "The iterable data set has no state_dict and load_state_dict, so it can't resume. After a stop, "
+                "it is read again from its start, and the items that were used are skipped."
+            )
+        for index, stage in enumerate(self.experiment.curriculum):
+            if stage.cut_at:
+                yield f"Stage {index} has had more than its {stage.duration}, and ends at step {stage.cut_at}."
+
+    @property
     def training_rows(self) -> list[int]:
         """For each fold."""
         return [len(rows.train) for rows in self.folds] or [0] * self.experiment.replicates.splits
@@ -69,10 +87,7 @@ class Plan:
     @property
     def validations(self) -> int:
         """How many a trial has under the file's own settings."""
-        trainer = self.experiment.trainer
-        order = Order(len(self.workload.splits.train), trainer.batch_size, 0, drop_last=trainer.drop_last)
-        timeline = Timeline.of(self.experiment, order.steps_per_epoch)
-        return -(-timeline.total // timeline.validate_every)
+        return len(Course(self.experiment, self.workload, has_batch_norm=False).timeline.validation_steps)
 
 
 def make_plan(document: Document, outline: Experiment) -> Plan:
@@ -88,19 +103,24 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
             torch_settings(experiment.model_copy(update={"resources": type(experiment.resources)()})),
             inbox_for(project.source)(),
         ):
-            workload = Workload(project.trainable, first.data)
-            samples = "" if project.is_shipped else sample_digest(workload.splits)
-
-            contents: dict[str, Any] = {"rows": {name: len(rows) for name, rows in workload.splits.present().items()}}
-            contents |= {"data.files": workload.splits.contents} if workload.splits.contents else {}
-            for key, location in named_files:
-                found = fingerprint(location, leave_out=[storage + "/"])
-                contents[key] = sorted([*contents.get(key, []), found])
+            workload = assemble(project.trainable, first, [])
+            sources = workload.sources or {PLAIN: workload}
+            sampled = {name: "" if project.is_shipped else sample_digest(own.splits) for name, own in sources.items()}
+            samples = None if None in sampled.values() else "".join(filter(None, sampled.values()))
+            fingerprints = {
+                place: fingerprint(place, leave_out=[storage + "/"])
+                for place in dict.fromkeys(p for _, p in named_files)
+            }
+            contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
             settings = _hashed_settings(experiment.model_copy(update={"search": outline.search}))
             of_data = [
-                {k: v for k, v in part.items() if k.startswith(("data.", "rows"))} for part in (settings, contents)
+                {k: v for k, v in part.items() if k.startswith(("data.", "sources.", "rows"))}
+                for part in (settings, contents)
             ]
-            job = Job(project.source, "", digest([*of_data, samples])[:16], data_is_repeatable=samples is not None)
+            job = Job(project.source, "", digest([*of_data, samples])[:16], samples is not None, fingerprints, sampled)
+            if cuts := cuts_after(first, workload, job):
+                cut = replace(document, values=keys.with_values(document.values, cuts))
+                return replace(make_plan(cut, outline), inherited=inherited)
             check_names_and_starts(first, workload, job)
 
     contents |= {key: [fingerprint(location)] for key, location in locations(experiment) if key in STARTS}
@@ -117,10 +137,23 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
     )
 
 
+def _contents(workload: Workload, named_files: list[tuple[str, str]]) -> dict[str, Any]:
+    contents: dict[str, Any] = {"rows": {name: len(rows) for name, rows in workload.splits.present().items()}}
+    for section, source in [("data", workload), *((f"sources.{name}", own) for name, own in workload.sources.items())]:
+        contents |= {f"{section}.files": source.splits.contents} if source.splits.contents else {}
+    for key, found in named_files:
+        contents[key] = sorted([*contents.get(key, []), found])
+    return contents
+
+
 def _hashed_settings(experiment: Experiment) -> dict[str, Any]:
     """Settings at their default are left out, so that a new key in a later release changes no hash."""
     settings = experiment.dump(exclude_defaults=True, exclude=_UNHASHED)
-    places = {key: "(a file)" for key, _ in locations(experiment) if key.startswith(("data.", "model.", "trainer."))}
+    places = {
+        key: "(a file)"
+        for key, _ in locations(experiment)
+        if key.startswith(("data.", "model.", "sources.", "trainer."))
+    }
     return keys.flatten(files.scrubbed(keys.with_values(settings, places)))
 
 
@@ -130,7 +163,7 @@ def _with_start_files(document: Document, outline: Experiment, storage: str) -> 
     key, written = STARTS[not resumes], outline.trainer.resume_from or outline.trainer.pretrained
     if not written:
         return document, None
-    if files.info(document.absolute(key, written)).is_file:
+    if files.info(document.absolute(key, str(keys.flatten(document.values)[key]))).is_file:
         return document, None
     folder = _named_folder(document, key, written, storage)
     ledger = folder.read_ledger()
@@ -139,6 +172,9 @@ def _with_start_files(document: Document, outline: Experiment, storage: str) -> 
     if not trial or not name or not files.exists(folder / name):
         raise SettingError(key, f"{folder} has no checkpoint yet.")
     inherits = resumes and trial.best and ledger.objective == outline.objective
+    inherits = inherits and list(folder.read_settings()["sources"]) == list(
+        all_sources(outline.sources, outline.curriculum)
+    )
     best = trial.best._replace(checkpoint=folder / trial.best.checkpoint) if inherits and trial.best else None
     return replace(document, values=keys.with_values(document.values, {key: folder / name})), best
 

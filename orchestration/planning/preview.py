@@ -1,14 +1,18 @@
 """`orchestrate check`: what a command would do, after trying one batch."""
 
+from orchestration.config.curriculum import PLAIN
 from orchestration.config.search import MAX_TRIALS, Search
 from orchestration.console import text
 from orchestration.data import files
+from orchestration.data.datasets import Splits
+from orchestration.data.order import ENDLESS
 from orchestration.planning.plan import Plan
 from orchestration.planning.rehearsal import rehearse
 from orchestration.planning.resume_check import check_resume
 from orchestration.records.identity import choose_folder
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.training import checkpoints
+from orchestration.training.course import Leg
 
 
 def preview(plan: Plan, resume: bool) -> str:
@@ -23,11 +27,17 @@ def preview(plan: Plan, resume: bool) -> str:
     facts = {
         "Trainable": f"{experiment.trainable}, {parameters:,} parameters",
         "Code": ", ".join(plan.project.source.files),
-        "Data": ", ".join(f"{len(rows):,} {name}" for name, rows in splits.present().items()),
+        "Data": "; ".join(
+            _describe_data(name, source.splits)
+            for name, source in (plan.workload.sources or {"": plan.workload}).items()
+        ),
         "": splits.description.replace("\n", "\n" + " " * 12),
         "Penalties": splits.class_weights and " ".join(map(text.value, splits.class_weights.penalty.tolist()[:20])),
-        "Training": f"{timeline.total:,} steps of {experiment.trainer.batch_size} samples, "
-        f"{timeline.per_epoch:,} to an epoch; validation every {timeline.validate_every:,}",
+        "Training": f"{timeline.total:,} steps, with {len(timeline.validation_steps):,} validations",
+        **{
+            f"Stage {index}" if experiment.curriculum else " ": _describe_leg(leg)
+            for index, leg in enumerate(run.course.legs)
+        },
         "Optimizer": f"{experiment.optimizer.name} {text.pairs(experiment.optimizer.arguments)}",
         "Objective": f"{experiment.objective.mode} {experiment.objective.metric}",
         "Search": search and _describe_search(search),
@@ -37,8 +47,23 @@ def preview(plan: Plan, resume: bool) -> str:
         "Folder": f"{folder} ({'exists, and would carry on' if folder.exists() else 'new'})",
         "MLflow": files.without_credentials(plan.mlflow_uri),
     }
-    lines = [f"{name + ':' * bool(name):<12}{fact}" for name, fact in facts.items() if fact]
-    return "\n".join(filter(None, [*lines, *run.notes, why_new, proof, f"{experiment.name} is ready to run."]))
+    lines = [f"{name + ':' * bool(name.strip()):<12}{fact}" for name, fact in facts.items() if fact]
+    return "\n".join(
+        filter(None, [*lines, *run.notes, *plan.notes, why_new, proof, f"{experiment.name} is ready to run."])
+    )
+
+
+def _describe_data(name: str, splits: Splits) -> str:
+    sizes = {
+        split: "iterable" if len(rows) == ENDLESS else f"{len(rows):,}" for split, rows in splits.present().items()
+    }
+    return f"{name}: " * bool(name) + ", ".join(f"{size} {split}" for split, size in sizes.items())
+
+
+def _describe_leg(leg: Leg) -> str:
+    epoch = f", {leg.order.steps_per_epoch:,} steps to an epoch" * (leg.order.samples < ENDLESS)
+    sources = f" from {text.pairs(leg.stage.weights)}" * (list(leg.sources) != [PLAIN])
+    return f"to step {leg.end:,}: batches of {leg.order.batch_size}{sources}{epoch}"
 
 
 def _describe_search(search: Search) -> str:

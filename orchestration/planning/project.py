@@ -9,7 +9,7 @@ from orchestration.config import keys
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
 from orchestration.config.source import Source, shipped_trainables
-from orchestration.config.space import branches
+from orchestration.config.space import as_settings, branches
 from orchestration.config.validation import locations, typed_experiment, with_absolute_locations
 from orchestration.config.values import names_code
 from orchestration.data import files
@@ -90,13 +90,13 @@ class Project:
             with self._with_params(params).blame():
                 self._check_classes(experiment, try_values=not params)
                 for key, location in locations(experiment):
-                    if key.startswith(("data.", "model.")):
+                    if key.startswith(("data.", "model.", "sources.")):
                         _require_file(key, location)
                         yield key, location
 
     def _with_params(self, params: dict[str, Any]) -> Document:
         document = self.document
-        for key, value in params.items():
+        for key, value in as_settings(self.space, params).items():
             document = document.with_value(key, value, self.document.origin(f"search.space.{key}"))
         return document
 

@@ -4,9 +4,11 @@ import torch
 
 from orchestration.config.experiment import Experiment
 from orchestration.messages import RunId
-from orchestration.training import starts
+from orchestration.training import checkpoints, starts
 from orchestration.training.cohort import Cohort
+from orchestration.training.course import Course
 from orchestration.training.evaluation import evaluate
+from orchestration.training.history import cuts_for, history_of
 from orchestration.training.observations import predictions
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
@@ -15,7 +17,8 @@ from orchestration.training.workload import Job, Workload
 
 def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job) -> None:
     """The driver may be a small machine, so the model is built only if a setting refers to it."""
-    has_validation = workload.splits.val is not None
+    has_validation = bool(workload.sources_with("val"))
+    Course(experiment, workload, has_batch_norm=False)  # refuses lengths that the data can't give
     goals = {goal.metric for goal in experiment.objective.goals}
     certain = {"train/loss", "parameter_count", *(["val/loss"] if has_validation else [])}
     if goals - certain and has_validation:
@@ -25,6 +28,15 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
         rehearse(experiment, workload, job)
     elif scheduler or experiment.optimizer.groups or experiment.optimizers or trainer.pretrained or trainer.resume_from:
         _start(experiment, workload, job)
+
+
+def cuts_after(experiment: Experiment, workload: Workload, job: Job) -> dict[str, int]:
+    """A stage that is now shorter than what `resume_from` has made of it ends there. Gives the setting that says so."""
+    if not (experiment.curriculum and experiment.trainer.resume_from):
+        return {}
+    state, course = checkpoints.load_ours(experiment.trainer.resume_from), _built(experiment, workload).course
+    cuts = cuts_for(history_of(course, job), state["stages"], state["progress"]["step"])
+    return {f"curriculum.{index}.cut_at": step for index, step in cuts.items()}
 
 
 def rehearse(experiment: Experiment, workload: Workload, job: Job) -> tuple[Run, dict[str, float]]:
@@ -39,6 +51,10 @@ def rehearse(experiment: Experiment, workload: Workload, job: Job) -> tuple[Run,
 
 
 def _start(experiment: Experiment, workload: Workload, job: Job) -> Run:
-    run = Run(RunId(0), experiment.for_rehearsal(), workload, Ranks(torch.device("cpu")))
+    run = _built(experiment, workload)
     starts.start(run, job, ())
     return run
+
+
+def _built(experiment: Experiment, workload: Workload) -> Run:
+    return Run(RunId(0), experiment.for_rehearsal(), workload, Ranks(torch.device("cpu")))

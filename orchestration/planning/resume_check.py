@@ -24,7 +24,7 @@ from orchestration.training.loop import train
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.worker import torch_settings
-from orchestration.training.workload import Workloads
+from orchestration.training.workloads import Workloads
 
 HALF = 4
 _DEEPEST, _MOST_ITEMS = 12, 200
@@ -71,7 +71,7 @@ def _new_run(plan: Plan) -> Run:
         workload,
         Ranks(CPU),
     )
-    run.timeline = replace(run.timeline, log_every=2)
+    run.timeline = replace(run.timeline, logged=range(0, 2 * HALF, 2))
     return run
 
 

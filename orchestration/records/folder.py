@@ -11,6 +11,7 @@ from typing import Any
 from orchestration.config import yaml_text
 from orchestration.config.experiment import Objective
 from orchestration.config.search import Replicates
+from orchestration.config.space import Range
 from orchestration.config.values import is_uri
 from orchestration.data import files
 from orchestration.errors import InputError, suggest
@@ -67,6 +68,10 @@ class Folder:
 
     def new_ledger(self, events: Iterable[Event] = ()) -> Ledger:
         return Ledger(self.objective, Replicates(**self.manifest["replicates"]), events)
+
+    def read_space(self) -> dict[str, Range]:
+        search = self.read_settings()["search"] or {}
+        return {key: Range.model_validate(values) for key, values in search.get("space", {}).items()}
 
     def read_settings(self) -> dict[str, Any]:
         return dict(yaml_text.parse(files.read(self / "experiment.yaml").decode(), self.shown("experiment.yaml"))[0])

@@ -99,6 +99,8 @@ class Ledger:
             trial.clones.append(Clone(trial.replicates[0].step, event["donor"], event["params"]))
             for own, checkpoint in zip(trial.replicates, event["checkpoints"], strict=True):
                 own.checkpoints = {own.step: checkpoint}
+        elif kind == "branch":
+            self._branch(replicate, self[RunId(*event["donor"])], event["step"], event["checkpoints"])
         elif kind == "retry":
             for failed in (own for own in trial.trainings if own.state == "failed"):
                 failed.state, failed.error, failed.diverged = "waiting", None, False
@@ -144,6 +146,13 @@ class Ledger:
         if "ended" in news:
             replicate.state, replicate.error, replicate.diverged = news["ended"], news.get("error"), "diverged" in news
 
+    def _branch(self, replicate: Replicate, donor: Replicate, step: int, copies: dict[str, str]) -> None:
+        replicate.step = replicate.shared_steps = step
+        replicate.rows, replicate.facts = donor.rows, dict(donor.facts)
+        replicate.validations = [one._replace(checkpoint=copies.get(one.checkpoint, "")) for one in donor.validations]
+        replicate.checkpoints = {one.step: one.checkpoint for one in replicate.validations if one.checkpoint}
+        self._rewind(replicate)
+
     def _add_validation(self, replicate: Replicate, validation: Validation) -> None:
         replicate.validations.append(validation)
         if replicate.best is None or self.cost(validation) < self.cost(replicate.best):
@@ -154,4 +163,5 @@ class Ledger:
         replicate.rows = [row for row in replicate.rows if row.step <= replicate.step]
         replicate.checkpoints = {step: name for step, name in replicate.checkpoints.items() if step <= replicate.step}
         replicate.validations = [one for one in replicate.validations if one.step <= replicate.step]
+        replicate.shared_steps = min(replicate.shared_steps, replicate.step)
         replicate.best = min(replicate.validations, key=self.cost, default=None)

@@ -19,10 +19,11 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 
 from orchestration.config import keys, yaml_text
+from orchestration.config.space import as_settings
 from orchestration.config.values import is_uri
 from orchestration.data import files
 from orchestration.data.fingerprints import cache_folder, digest
-from orchestration.messages import Row
+from orchestration.messages import Row, mean_metrics
 from orchestration.records import standings
 from orchestration.records.folder import REPORT, Folder
 from orchestration.records.journal import JournalReader
@@ -30,7 +31,7 @@ from orchestration.records.provenance import CLASS_WEIGHTS, PACKAGES
 from orchestration.records.summary import MLFLOW_LINK
 from orchestration.records.tables import shown_state
 from orchestration.records.tracking import sqlite_file
-from orchestration.records.trials import Trial, mean_metrics
+from orchestration.records.trials import Trial
 
 _SYNC_SECONDS = 2.0
 _YOUNG_SECONDS = 20.0
@@ -45,6 +46,8 @@ _RESULT_SECTIONS = (
     "lr_scheduler",
     "trainer",
     "objective",
+    "sources",
+    "curriculum",
     "replicates",
 )
 _MAX_KEY, _MAX_VALUE, _MAX_METRICS, _MAX_PARAMS = 250, 5000, 800, 100
@@ -77,6 +80,7 @@ class Mirror:
         self.ledger = folder.new_ledger()
         self.is_sweep = folder.manifest["identity"]["kind"] == "sweep"
         self.settings = folder.read_settings()
+        self.space = folder.read_space()
         self.changed: set[int] = set()
         self.connected = False
 
@@ -171,7 +175,7 @@ class Mirror:
         if trial.started is None and not trial.has_ended:
             return
         state = shown_state(trial, self.ledger)
-        how = {f"orchestration.{name}": trial.lead.facts.get(name) for name in ("workers", "cohort_width")}
+        how = {f"orchestration.{name}": trial.lead.facts.get(name) for name in ("workers", "cohort_width", "stages")}
         if trial.clones:
             how["orchestration.donor"] = trial.clones[-1].donor
             how["orchestration.lineage"] = [clone._asdict() for clone in trial.clones]
@@ -185,7 +189,7 @@ class Mirror:
             name: trial.lead.facts[name] for name in ("parameter_count", "total_steps") if name in trial.lead.facts
         }
         if self.is_sweep and "trainable" not in sent.params:
-            settings = keys.with_values(self.settings | {"search": None}, trial.first_params)
+            settings = keys.with_values(self.settings | {"search": None}, as_settings(self.space, trial.first_params))
             self.client.log_text(sent.run_id, yaml_text.dump(settings), "experiment.yaml")
             params |= self._params(settings)
         self._log(sent, params, list(_rows(trial)), tags)
@@ -240,7 +244,8 @@ class Mirror:
         return {
             key: value
             for key, value in flat.items()
-            if value is not None and key not in ("search.trials", "search.time", "search.confirm", "search.confirm_top")
+            if value not in (None, [])
+            and key not in ("search.trials", "search.time", "search.confirm", "search.confirm_top")
         }
 
     def _tags(self) -> dict[str, Any]:

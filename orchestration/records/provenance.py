@@ -32,6 +32,8 @@ def describe_experiment(
     """A folder that is being resumed keeps its manifest, and earlier versions of any file that has changed."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     settings = experiment.dump()
+    for name, own in settings["sources"].items():  # so that a change to `data` still reaches them
+        settings["sources"][name] = {key: value for key, value in own.items() if value != settings["data"][key]}
     module, _, attribute = experiment.trainable.partition(":")
     if (file := module.replace(".", "/") + ".py") in source.files:
         settings["trainable"] = f"code/{file}:{attribute}"

@@ -1,5 +1,7 @@
 """Which checkpoints stay on disk."""
 
+from collections.abc import Callable
+
 from orchestration.data import files
 from orchestration.records import standings
 from orchestration.records.folder import Folder
@@ -14,6 +16,7 @@ class Retention:
         self.folder = folder
         self.ledger = ledger
         self.keep = keep
+        self.pinned: Callable[[], set[str]] = set  # what other trials are to go on from
         self.stored: dict[int, set[str]] = {}
         for entry in files.listing(folder / "checkpoints", recursive=True):
             name = "checkpoints" + entry.path.rpartition("/checkpoints")[2]
@@ -37,14 +40,14 @@ class Retention:
 
     def prune(self) -> None:
         """Call this only once the journal has recorded what replaces them."""
-        ledger = self.ledger
+        ledger, always = self.ledger, self.ledger.winners | self.pinned()
         holders = [ledger.trials[number] for number in self.stored if number in ledger.trials]
         failed = [trial for trial in holders if trial.state == "failed"]  # a retry would go on from these
         ended = [trial for trial in holders if trial.has_ended]
         leaders = ledger.ranked(self.keep, ended) + standings.pareto_front(ledger, ended) + failed[: self.keep]
         favoured = {trial.number for trial in leaders} | {one.id.trial for one in standings.selected(ledger, ended)}
         for trial in holders:
-            needed = ledger.winners.union(*(replicate.numbered for replicate in trial.trainings))
+            needed = always.union(*(replicate.numbered for replicate in trial.trainings))
             wanted = [replicate for replicate in trial.confirmations if not replicate.has_ended]
             for replicate in wanted + trial.replicates * (not trial.has_ended or trial.number in favoured):
                 needed |= self._needed(replicate, may_resume=trial.state != "pruned" or replicate in wanted)

@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from orchestration.messages import mean_metrics
 from orchestration.records.intervals import Sample
 from orchestration.records.ledger import Ledger
-from orchestration.records.trials import Replicate, Trial, mean_metrics
+from orchestration.records.trials import Replicate, Trial
 
 
 class Estimate(BaseModel):

@@ -6,9 +6,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from orchestration.messages import mean_metrics
 from orchestration.records import standings
 from orchestration.records.ledger import Ledger
-from orchestration.records.trials import Trial, mean_metrics
+from orchestration.records.trials import Trial
 
 _METRICS = pa.schema(
     {
@@ -42,7 +43,7 @@ def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:
                 "best_step": trial.lead.best and trial.lead.best.step,
                 "steps": trial.step,
                 "seconds": trial.started and trial.updated and trial.updated - trial.started,
-                **{name: fact for name, fact in trial.lead.facts.items() if name != "process"},
+                **{name: fact for name, fact in trial.lead.facts.items() if name not in ("process", "stages")},
                 "best_checkpoint": if_kept(trial.lead.best.checkpoint if trial.lead.best else None),
                 "last_checkpoint": if_kept(trial.lead.last_checkpoint),
                 "error": trial.error,
@@ -76,6 +77,7 @@ def _conclusions(ledger: Ledger, trials: list[Trial]) -> list[dict[str, Any]]:
             row |= {"confirmed": confirmed.mean, "confirmed_low": low, "confirmed_high": high}
         row |= {"pareto": trial.number in front} if front else {}
         row |= {"lineage": json.dumps([clone._asdict() for clone in trial.clones])} if trial.clones else {}
+        row |= {"shared_steps": trial.lead.shared_steps} if trial.lead.shared_steps else {}
         row |= {"imported_from": trial.origin} if trial.origin else {}
     return rows
 

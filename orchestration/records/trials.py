@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from orchestration.messages import Row, RunId
+from orchestration.messages import Row, RunId, mean_metrics
 
 ENDINGS = ("finished", "pruned", "failed")
 
@@ -47,6 +47,7 @@ class Replicate:
     test: Row | None = None
     error: str | None = None
     diverged: bool = False
+    shared_steps: int = 0  # that another trial trained for it
     halvings: int = 0  # of its micro-batches, after running out of memory
     stints: list[Stint] = field(default_factory=list)
 
@@ -152,9 +153,3 @@ class Trial:
             rows[0]._replace(time=max(row.time for row in rows), metrics=mean_metrics([row.metrics for row in rows]))
             for rows in zip(*validated, strict=False)
         ]
-
-
-def mean_metrics(each: list[dict[str, float]]) -> dict[str, float]:
-    if len(each) < 2:
-        return dict(*each)
-    return {name: sum(own[name] for own in each) / len(each) for name in each[0] if all(name in own for own in each)}

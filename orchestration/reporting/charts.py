@@ -52,11 +52,13 @@ def curves(ranked: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
     behind += [
         replicate.rows for trial in ranked if not is_sweep for replicate in trial.replicates[1:] and trial.replicates
     ]
-    data = [_bundle((points for points in map(line, behind) if len(points[0]) > 1), GREY, 0.6) | {"showlegend": False}]
+    data: list[dict[str, Any]] = [
+        _bundle((points for points in map(line, behind) if len(points[0]) > 1), GREY, 0.6) | {"showlegend": False}
+    ]
     for trial, colour in reversed(list(zip(ranked, _LEADERS, strict=False))):
         steps, scores = line(trial.curve)
         mode = "lines+markers" if len(steps) < 25 else "lines"
-        style = {"line": {"color": colour, "width": 2}, "marker": {"size": 5}, "showlegend": is_sweep}
+        style: dict[str, Any] = {"line": {"color": colour, "width": 2}, "marker": {"size": 5}, "showlegend": is_sweep}
         data.append({"x": steps, "y": scores, "name": f"#{trial.number}", "mode": mode, **style})
     if not data[-1].get("x"):
         return None
@@ -71,6 +73,30 @@ def curves(ranked: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
         data,
         {"xaxis": _axis("step"), "yaxis": axis, "legend": {"traceorder": "reversed", "entrywidth": 24}},
         size="third",
+    )
+
+
+def by_source(trial: Trial, metric: str, sources: list[str]) -> Chart | None:
+    """Shows what each stage has gained on its own data, and forgotten of the rest."""
+    split, _, name = metric.partition("/")
+    data = []
+    for source in sources:
+        rows = spread([row for row in trial.curve if f"{split}/{source}/{name}" in row.metrics], _MOST_STEPS)
+        scores = [row.metrics[f"{split}/{source}/{name}"] for row in rows]
+        data += [{"x": [row.step for row in rows], "y": scores, "name": plain(source), "mode": "lines+markers"}] * bool(
+            rows
+        )
+    starts = [stage["start"] for stage in trial.lead.facts.get("stages", [])[1:]]
+    edge = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": GREY, "dash": "dot"}}
+    layout = {
+        "xaxis": _axis("step"),
+        "shapes": [edge | {"x0": step, "x1": step} for step in starts],
+        "showlegend": True,
+    }
+    return (
+        Chart(f"{metric} on each source", data, layout, "The winner's. Dotted lines divide the stages.", "full")
+        if data
+        else None
     )
 
 
@@ -138,7 +164,8 @@ def parallel_coordinates(ledger: Ledger, space: Space, ranked: list[Trial]) -> C
             places[trial.number],
         ]
 
-    data, begin = [], 0
+    data: list[dict[str, Any]] = []
+    begin = 0
     for name, share, colour, opacity in _BANDS:
         band, begin = ranked[begin : (end := math.ceil(share * len(ranked)))], end
         data.insert(0, _bundle(map(line, spread(band, _MOST_LINES // 3)), colour, opacity) | {"name": name})
@@ -196,7 +223,7 @@ def lineage(ledger: Ledger, key: str, values: Range, best: Trial) -> Chart:
     winner = [(stage["from_step"], stage["params"]) for stage in standings.schedule(ledger, best)] or [
         (0, best.first_params)
     ]
-    data = [
+    data: list[dict[str, Any]] = [
         _bundle((line(stages, best.step) for stages in own), GREY, 0.7) | {"name": "each trial"},
         _bundle([line(winner, best.lead.best.step if best.lead.best else 0)], ORANGE, 1)
         | {"name": "the winner's ancestors"},
@@ -215,7 +242,8 @@ def workers(ledger: Ledger) -> Chart | None:
         lanes[stint.worker].append((stint, number))
     if not lanes:
         return None
-    zero, bars = min(lane[0][0].start for lane in lanes.values()), []
+    zero = min(lane[0][0].start for lane in lanes.values())
+    bars: list[Any] = []
     for index, lane in enumerate(itertools.islice(lanes.values(), _MOST_LANES)):
         cohorts: list[list[Any]] = []  # trainings that overlap on one worker were fused
         for stint, number in lane:

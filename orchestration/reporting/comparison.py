@@ -85,7 +85,9 @@ def _differing(*sides: dict[str, Any]) -> Pairs:
 
 def _data(folder: Folder) -> dict[str, Any]:
     identity = identity_of(folder)
-    found = keys.flatten({key: part for key, part in identity.data.items() if key.startswith(("data.", "rows"))})
+    found = keys.flatten(
+        {key: part for key, part in identity.data.items() if key.startswith(("data.", "sources.", "rows"))}
+    )
     found |= {"sampled items": identity.samples} if identity.samples else {}
     return {key: part if isinstance(part, int) else "".join(part)[:12] for key, part in found.items()}
 

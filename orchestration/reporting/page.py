@@ -5,7 +5,7 @@ import os
 import shlex
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -14,7 +14,7 @@ import pydantic_core
 
 from orchestration.config import yaml_text
 from orchestration.config.document import absolute
-from orchestration.config.space import Range, Space
+from orchestration.config.space import Space, as_settings
 from orchestration.console import text
 from orchestration.data import files
 from orchestration.figures import FIGURES, FIGURES_FILE, Figure, Heatmap, Picture
@@ -49,11 +49,14 @@ def report(
 def render(folder: Folder) -> str:
     ledger, settings = inspect(folder), folder.read_settings()
     result, ranked = summarise(folder, ledger), ledger.ranked()
-    space = {key: Range.model_validate(values) for key, values in (settings["search"] or {}).get("space", {}).items()}
+    space = folder.read_space()
     figures = _figures(folder, ledger)
-    sections = {
+    sections: dict[str, Sequence[charts.Chart | None]] = {
         "Leaders": _comparisons(ledger, ranked) if space and ranked else [],
-        "Learning curves": [charts.curves(ranked, metric, bool(space)) for metric in _curve_metrics(ledger, ranked)],
+        "Learning curves": [
+            charts.by_source(ranked[0], ledger.objective.metric, list(settings["sources"])) if ranked else None
+        ]
+        + [charts.curves(ranked, metric, bool(space)) for metric in _curve_metrics(ledger, ranked)],
         "Settings": _about_settings(ledger, space, ranked) if space and len(ranked) > 1 else [],
         "The winning model": [charts.heatmap(figure) for figure in figures if isinstance(figure, Heatmap)],
         "Use of the cluster": [charts.workers(ledger)],
@@ -77,6 +80,7 @@ def render(folder: Folder) -> str:
             headings=headings,
             rows=rows,
             ranked=len(ranked),
+            stages=ranked[0].lead.facts.get("stages", []) if ranked else [],
             sections=drawn,
             pictures=[(one.title, base64.b64encode(one.png).decode()) for one in figures if isinstance(one, Picture)],
             failures=_failures(ledger),
@@ -98,6 +102,7 @@ def _curve_metrics(ledger: Ledger, ranked: list[Trial]) -> list[str]:
     if not ranked:
         return []
     logged = [name for row in ranked[0].curve[-2:] for name in row.metrics]
+    logged.sort(key=lambda name: name.count("/"))
     names = [
         name
         for name in dict.fromkeys(
@@ -145,9 +150,8 @@ def _command(folder: Folder, result: Result) -> str:
     file = shlex.quote(folder.shown("experiment.yaml"))
     if result.best and result.best.schedule:  # its settings came about along the way
         return f"orchestrate sweep {file} --fresh"
-    return " ".join(
-        filter(None, ["orchestrate run", file, result.best and text.as_overrides(result.best.params), "--fresh"])
-    )
+    params = as_settings(folder.read_space(), result.best.params) if result.best else {}
+    return " ".join(filter(None, ["orchestrate run", file, text.as_overrides(params), "--fresh"]))
 
 
 def _failures(ledger: Ledger) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from orchestration.config.space import Range
@@ -11,6 +11,7 @@ from orchestration.messages import Fusion, RunId
 from orchestration.planning.plan import Plan
 from orchestration.records.ledger import Ledger
 from orchestration.search.searchers import Exhausted
+from orchestration.search.sharing import Sharing
 from orchestration.search.suggestions import Suggestions
 from orchestration.training.trainable import overrides
 
@@ -36,10 +37,17 @@ class Waiting(NamedTuple):
 
 class Backlog:
     def __init__(
-        self, plan: Plan, ledger: Ledger, suggestions: Suggestions, budget: int, say: Callable[[str], None]
+        self,
+        plan: Plan,
+        ledger: Ledger,
+        suggestions: Suggestions,
+        sharing: Sharing | None,
+        budget: int,
+        say: Callable[[str], None],
     ) -> None:
         self.ledger = ledger
         self.suggestions = suggestions
+        self.sharing = sharing
         self.budget = budget
         self.say = say
         self.space = plan.project.space
@@ -59,6 +67,8 @@ class Backlog:
         self.waiting: OrderedDict[RunId, Waiting] = OrderedDict()
         self.is_open = True
         self.unsuggested = deque(number for number in range(budget) if number not in ledger.trials)
+        if sharing and not suggestions.searcher.is_adaptive:  # before retention removes what they could go on from
+            self._suggest(_LOOKAHEAD, may_wait=True)
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.unsuggested) * self.design.count
@@ -76,6 +86,8 @@ class Backlog:
 
     def close(self) -> None:
         self.is_open = False
+        if self.sharing:
+            self.sharing.is_open = False
         self.waiting.clear()
         self.unsuggested.clear()
 
@@ -88,10 +100,10 @@ class Backlog:
             self.say(f"Trials run one at a time, since {self.obstacle}.")
         in_flight = self._most_in_flight(slots)
         self._suggest(max(1, in_flight - running), may_wait=bool(running))
-        if not self.waiting:
+        if not (first := next(self._ready(), None)):
             return [], 0
 
-        first, together = next(iter(self.waiting.values())), self.design.count
+        together = self.design.count
         learnt = self.learnt.get(self._shape(first.params))
         share_in_flight = max(together, math.ceil(in_flight / slots))
         widest = min(self.fixed_width or WIDEST, learnt.width if learnt else WIDEST, share_in_flight)
@@ -99,7 +111,7 @@ class Backlog:
         fair_share = (len(self) + unfinished) / slots
         width = min(widest, math.ceil(fair_share / max(1, math.ceil(fair_share / widest - 0.2))))
         width = width // together * together or width  # replicates that are apart have to wait for each other
-        alike = (other for other in self.waiting.values() if self._kind(other) == self._kind(first))
+        alike = (other for other in self._ready() if self._kind(other) == self._kind(first))
         cohort = list(itertools.islice(alike, width))
         if learnt and len(cohort) < learnt.narrowest:
             cohort = [first]
@@ -135,6 +147,16 @@ class Backlog:
             number = self.unsuggested.popleft()
             for run in (RunId(number, replicate) for replicate in range(self.design.count)):
                 self.waiting[run] = Waiting(run, params)
+                if self.sharing:
+                    self.sharing.add(run, params)
+
+    def _ready(self) -> Iterator[Waiting]:
+        """Not those whose first steps another trial is training."""
+        for waiting in self.waiting.values():
+            if not self.sharing or waiting.step:
+                yield waiting
+            elif start := self.sharing.start_of(waiting.run):
+                yield waiting._replace(step=start.step)
 
     def _shape(self, params: dict[str, Any]) -> Hashable:
         return tuple(repr(params.get(key)) for key in self.space if key not in self.free)
@@ -147,7 +169,7 @@ class Backlog:
         """Counting those that wait, which for TPE have been chosen without the results still to come."""
         nothing_fuses = self.fixed_width == 1 or (self.learnt and all(f.width < 2 for f in self.learnt.values()))
         if not (self.suggestions.searcher.is_adaptive and self.is_open) or self.is_one_population:
-            return 1 if self.fixed_width == 1 else max(_LOOKAHEAD, slots * WIDEST)
+            return 1 if self.fixed_width == 1 and not self.sharing else max(_LOOKAHEAD, slots * WIDEST)
         # With only a time budget, the trials so far stand in for the total.
         allowed = min(self.budget, max(256, 2 * len(self.ledger.trials))) // _SHARE_IN_FLIGHT
         shapes = math.prod(
@@ -179,6 +201,8 @@ def _obstacle(plan: Plan) -> str | None:
         "each has several workers": experiment.resources.workers > 1,
         f"the trainable has its own {' and '.join(own)}": bool(own),
         "the trainable logs artifacts": plan.project.source.logs_artifacts(),
+        "they follow a curriculum": bool(experiment.curriculum),
+        "the data set is iterable": bool(plan.workload.iterables),
         "trainer.compile is on": trainer.compile,
         "trainer.micro_batches is above 1": trainer.micro_batches > 1,
         "fp16 scales each one's loss differently": trainer.precision == "fp16",

@@ -19,6 +19,7 @@ from orchestration.search.backlog import Backlog, Waiting
 from orchestration.search.earlier_sweep import take_over
 from orchestration.search.failures import Failures
 from orchestration.search.finale import Finale
+from orchestration.search.sharing import Sharing, can_share
 from orchestration.search.signals import StopSignal
 from orchestration.search.suggestions import Suggestions
 
@@ -68,7 +69,8 @@ class Coordinator:
         recorder.record("opened", trials=max(budget, len(ledger.trials)))
         self.judged = self.referee.judged if self.referee else frozenset()
         self.suggestions = Suggestions(plan, ledger)
-        self.backlog = Backlog(plan, ledger, self.suggestions, budget, progress.say_once)
+        self.sharing = Sharing(plan, recorder) if can_share(plan) else None
+        self.backlog = Backlog(plan, ledger, self.suggestions, self.sharing, budget, progress.say_once)
         self._requeue(self._review(number for number, trial in ledger.trials.items() if not trial.has_ended))
         recorder.commit()
 
@@ -207,6 +209,10 @@ class Coordinator:
     def _member(self, waiting: Waiting) -> Member | None:
         run = waiting.run
         trial = self.ledger.trials.get(run.trial) or self._new_trial(run.trial, waiting.params)
+        if self.sharing and self.sharing.branch(run):
+            self.progress.say_once("Trials that begin alike train that part once, and branch from its checkpoint.")
+            self._requeue(self._review([run.trial]))
+            self.backlog.remove([run])
         if not self._may_train(run):
             return None
         try:

@@ -29,13 +29,17 @@ def take_over(earlier: Folder, plan: Plan, recorder: Recorder) -> str:
         why = "" if is_comparable else " Its objective is another."
         return f"{len(results)} of the {len(points)} results in {earlier} guide the search.{why}"
 
-    same = [trial for trial, point in fitting if point == trial.first_params and not trial.clones]
+    same = [trial for trial, point in fitting if point == trial.first_params and _has_only_its_own_past(trial)]
     # The winner has to have its checkpoint.
     while same and not all(one.best and files.exists(earlier / one.best.checkpoint) for one in same[0].replicates):
         del same[0]
     _import(earlier, sorted(same, key=lambda trial: trial.number), recorder)
     recorder.record("priors", results=[[point, ledger.costs(trial)] for trial, point in fitting if trial not in same])
     return f"{len(same)} of the {len(points)} trials in {earlier} join this sweep, and aren't trained again."
+
+
+def _has_only_its_own_past(trial: Trial) -> bool:
+    return not (trial.clones or any(replicate.shared_steps for replicate in trial.replicates))
 
 
 def _within(space: Space, settings: dict[str, Any]) -> dict[str, Any] | None:

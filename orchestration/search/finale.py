@@ -16,9 +16,8 @@ class Finale:
     def __init__(self, plan: Plan, recorder: Recorder) -> None:
         self.search = plan.experiment.search
         self.recorder, self.ledger = recorder, recorder.ledger
-        splits = plan.workload.splits
-        self.has_test_data = splits.test is not None
-        self.has_figures = splits.val is not None and overrides(plan.workload.new_trainable(), "figures")
+        self.has_test_data = bool(plan.workload.sources_with("test"))
+        self.has_figures = plan.workload.splits.val is not None and overrides(plan.workload.new_trainable(), "figures")
         self.has_begun = False
         self.tasks: list[Task] = []
 

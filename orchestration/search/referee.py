@@ -115,7 +115,7 @@ class Referee:
             raise ExperimentError(
                 f"Trial {trial.number} can't take over from {donor.number}: their epochs differ in length."
             )
-        names = [own.id.checkpoint(own.step).replace(".pt", f"-from-{donor.number}.pt") for own, _ in pairs]
+        names = [own.id.copy_of(own.step, other.id) for own, other in pairs]
         for (_, other), name in zip(pairs, names, strict=True):
             self.recorder.adopt(self.recorder.folder / other.checkpoints[other.step], trial.number, name)
         self.recorder.record("clone", trial=trial.number, donor=donor.number, params=params, checkpoints=names)

@@ -21,7 +21,7 @@ _CLASSES = {
     "hyperband": schedulers.HyperBandScheduler,
     "pbt": schedulers.PopulationBasedTraining,
 }
-_SET_THE_STEPS = ("epochs", "steps", "batch_size", "drop_last", "validate_every")
+_SET_THE_STEPS = ("epochs", "steps", "batch_size", "drop_last", "validate_every", "duration")
 
 
 def judged_validations(chosen: Scheduler) -> range | frozenset[int]:
@@ -70,7 +70,8 @@ def make_scheduler(plan: Plan) -> Any:
 
 
 def _population_arguments(space: Space) -> dict[str, Any]:
-    for key in {f"trainer.{name}" for name in _SET_THE_STEPS} & set(space):
+    setting_steps = [key for key in space if key.rpartition(".")[2] in _SET_THE_STEPS]
+    for key in (key for key in setting_steps if key.startswith(("trainer.", "curriculum."))):
         raise SettingError(f"search.space.{key}", "can't be searched with PBT, whose trials have to keep in step.")
     mutable = {key: values for key, values in space.items() if _can_change_midway(key, values)}
     if not mutable:
@@ -87,7 +88,7 @@ def _population_arguments(space: Space) -> dict[str, Any]:
 
 def _can_change_midway(key: str, values: Range) -> bool:
     """The rest, such as a layer's width, pass from donor to clone as they are."""
-    if key.startswith(("model.", "data.")):
+    if key.startswith(("model.", "data.", "curriculum.")):
         return values.is_fractional and key not in ("data.val", "data.test")
     is_numeric = all(type(value) in (int, float) for value in values.extremes)
     return is_numeric and key.startswith(("optimizer", "lr_scheduler.", "trainer.clip_"))

@@ -10,11 +10,13 @@ from pydantic import BaseModel
 
 from orchestration.config.document import Overrides, absolute
 from orchestration.errors import InputError
+from orchestration.messages import mean_metrics
 from orchestration.records.intervals import Sample
-from orchestration.records.trials import Replicate, mean_metrics
+from orchestration.records.trials import Replicate
 from orchestration.serving.inputs import NewData
 from orchestration.serving.model import TrainedModel
 from orchestration.serving.saved import Choice, Saved, best_device
+from orchestration.training.evaluation import named_scores
 from orchestration.training.worker import torch_settings
 
 
@@ -64,21 +66,31 @@ def evaluate(
 def _score(saved: Saved, replicate: Replicate, location: str | None, split: str) -> tuple[dict[str, float], int]:
     blueprint = saved.blueprint(replicate)
     experiment = saved.experiment(replicate, blueprint.trainable)
-    batches: Iterator[tuple[Any, int]]
+    batches: dict[str, Iterator[tuple[Any, int]]]
     with torch_settings(experiment):
         if location:
             model, split = saved.model(replicate, best_device()), "data"
             new = NewData(model, location, experiment.data, labelled=True)
-            batches = itertools.chain.from_iterable(model.batches(new.dataset(piece)[0]) for piece in new.pieces())
+            batches = {
+                "": itertools.chain.from_iterable(model.batches(new.dataset(piece)[0]) for piece in new.pieces())
+            }
         else:
             workload = saved.workload(replicate, blueprint.trainable)
-            if split not in (present := workload.splits.present()):
-                raise InputError(f"The experiment has no {split} data, only {' and '.join(present)}.")
+            if split not in ("train", "val", "test") or not (sources := workload.sources_with(split)):
+                raise InputError(f"The experiment has no {split} data, only {' and '.join(workload.splits.present())}.")
+            if split == "train" and workload.iterables:
+                raise InputError("Iterable training data has no end, so it can't be scored.")
             model = TrainedModel(blueprint, best_device(), workload)
-            batches = model.batches(present[split], experiment.trainer.val_batches if split == "val" else None)
+            most = experiment.trainer.val_batches if split == "val" else None
+            batches = {name: model.batches(getattr(source.splits, split), most) for name, source in sources.items()}
         sizes: list[int] = []
-        metrics = model.score(sizes.append(batch[1]) or batch for batch in batches)  # type: ignore[func-returns-value]
-    return {f"{split}/{name}": value for name, value in metrics.items()}, sum(sizes)
+
+        def counted(own: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
+            for batch in own:
+                sizes.append(batch[1])
+                yield batch
+
+        return named_scores(split, {name: model.score(counted(own)) for name, own in batches.items()}), sum(sizes)
 
 
 def _finite(metrics: dict[str, float]) -> dict[str, float | None]:

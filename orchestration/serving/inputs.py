@@ -14,7 +14,8 @@ from torch.utils.data import Subset
 
 from orchestration.config.values import DataSettings, is_uri
 from orchestration.data import files, layout
-from orchestration.data.datasets import Columns, as_dataset
+from orchestration.data.columns import Columns
+from orchestration.data.datasets import as_dataset
 from orchestration.data.tables import find_column, is_table, stream_table
 from orchestration.errors import InputError
 from orchestration.serving.model import TrainedModel

@@ -12,6 +12,7 @@ from orchestration.config import keys
 from orchestration.config.document import Document, Origin, Overrides, parse_overrides
 from orchestration.config.experiment import Experiment
 from orchestration.config.source import Source
+from orchestration.config.space import as_settings
 from orchestration.config.validation import locations, with_absolute_locations
 from orchestration.data import files
 from orchestration.data.fingerprints import fingerprint
@@ -24,6 +25,7 @@ from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel
 from orchestration.training import checkpoints
 from orchestration.training.trainable import Trainable
 from orchestration.training.workload import Workload
+from orchestration.training.workloads import assemble
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class DataIsGone(InputError):
 
 def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _data_locations(experiment: Experiment) -> dict[str, str]:
+    return {key: location for key, location in locations(experiment) if key.startswith(("data.", "sources."))}
 
 
 class Saved:
@@ -83,11 +89,11 @@ class Saved:
         return Blueprint(self.source, {part: state[part] for part in FOR_USE if part in state})
 
     def experiment(self, replicate: Replicate, trainable: type[Trainable]) -> Experiment:
-        params = self.trial.params_at(self.checkpoint(replicate)[0])
+        params = as_settings(self.folder.read_space(), self.trial.params_at(self.checkpoint(replicate)[0]))
         values = keys.with_values(self.folder.read_settings() | {"search": None}, params)
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
         document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
-        paths = dict(locations(with_absolute_locations(document, trainable)[1].data, "data"))
+        paths = _data_locations(with_absolute_locations(document, trainable)[1])
         for key in set(self.moved) - set(paths):
             raise InputError(f"{key} can't be set here, only where the data is now. {suggest(key, paths)}")
         with document.blame():
@@ -95,16 +101,16 @@ class Saved:
 
     def workload(self, replicate: Replicate, trainable: type[Trainable]) -> Workload:
         """The data that it was trained on."""
-        settings, known = self.experiment(replicate, trainable).data, self.folder.manifest["identity"]["data"]
+        experiment, known = self.experiment(replicate, trainable), self.folder.manifest["identity"]["data"]
         storage = files.locate(self.folder.location)[1].rsplit("/", 2)[0]
         fix = "Say where it is with {}=PATH, or score other data with --data."
-        for key, location in locations(settings, "data"):
+        for key, location in _data_locations(experiment).items():
             shown = files.without_credentials(location)
             if not files.exists(location):
                 raise DataIsGone(f"The experiment's data is no longer at {shown}. {fix.format(key)}")
             if key in known and fingerprint(location, leave_out=[storage + "/"]) not in known[key]:
                 raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
-        workload = Workload(trainable, settings)
+        workload = assemble(trainable, experiment, [])
         if workload.splits.contents != known.get("data.files", workload.splits.contents):
             raise DataIsGone("The files that the experiment's data lists have changed. Score them with --data.")
         return workload

@@ -14,7 +14,9 @@ from torch import nn
 from orchestration.config.experiment import Trainer
 from orchestration.data import randomness
 from orchestration.data.batches import Fetcher, load
+from orchestration.data.datasets import shuffler_of
 from orchestration.data.order import Order, derive_seed
+from orchestration.messages import mean_metrics
 from orchestration.training.means import Means
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
@@ -27,16 +29,23 @@ def evaluate(
     run: Run, split: str, most_batches: int | None = None, kernels: Callable[[], Any] = nullcontext
 ) -> dict[str, float]:
     """Leaves the global random generators changed; see `randomness.preserved`."""
-    if split not in run.workload.splits.present():
+    if not (sources := run.workload.sources_with(split)):
         return {}
-    model = run.trainable.evaluation_model(run.model)
+    model, trainer = run.trainable.evaluation_model(run.model), run.experiment.trainer
     if run.ranks.size > 1:
         for buffer in model.buffers():  # batch-norm statistics, as the checkpoint has them
             dist.broadcast(buffer, 0)
-    fetcher, trainer = run.workload.fetcher(split, run.ranks.device), run.experiment.trainer
-    own = batches_of(fetcher, run.trainable, trainer, run.ranks, most_batches)
-    scores = score(run.trainable, model, run.metrics, own, run.ranks, precision(run), kernels)
-    return {f"{split}/{name}": value for name, value in scores.items()}
+    scores = {}
+    for name, source in sources.items():
+        own = batches_of(source.fetcher(split, run.ranks.device), run.trainable, trainer, run.ranks, most_batches)
+        scores[name] = score(run.trainable, model, run.metrics, own, run.ranks, precision(run), kernels)
+    return named_scores(split, scores)
+
+
+def named_scores(split: str, by_source: dict[str, dict[str, float]]) -> dict[str, float]:
+    """`val/loss` is the mean over the sources, and `val/NAME/loss` is one's own."""
+    each = {f"{source}/{name}": value for source, own in by_source.items() if source for name, value in own.items()}
+    return {f"{split}/{name}": value for name, value in (mean_metrics(list(by_source.values())) | each).items()}
 
 
 def batches_of(
@@ -46,7 +55,7 @@ def batches_of(
     by_default = None if most else trainable.val_batch_size
     batch_size = trainer.val_batch_size or by_default or -(-trainer.batch_size // trainer.micro_batches)
     # A capped validation takes a fixed random sample, since the first rows may all be of one class.
-    order = Order(len(fetcher.dataset), batch_size, seed=0, shuffle=bool(most))
+    order = Order(len(fetcher.dataset), batch_size, seed=0, shuffle=bool(most), shuffler=shuffler_of(fetcher.dataset))
     draws = order.draws(0, min(order.steps_per_epoch, most or order.steps_per_epoch))
     own = ([draw] for draw in islice(draws, ranks.rank, None, ranks.size))
     for [batch] in load(fetcher, own, ranks.device, trainer.loader_workers):

@@ -15,7 +15,8 @@ from orchestration.training.fusion.tracing import CannotFuse
 from orchestration.training.memory import is_out_of_memory
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
-from orchestration.training.workload import Job, Workload, Workloads
+from orchestration.training.workload import Job, Workload
+from orchestration.training.workloads import Workloads
 
 
 class Former:

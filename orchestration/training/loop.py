@@ -11,6 +11,8 @@ from orchestration.training.profiling import pulse, stopwatch
 def train(cohort: Cohort) -> Iterator[int]:
     """Yields after every step, when the caller may report, checkpoint, drop runs or stop."""
     timeline = cohort.timeline
+    for run in cohort.runs:
+        run.restart_clock()
     while cohort.runs:
         step = cohort.take_step()
         stopwatch.lap("step")
@@ -25,6 +27,7 @@ def train(cohort: Cohort) -> Iterator[int]:
                 run.judge(metrics)
             if logs:
                 run.log(metrics)
+                run.restart_clock()
             if run.schedules and not run.news.diverged:
                 for schedule in run.schedules.values():
                     schedule.advance(step, metrics if validates else None)

@@ -25,7 +25,8 @@ def explaining_memory(run: Run) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         trainer = run.experiment.trainer
-        rows = -(-min(trainer.batch_size, run.order.samples) // (trainer.micro_batches * run.ranks.size))
+        order = run.course.leg(run.progress.step + 1).order
+        rows = -(-min(order.batch_size, order.samples) // (trainer.micro_batches * run.ranks.size))
         smaller = "Lower trainer.batch_size or trainer.val_batch_size"
         if rows == 1:
             advice = "One sample at a time doesn't fit. Use a smaller model or input, or trainer.precision: bf16."

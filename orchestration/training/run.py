@@ -15,11 +15,11 @@ from orchestration.data.order import Order, derive_seed
 from orchestration.errors import SettingError, suggest
 from orchestration.messages import News, Row, RunId
 from orchestration.training import weights
+from orchestration.training.course import Course
 from orchestration.training.means import Means, combine
 from orchestration.training.optimizers import build_optimizers, load_optimizer_state
 from orchestration.training.ranks import Ranks
 from orchestration.training.schedules import Schedule
-from orchestration.training.timeline import Timeline
 from orchestration.training.trainable import build_model
 from orchestration.training.workload import Workload
 
@@ -45,6 +45,7 @@ class Run:
         self.id = run
         self.news = News(run)
         self.notes: list[str] = []
+        self.provenance: dict[str, Any] = {}
         self.progress = Progress()
         self.means = Means()
         trainer = experiment.trainer
@@ -65,20 +66,13 @@ class Run:
         self.random = randomness.capture(ranks.device)
 
         self.has_batch_norm = any(isinstance(module, BatchNorm) for module in self.model.modules())
-        self.order = Order(
-            len(workload.splits.train),
-            trainer.batch_size,
-            experiment.seed,
-            trainer.shuffle,
-            trainer.drop_last,
-            join_lone_sample=self.has_batch_norm,
-            chances=workload.chances,
-        )
-        self.feed = workload, self.order  # runs with the same feed see the same batches
-        self.timeline = Timeline.of(experiment, self.order.steps_per_epoch)
+        self.course = Course(experiment, workload, self.has_batch_norm)
+        self.order = self.course.legs[0].order
+        self.feed = workload, self.order  # without a curriculum, runs with the same feed see the same batches
+        self.timeline = self.course.timeline
+        self.clocked = time.perf_counter(), 0  # when tokens per second were last taken, and at which step
         if experiment.inference and not self.timeline.predictions:
-            first, total = self.timeline.predictions.start, self.timeline.total
-            self.notes.append(f"No predictions are written: inference starts at step {first}, of {total}.")
+            self.notes.append(f"No predictions are written: inference starts after the last step, {self.timeline.total}.")
         self.schedules = {
             name: Schedule(experiment, optimizer, self.timeline)
             for name, optimizer in self.optimizers.items()
@@ -89,7 +83,7 @@ class Run:
         trainer, device = self.experiment.trainer, self.ranks.device
         model = build_model(self.trainable, self.experiment.model, self.workload.splits, device)
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            first = next(Order(len(self.workload.splits.train), 2, 0).draws(0, 1))
+            first = next(Order(len(self.workload.splits.train), 2, 0, shuffle=False).draws(0, 1))
             [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
             with torch.no_grad():
                 self.trainable.loss(model.eval(), batch)
@@ -108,8 +102,22 @@ class Run:
         metrics = self.means.take(self.ranks)
         for name, optimizer in self.optimizers.items():
             if (rate := optimizer.param_groups[0].get("lr")) is not None:
-                metrics["lr" if name == "main" else f"{name}_lr"] = float(rate)
+                metrics["lr" if name == "main" else f"{name}_lr"] = float(rate) * self.rate_factor(self.progress.step)
+        if self.experiment.curriculum:
+            metrics["stage"] = self.course.legs.index(self.course.leg(self.progress.step))
+        if tokens := self.course.tokens_by(self.progress.step):
+            since, step = self.clocked
+            rate = (tokens - (self.course.tokens_by(step) or 0)) / (time.perf_counter() - since)
+            metrics |= {"tokens": tokens, "tokens_per_second": rate}
         return {f"train/{name}": value for name, value in metrics.items()}
+
+    def rate_factor(self, step: int) -> float:
+        """A stage's rate takes the place of the optimizer's. Groups and the schedule keep their proportions."""
+        own = self.course.changes_rate and self.course.leg(step).stage.lr
+        return own / next(iter(self.optimizers.values())).defaults["lr"] if own else 1.0
+
+    def restart_clock(self) -> None:
+        self.clocked = time.perf_counter(), self.progress.step
 
     def log(self, metrics: dict[str, float]) -> None:
         step = self.progress.step
@@ -144,7 +152,7 @@ class Run:
         needed |= {f"objective.{index}": goal.metric for index, goal in further if goal.metric != "parameter_count"}
         for key, name in needed.items():
             if name and name not in available:
-                no_data = " There is no validation data; set data.val." * (self.workload.splits.val is None)
+                no_data = " There is no validation data; set data.val." * (not self.workload.sources_with("val"))
                 raise SettingError(key, f"'{name}' is not logged.{no_data} {suggest(name, available)}")
 
     @property
@@ -162,6 +170,7 @@ class Run:
             "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
             "scaler": self.scaler.state_dict(),
             "extra": {name: part.state_dict() for name, part in self.extra.items()},
+            "iterables": {name: part.state_dict() for name, part in self.workload.iterables.items()},
             "ranks": per_rank,
             "info": self.workload.splits.info,
             "layout": self.workload.layout,
@@ -183,6 +192,8 @@ class Run:
             self.scaler.load_state_dict(state["scaler"])
         for name, part in self.extra.items():
             part.load_state_dict(state["extra"][name])
+        for name, iterable in self.workload.iterables.items():
+            iterable.load_state_dict(state["iterables"].get(name, {}))
         if "evaluation_model" in state:
             self.trainable.evaluation_model(self.model).load_state_dict(state["evaluation_model"])
         saved, rank = state["ranks"], self.ranks.rank

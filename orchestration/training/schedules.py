@@ -74,7 +74,7 @@ class Schedule:
             raise SettingError(f"{_KEY}.metric", "is only for ReduceLROnPlateau.")
         by_default = "validation" if self.metric else "step" if _is(factory, Warmup, *_STEP_BY_STEP) else "epoch"
         self.interval = chosen.interval or by_default
-        self.period = {"step": 1, "epoch": timeline.per_epoch, "validation": timeline.validate_every}[self.interval]
+        self.beats, self.period = timeline.rhythm(self.interval)
         try:
             self.scheduler = factory(optimizer, **self._arguments(factory, chosen, experiment))
         except (ValueError, TypeError) as error:
@@ -85,7 +85,7 @@ class Schedule:
         if self.metric is not None:
             if metrics:
                 self.scheduler.step(metrics[self.metric])
-        elif step % self.period == 0:
+        elif step in self.beats:
             self.scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Schedule:
 
     def _arguments(self, factory: Any, chosen: LrScheduler, experiment: Experiment) -> dict[str, Any]:
         given = chosen.arguments
-        length = -(-self.timeline.total // self.period)
+        length = math.ceil(self.timeline.total / self.period - 1e-9)
         sized = {name: length for name in ("total_steps", "T_max") if name in keywords(factory)}
         if "steps_per_epoch" in given:
             sized.pop("total_steps", None)

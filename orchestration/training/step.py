@@ -109,16 +109,22 @@ class SingleStepper:
                 nn.utils.clip_grad_value_(own, trainer.clip_value)
             if trainer.clip_norm:
                 nn.utils.clip_grad_norm_(own, trainer.clip_norm)
+        factor = self.run.rate_factor(self.step + 1)
+        scheduled = [(group, group["lr"]) for group in optimizer.param_groups] if factor != 1 else []
+        for group, rate in scheduled:
+            group["lr"] = rate * factor
         if scaler.is_enabled():
             scaler.step(optimizer)
             scaler.update()
         else:
             optimizer.step()
+        for group, rate in scheduled:  # the scheduler's own reckoning knows nothing of stages
+            group["lr"] = rate
 
     def _own_draws(self) -> Iterator[list[Draw]]:
         """This rank's micro-batches. Each one's share of the loss joins `shares`; DDP averages over ranks."""
         ranks, pieces = self.run.ranks, self.trainer.micro_batches
-        for draw in self.run.order.draws(self.step, self.run.timeline.total):
+        for draw in self.run.course.draws(self.step, self.run.timeline.total):
             if ranks.size == pieces == 1:
                 self.shares.append([1.0])
                 yield [draw]

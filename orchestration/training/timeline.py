@@ -1,57 +1,107 @@
 """A run's length, and the steps at which things happen."""
 
+import itertools
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from orchestration.config.experiment import Experiment
 from orchestration.config.values import Span
 
 
+class Stretch(NamedTuple):
+    """The steps of one stage, which begins a new epoch."""
+
+    start: int
+    end: int
+    per_epoch: int
+
+
+@dataclass(frozen=True)
+class _Ranges:
+    parts: tuple[range, ...]
+
+    def __contains__(self, step: object) -> bool:
+        return any(step in part for part in self.parts)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(set(itertools.chain(*self.parts))))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 @dataclass(frozen=True)
 class Timeline:
-    per_epoch: int
+    stretches: tuple[Stretch, ...]
     total: int
-    validate_every: int
-    log_every: int
-    save_every: int | None
-    number_every: int | None
-    predictions: range
-    histograms: range
+    validations: Collection[int]  # besides the last step
+    logged: Collection[int]
+    saved: Collection[int]
+    numbered: Collection[int]
+    predictions: Collection[int]
+    histograms: Collection[int]
 
     @classmethod
-    def of(cls, experiment: Experiment, per_epoch: int) -> "Timeline":
-        trainer, every, numbered = (experiment.trainer, experiment.checkpoint.every, experiment.checkpoint.numbered)
-        total, inference = trainer.total_steps(per_epoch), experiment.inference
-
-        def steps(period: Span | None, first: Span | None = None) -> range:
-            return (
-                range((first or period).in_steps(per_epoch), total + 1, period.in_steps(per_epoch))
-                if period
-                else range(0)
-            )
-
+    def of(cls, experiment: Experiment, stretches: list[Stretch]) -> "Timeline":
+        trainer, checkpoint, inference = experiment.trainer, experiment.checkpoint, experiment.inference
         return cls(
-            per_epoch,
-            total,
-            trainer.validate_every.in_steps(per_epoch),
-            trainer.log_every.in_steps(per_epoch),
-            None if every.unit == "seconds" else every.in_steps(per_epoch),
-            numbered.in_steps(per_epoch) if numbered else None,
-            steps(inference.every, inference.start) if inference else range(0),
-            steps(trainer.histograms_every),
+            tuple(stretches),
+            min(stretches[-1].end, trainer.steps or stretches[-1].end),
+            _every(trainer.validate_every, stretches, at_ends=True),
+            _every(trainer.log_every, stretches),
+            _every(None if checkpoint.every.unit == "seconds" else checkpoint.every, stretches),
+            _every(checkpoint.numbered, stretches),
+            _every(inference.every, stretches, inference.start) if inference else range(0),
+            _every(trainer.histograms_every, stretches),
         )
+
+    @property
+    def per_epoch(self) -> int:
+        """In the first stage."""
+        return self.stretches[0].per_epoch
+
+    @property
+    def validation_steps(self) -> list[int]:
+        return [*itertools.takewhile(lambda step: step < self.total, self.validations), self.total]
+
+    def rhythm(self, interval: str) -> tuple[Collection[int], float]:
+        """The steps that end a step, an epoch or a validation interval, and how many steps there are to each."""
+        if interval == "step":
+            return range(self.total + 1), 1
+        beats = (
+            self.validations if interval == "validation" else _every(Span(1, "epochs"), self.stretches, at_ends=True)
+        )
+        return beats, beats.step if isinstance(beats, range) else self.stretches[-1].end / len(beats)
 
     def epoch(self, step: int) -> int:
         """The epoch, counted from 1, in which a step was made."""
-        return -(-step // self.per_epoch)
+        return sum(
+            -(-(min(step, end) - start) // per_epoch) for start, end, per_epoch in self.stretches if start < step
+        )
 
     def validates(self, step: int) -> bool:
-        return step % self.validate_every == 0 or step == self.total
+        return step in self.validations or step == self.total
 
     def logs(self, step: int) -> bool:
-        return step % self.log_every == 0 or self.validates(step)
-
-    def numbers(self, step: int) -> bool:
-        return bool(self.number_every and step % self.number_every == 0)
+        return step in self.logged or self.validates(step)
 
     def saves(self, step: int) -> bool:
-        return self.validates(step) or self.numbers(step) or bool(self.save_every and step % self.save_every == 0)
+        return self.validates(step) or step in self.numbered or step in self.saved
+
+
+def _every(
+    period: Span | None, stretches: Collection[Stretch], first: Span | None = None, at_ends: bool = False
+) -> Collection[int]:
+    """Steps count from the run's start, and epochs from each stage's."""
+    if period is None:
+        return range(0)
+    (*_, (_, total, _)), per_epoch = stretches, next(iter(stretches)).per_epoch
+    begin = (first or period).in_steps(per_epoch)
+    if len(stretches) == 1 or period.unit == "steps":
+        parts = [range(begin, total + 1, period.in_steps(per_epoch))]
+    else:
+        own = (range(start + (n := period.in_steps(steps)), end + 1, n) for start, end, steps in stretches)
+        parts = [steps[max(0, -(-(begin - steps.start) // steps.step)) :] if first else steps for steps in own]
+    parts += [range(end, end + 1) for _, end, _ in stretches if at_ends and len(stretches) > 1]
+    return parts[0] if len(parts) == 1 else _Ranges(tuple(parts))

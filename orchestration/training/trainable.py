@@ -63,6 +63,7 @@ class Trainable(ABC):
     Model: ClassVar[type[Settings]] = Settings  # the keys of `model:`
     val_batch_size: ClassVar[int | None] = None  # the default for `trainer.val_batch_size`
     loss_is_per_sample: ClassVar[bool] = False  # no sample affects another's loss, so a batch may be split to fit
+    fitted: dict[str, Any] | None = None  # in `data()` for a further source: the first one's `Splits.info`
 
     @abstractmethod
     def data(self, settings: Any) -> Any:

@@ -22,6 +22,7 @@ from orchestration.training.artifacts import Inbox, collecting
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former, after_fused_error
+from orchestration.training.history import history_of
 from orchestration.training.loop import train
 from orchestration.training.memory import SplitTheBatch, explaining_memory
 from orchestration.training.profiling import stopwatch, traced
@@ -174,10 +175,12 @@ class Worker:
             state = run.state_dict() | starts.provenance(run, self.job)
             if self.ranks.rank == 0:
                 if not self.state_is_loadable:
-                    checkpoints.require_loadable([state["extra"], state["schedules"]], "The trainable's state()")
+                    checkpoints.require_loadable(
+                        [state["extra"], state["schedules"], state["iterables"]], "The trainable's state()"
+                    )
                     self.state_is_loadable = True
                 run.news.checkpoint = run.id.checkpoint(step)
-                run.news.numbered = cohort.timeline.numbers(step)
+                run.news.numbered = step in cohort.timeline.numbered
                 saved[run.news.checkpoint] = checkpoints.encode(state)
         return saved
 
@@ -209,7 +212,7 @@ class Worker:
             "device": self.ranks.device.type,
             "host": socket.gethostname(),
             "process": os.getpid(),
-        }
+        } | ({"stages": history_of(run.course, self.job)} if run.experiment.curriculum else {})
 
 
 def _as_artifacts(run: Run, contents: dict[str, bytes]) -> dict[str, bytes]:

@@ -3,30 +3,29 @@
 import copy
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
 import torch
 
-from orchestration.config.experiment import Experiment
+from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
-from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold, Settings
-from orchestration.data import files
 from orchestration.data.batches import Fetcher
-from orchestration.data.datasets import Columns, Splits, as_splits
+from orchestration.data.columns import Columns
+from orchestration.data.datasets import Splits, as_splits, shuffler_of
 from orchestration.data.layout import Layout, layout_of
+from orchestration.data.mixtures import joined
 from orchestration.data.order import Chances, Draw, derive_seed
 from orchestration.data.randomness import seed_all
+from orchestration.data.samples import content_digest
 from orchestration.data.splits import watching_splits
-from orchestration.errors import ExperimentError, SettingError
+from orchestration.data.streams.sequential import Sequential
+from orchestration.errors import SettingError
 from orchestration.training import checkpoints
 from orchestration.training.trainable import Trainable, overrides
 
 _DEVICE_SHARE_FOR_DATA = 0.05
-_MEMORY_PERCENT_FOR_FOLDS = 50
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,10 @@ class Job:
     folder: str
     data_fingerprint: str
     data_is_repeatable: bool  # if not, it has state of its own, and each trial needs it afresh
+    files: dict[str, str] = field(default_factory=dict)  # the fingerprint of each that the settings name
+    samples: dict[str, str | None] = field(default_factory=dict)  # a digest of some items, by source
     step_limit: int | None = None  # for --debug
     profile: bool = False
-
-
-class DataOutOfSight(ExperimentError):
-    pass
 
 
 def import_trainable(source: Source, reference: str) -> type[Trainable]:
@@ -60,10 +57,14 @@ def import_trainable(source: Source, reference: str) -> type[Trainable]:
 
 
 class Workload:
-    def __init__(self, trainable: type[Trainable], settings: DataSettings) -> None:
+    def __init__(
+        self, trainable: type[Trainable], settings: DataSettings, fitted: dict[str, Any] | None = None
+    ) -> None:
         seed_all(derive_seed("data", settings.split_seed))
         self.settings = settings
+        self.fitted_as = fitted and content_digest(fitted)
         self._prototype = trainable()
+        self._prototype.fitted = fitted
         before = dict(vars(self._prototype))
         with watching_splits() as populations:
             returned = self._prototype.data(settings)
@@ -73,14 +74,37 @@ class Workload:
         labels, weights = self.splits.labels, self.splits.class_weights
         self.class_weights = weights and weights.as_lists()
         balances = settings.balanced_sampling and weights and labels is not None
-        self.chances = Chances(weights.penalty[labels]) if balances and weights else None
+        self.shuffler = Chances(weights.penalty[labels]) if balances and weights else shuffler_of(self.splits.train)
+        self.sources: dict[str, Workload] = {}  # with a curriculum, or with `sources` to validate on
+        self.parts: dict[tuple[str, int | None], Workload] = {}  # what stages train on, by source and sequence length
         checkpoints.require_loadable(self.splits.info, "Splits.info")
         self._made_by_data = [v for name, v in vars(self._prototype).items() if v is not before.get(name)]
         self._fetchers: dict[tuple[str, torch.device], Fetcher] = {}
+        if self.iterables:
+            _ = self.layout  # later on, it would send them back to their start
+
+    def with_sources(
+        self, sources: dict[str, "Workload"], parts: dict[tuple[str, int | None], "Workload"]
+    ) -> "Workload":
+        _ = self.layout
+        whole = copy.copy(self)
+        whole.sources, whole.parts, whole._fetchers = sources, parts, {}
+        return whole
+
+    def sources_with(self, split: str) -> dict[str, "Workload"]:
+        every = self.sources or {"": self}
+        return {name: source for name, source in every.items() if getattr(source.splits, split) is not None}
+
+    @property
+    def iterables(self) -> dict[str, Sequential]:
+        parts = {f"{name} {length}": part for (name, length), part in self.parts.items()} or {f"{PLAIN} None": self}
+        return {name: part.splits.train for name, part in parts.items() if isinstance(part.splits.train, Sequential)}
 
     @property
     def nbytes(self) -> float:
         """Infinite unless all of the data is whole columns in memory."""
+        if self.sources:
+            return math.inf
         return sum(rows.nbytes if isinstance(rows, Columns) else math.inf for rows in self.splits.present().values())
 
     @functools.cached_property
@@ -92,6 +116,8 @@ class Workload:
     def fetcher(self, split: str, device: torch.device) -> Fetcher:
         if (split, device) not in self._fetchers:
             dataset = getattr(self.splits, split)
+            if split == "train" and self.parts:
+                dataset = joined([part.splits.train for part in self.parts.values()])
             collate = self._prototype.collate if overrides(self._prototype, "collate") else None
             self._fetchers[split, device] = Fetcher(dataset if collate else _near(dataset, device), collate)
         return self._fetchers[split, device]
@@ -99,39 +125,6 @@ class Workload:
     def new_trainable(self) -> Trainable:
         """A trainable as it was after `data()`. Only what `data()` set on it is shared with other trials."""
         return copy.deepcopy(self._prototype, {id(shared): shared for shared in self._made_by_data})
-
-
-class Workloads:
-    """Keeps the most recently used data: every fold of it, while memory is ample."""
-
-    def __init__(self, job: Job, preloaded: Callable[[], Workload | None]) -> None:
-        self.job = job
-        self.preloaded = preloaded  # what the driver has read; it can be asked for only after the code's import
-        self.kept: list[Workload] = []
-        self._import = functools.cache(functools.partial(import_trainable, job.source))
-
-    def typed(self, settings: dict[str, Any]) -> Experiment:
-        return typed_experiment(settings, self._import(settings["trainable"]))
-
-    def prepare(self, settings: dict[str, Any]) -> tuple[Experiment, Workload]:
-        experiment, trainable = self.typed(settings), self._import(settings["trainable"])
-        self.kept = self.kept or list(filter(None, [self.preloaded()]))
-        for workload in self.kept if self.job.data_is_repeatable else ():
-            if workload.settings == experiment.data:
-                return experiment, workload
-        for key, location in locations(experiment.data, "data"):
-            if not files.is_reachable(location):
-                fix = "Put the data in a place that every node shares."
-                raise DataOutOfSight(f"{key}, {files.without_credentials(location)}, can't be seen from there. {fix}")
-        # The old data goes first.
-        has_room = self.job.data_is_repeatable and psutil.virtual_memory().percent < _MEMORY_PERCENT_FOR_FOLDS
-        self.kept = [old for old in self.kept if has_room and _but_folds(old.settings) == _but_folds(experiment.data)]
-        self.kept.append(Workload(trainable, experiment.data))
-        return experiment, self.kept[-1]
-
-
-def _but_folds(settings: DataSettings) -> dict[str, Any]:
-    return {name: value for name, value in settings if not isinstance(value, Fold)}
 
 
 def _require_folds_followed(returned: Any, settings: DataSettings, has_split: bool) -> None:

@@ -31,7 +31,7 @@ class FileSettings(TableSettings):
     path: Location
 
 
-def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Splits:
+def encode_splits(table: pa.Table, source: str, settings: TableSettings, fitted: dict[str, Any] | None) -> Splits:
     def named(key: str, names: list[str]) -> list[str]:
         try:
             return [find_column(table, name) for name in names]
@@ -50,17 +50,37 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
     features = [name for name in named("features", settings.features or table.column_names) if name not in unused]
     if not features:
         raise SettingError("data.target", f"is the only column of {source} that is left to use.")
-    _require_targets(table[target], f"{source}, column '{target}'")
-    classifies = is_classification(table[target], settings.task, target in categorical, f"{source}, column '{target}'")
-
-    classes = find_classes(table[target]) if classifies else None
+    _require_targets(table[target], where := f"{source}, column '{target}'")
+    if fitted:
+        features, classes = [*fitted["numeric"], *fitted["categorical"]], fitted.get("classes")
+        own = dict(zip([*features, fitted["target"]], [*named("features", features), target], strict=True))
+        table = pa.table({name: table[spelling] for name, spelling in own.items()})
+        target = fitted["target"]
+    else:
+        classifies = is_classification(table[target], settings.task, target in categorical, where)
+        classes = find_classes(table[target]) if classifies else None
     rows = split_rows(table.num_rows, settings, columns.codes(table[target], classes) if classes else None, groups)
-    training = table.take(rows.train)
+    info = fitted or _fit(table.select([*features, target]), rows.train, categorical, classes, source)
+
+    whole = _encode(table, info, source)
+    splits = {name: [tensor[own] for tensor in whole] for name, own in rows._asdict().items() if len(own)}
+    for name in ("val", "test"):
+        if isinstance(location := getattr(settings, name), str):
+            splits[name] = _encode(_read_like(location, [*features, target], settings), info, location)
+    datasets: dict[str, Any] = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
+    labels = splits["train"][-1] if classes else None
+    return Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
+
+
+def _fit(table: pa.Table, rows: Any, categorical: list[str], classes: list[str] | None, source: str) -> dict[str, Any]:
+    """On these rows. The last column is the target."""
+    *features, target = table.column_names
+    training = table.take(rows)
     info: dict[str, Any] = {"target": target, "numeric": {}, "categorical": {}, "dates": []}
     for name in features:
         where = f"{source}, column '{name}'"
         if name not in categorical and columns.is_numeric(table[name]):
-            info["numeric"][name] = columns.fit_numeric(columns.as_numbers(table[name], where)[rows.train])
+            info["numeric"][name] = columns.fit_numeric(columns.as_numbers(table[name], where)[rows])
             info["dates"] += [name] * pa.types.is_temporal(table[name].type)
             continue
         if name not in categorical:
@@ -72,17 +92,9 @@ def encode_splits(table: pa.Table, source: str, settings: TableSettings) -> Spli
         info["labels"] = pc.cast(pa.array(classes), table[target].type).to_pylist() if is_plain else classes
     else:
         info["target_fit"] = columns.fit_numeric(
-            columns.as_numbers(table[target], f"{source}, column '{target}'")[rows.train]
+            columns.as_numbers(table[target], f"{source}, column '{target}'")[rows]
         )
-
-    whole = _encode(table, info, source)
-    splits = {name: [tensor[own] for tensor in whole] for name, own in rows._asdict().items() if len(own)}
-    for name in ("val", "test"):
-        if isinstance(location := getattr(settings, name), str):
-            splits[name] = _encode(_read_like(location, [*features, target], settings), info, location)
-    datasets: dict[str, Any] = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
-    labels = splits["train"][-1] if classes else None
-    return Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
+    return info
 
 
 def table_schema(info: dict[str, Any], labelled: bool) -> pa.Schema:

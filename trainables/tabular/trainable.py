@@ -65,7 +65,7 @@ class Tabular(Trainable):
     loss_is_per_sample = True
 
     def data(self, settings: Any) -> Splits:
-        return encode_splits(read_table(settings.path, text=settings.categorical), settings.path, settings)
+        return encode_splits(read_table(settings.path, text=settings.categorical), settings.path, settings, self.fitted)
 
     def model(self, settings: MlpSettings, data: Splits) -> nn.Module:
         self.target_fit, self.labels = data.info.get("target_fit"), data.info.get("labels")

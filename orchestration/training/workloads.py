@@ -1,0 +1,90 @@
+"""The data that a process has loaded, and how an experiment's sources come together."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from orchestration.config.experiment import Experiment
+from orchestration.config.validation import locations, typed_experiment
+from orchestration.config.values import DataSettings, Fold
+from orchestration.data import files
+from orchestration.data.samples import content_digest
+from orchestration.errors import ExperimentError, SettingError
+from orchestration.training.trainable import Trainable
+from orchestration.training.workload import Job, Workload, import_trainable
+
+_MEMORY_PERCENT_FOR_FOLDS = 50
+
+
+class DataOutOfSight(ExperimentError):
+    pass
+
+
+class Workloads:
+    """Keeps the most recently used data: every fold of it, while memory is ample."""
+
+    def __init__(self, job: Job, preloaded: Callable[[], Workload | None]) -> None:
+        self.job = job
+        self.preloaded = preloaded  # what the driver has read; it can be asked for only after the code's import
+        self.kept: list[Workload] = []
+        self._import = functools.cache(functools.partial(import_trainable, job.source))
+
+    def typed(self, settings: dict[str, Any]) -> Experiment:
+        return typed_experiment(settings, self._import(settings["trainable"]))
+
+    def prepare(self, settings: dict[str, Any]) -> tuple[Experiment, Workload]:
+        experiment, trainable = self.typed(settings), self._import(settings["trainable"])
+        if not self.kept and (ready := self.preloaded()):
+            self.kept = list(dict.fromkeys([*ready.sources.values(), *ready.parts.values()])) or [ready]
+        wanted = [experiment.data, *experiment.sources.values(), *_parts(experiment).values()]
+        has_room = psutil.virtual_memory().percent < _MEMORY_PERCENT_FOR_FOLDS
+        self.kept = [  # the old data goes first
+            old
+            for old in self.kept
+            if self.job.data_is_repeatable
+            and (old.settings in wanted or (has_room and _but_folds(old.settings) in map(_but_folds, wanted)))
+        ]
+        return experiment, assemble(trainable, experiment, self.kept)
+
+
+def assemble(trainable: type[Trainable], experiment: Experiment, known: list[Workload]) -> Workload:
+    """What it has to load joins `known`."""
+
+    def load(key: str, settings: DataSettings, fitted: dict[str, Any] | None) -> Workload:
+        for workload in known:
+            if workload.settings == settings and workload.fitted_as == (fitted and content_digest(fitted)):
+                return workload
+        for name, location in locations(settings, key):
+            if not files.is_reachable(location):
+                fix = "Put the data in a place that every node shares."
+                raise DataOutOfSight(f"{name}, {files.without_credentials(location)}, can't be seen from there. {fix}")
+        known.append(workload := Workload(trainable, settings, fitted))
+        if fitted is not None and content_digest(workload.splits.info) != content_digest(fitted):
+            fix = "In data(), use self.fitted, the first source's info, where it isn't None."
+            raise SettingError(key, f"has another Splits.info than the first source, as if it were fitted anew. {fix}")
+        return workload
+
+    first = load("data", experiment.data, None)
+    if not experiment.sources:
+        return first
+
+    def other(name: str, settings: DataSettings) -> Workload:
+        return first if settings == first.settings else load(f"sources.{name}", settings, first.splits.info)
+
+    sources = {name: other(name, settings) for name, settings in experiment.sources.items()}
+    return first.with_sources(sources, {key: other(key[0], settings) for key, settings in _parts(experiment).items()})
+
+
+def _parts(experiment: Experiment) -> dict[tuple[str, int | None], DataSettings]:
+    return {
+        (name, length): experiment.sources[name].model_copy(update={"sequence_length": length} if length else {})
+        for stage in experiment.curriculum
+        for length in [stage.sequence_length]
+        for name in stage.weights
+    }
+
+
+def _but_folds(settings: DataSettings) -> dict[str, Any]:
+    return {name: value for name, value in settings if not isinstance(value, Fold)}
