@@ -54,11 +54,17 @@ def sharing(books, scratch):
         "optimizer": {"lr": 5e-3},
         "trainer": {"batch_size": 16, "validate_every": "100 steps"},
     }
-    space = {"curriculum.1.data.grimm": [0, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1], "curriculum.1.lr": [5e-4, 1e-3, 2e-3, 4e-3]}
+    space = {
+        "curriculum.1.data.grimm": [0, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1],
+        "curriculum.1.lr": [5e-4, 1e-3, 2e-3, 4e-3],
+    }
     (shared, on, _), (alone, off, _) = (
-        orchestrate("sweep", settings | {"search": {"space": space, "share": share}}, scratch) for share in (True, False)
+        orchestrate("sweep", settings | {"search": {"space": space, "share": share}}, scratch)
+        for share in (True, False)
     )
-    first, second = ({key: value for key, value in points(one).items() if "second" not in key[2]} for one in (shared, alone))
+    first, second = (
+        {key: value for key, value in points(one).items() if "second" not in key[2]} for one in (shared, alone)
+    )
     print(f"32 trials: {on:.1f} s shared, {off:.1f} s alone, {off / on:.2f} times; identical: {first == second}")
 
 
@@ -79,7 +85,10 @@ def bare(books, model, length, batch_size):
 
 def speed(books, scratch):
     """Both sides have one thread, and the allocator settings that our workers get."""
-    for model, length, size in [({"width": 96, "layers": 2, "heads": 3}, 64, 16), ({"width": 128, "layers": 4}, 128, 4)]:
+    for model, length, size in [
+        ({"width": 96, "layers": 2, "heads": 3}, 64, 16),
+        ({"width": 128, "layers": 4}, 128, 4),
+    ]:
         trainer = {"batch_size": size, "steps": WINDOW * WINDOWS, "log_every": f"{WINDOW} steps", "val_batches": 1}
         data = {"path": books, "files": "darwin.txt", "sequence_length": length}
         program = f"import curricula; print(curricula.bare({books!r}, {model}, {length}, {size}))"
@@ -88,7 +97,11 @@ def speed(books, scratch):
         for _ in range(2):
             logged = points(orchestrate("run", {"data": data, "model": model, "trainer": trainer}, scratch)[0])
             ours.append(statistics.median(value for key, value in logged.items() if key[2].endswith("per_second")))
-            theirs.append(float(subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent, env=environment)))
+            theirs.append(
+                float(
+                    subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent, env=environment)
+                )
+            )
         shown = [", ".join(f"{rate:,.0f}" for rate in side) for side in (ours, theirs)]
         print(f"{model}: ours {shown[0]} tokens/s; bare {shown[1]}; {sum(ours) / sum(theirs) - 1:+.1%}")
 
@@ -114,7 +127,7 @@ def streaming(books, scratch):
         state["progress"]["step"] = step = round(share * summary["best"]["step"])
         torch.save(state, f"{scratch}/moved.pt")
         settings["trainer"] |= {"resume_from": f"{scratch}/moved.pt", "steps": step + 5}
-        print(f"resuming at {share:.0%} of 5 GB, with five steps: {orchestrate('run', settings, scratch, '--local')[1]:.1f} s")
+        print(f"resume at {share:.0%}, and 5 steps: {orchestrate('run', settings, scratch, '--local')[1]:.1f} s")
 
 
 if __name__ == "__main__":

@@ -140,7 +140,10 @@ def _arrow(file: str, columns: Columns) -> list[Block]:
     if any(pa.types.is_dictionary(field.type) for field in schema):
         raise ValueError("an Arrow stream with dictionary columns can't be read from the middle; save it as Parquet")
     offsets = [source.tell(), *(source.tell() for _ in pa.ipc.MessageReader.open_stream(source))]
-    return [Block(file, end - start, None, functools.partial(by_offset, start)) for start, end in itertools.pairwise(offsets)]
+    return [
+        Block(file, end - start, None, functools.partial(by_offset, start))
+        for start, end in itertools.pairwise(offsets)
+    ]
 
 
 def _mds(index: str, columns: Columns) -> list[Block]:
