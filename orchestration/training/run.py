@@ -72,7 +72,9 @@ class Run:
         self.timeline = self.course.timeline
         self.clocked = time.perf_counter(), 0  # when tokens per second were last taken, and at which step
         if experiment.inference and not self.timeline.predictions:
-            self.notes.append(f"No predictions are written: inference starts after the last step, {self.timeline.total}.")
+            self.notes.append(
+                f"No predictions are written: inference starts after the last step, {self.timeline.total}."
+            )
         self.schedules = {
             name: Schedule(experiment, optimizer, self.timeline)
             for name, optimizer in self.optimizers.items()
