@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from orchestration.config.source import resolve
     from orchestration.config.values import DataSettings, Fold, Location, Named, Settings
     from orchestration.data import files
-    from orchestration.data.datasets import Splits
+    from orchestration.data.datasets import Splits, Tasks
     from orchestration.data.files import drafting, locate
     from orchestration.data.fingerprints import cache_folder, digest, fingerprint
     from orchestration.data.imbalance import ClassWeights
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from orchestration.serving.predicting import predict
     from orchestration.training.artifacts import log_artifact
     from orchestration.training.prediction import class_columns
-    from orchestration.training.trainable import File, Graph, Output, Trainable, Update
+    from orchestration.training.trainable import File, Graph, Multitask, Output, Trainable, Update
 
 __all__ = [
     "Block",
@@ -40,6 +40,7 @@ __all__ = [
     "Heatmap",
     "InputError",
     "Location",
+    "Multitask",
     "Named",
     "Output",
     "Picture",
@@ -48,6 +49,7 @@ __all__ = [
     "Settings",
     "Splits",
     "Stream",
+    "Tasks",
     "Trainable",
     "Update",
     "cache_folder",

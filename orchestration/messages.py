@@ -10,6 +10,10 @@ Ending = Literal["finished", "failed"]
 COPIED = "-from-"
 
 
+def beside(checkpoint: str, name: str) -> str:
+    return f"{checkpoint.rpartition('/')[0]}/{name}"
+
+
 class RunId(NamedTuple):
     """One training."""
 
@@ -81,6 +85,7 @@ class News:
     started: dict[str, Any] | None = None  # facts about how it runs; it goes on from `step`
     rows: list[Row] = field(default_factory=list)
     checkpoint: str | None = None  # holds the state at `step`
+    heads: list[str] = field(default_factory=list)  # the files beside the checkpoint that belong to it
     numbered: bool = False  # the user asked to keep this checkpoint
     validation: int | None = None  # this is the trial's n-th validation, and the last row has its metrics
     ended: Ending | None = None

@@ -1,3 +1,4 @@
+import json
 import os
 import secrets
 import shutil
@@ -56,6 +57,20 @@ def strike(tmp_path, monkeypatch):
         monkeypatch.setenv("TOY_STRIKE", f"{step} {action} {tmp_path}/struck-{step}-{action} {rank}")
 
     return arrange
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The rows of each training batch since the last call."""
+    log = Path("batches").absolute()
+    monkeypatch.setenv("TOY_BATCHES", str(log))
+
+    def take():
+        lines = log.read_text().splitlines()
+        log.unlink()
+        return list(map(json.loads, lines))
+
+    return take
 
 
 @pytest.fixture(scope="session")

@@ -34,20 +34,6 @@ PLANNED = BASE | {"curriculum": STAGES, "lr_scheduler": {"name": "ExponentialLR"
 SAME_RATES = BASE | {"trainer.log_every": "1 step"}
 
 
-@pytest.fixture
-def batches(monkeypatch):
-    """The rows of each training batch since the last call."""
-    log = Path("batches").absolute()
-    monkeypatch.setenv("TOY_BATCHES", str(log))
-
-    def take():
-        lines = log.read_text().splitlines()
-        log.unlink()
-        return list(map(json.loads, lines))
-
-    return take
-
-
 def joined(batches):
     return [row for batch in batches for row in batch]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestration import Splits
+from orchestration import Splits, Tasks
 from trainables.tabular import Tabular
 from trainables.tabular.data import TableSettings, encode_splits
 
@@ -16,7 +16,7 @@ class DigitsSettings(TableSettings):
 class Digits(Tabular):
     Data = DigitsSettings
 
-    def data(self, settings: Any) -> Splits:
+    def data(self, settings: Any) -> Splits | Tasks:
         from sklearn.datasets import load_digits
 
         digits = load_digits()

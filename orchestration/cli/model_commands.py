@@ -8,6 +8,7 @@ from orchestration.cli.arguments import FolderName, Json, Storage, stdout_to_std
 
 Trial = Annotated[int | None, typer.Option(help="Default: the best.")]
 Replicate = Annotated[int | None, typer.Option(help="Default: all for evaluate, else the trial's best.")]
+Task = Annotated[str | None, typer.Option(help="One task of a multitask model. Default: all.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, a step, or a checkpoint file of the folder.")]
 
 
@@ -19,6 +20,7 @@ def evaluate(
     trial: Trial = None,
     replicate: Replicate = None,
     checkpoint: Checkpoint = "best",
+    task: Task = None,
     storage: Storage = None,
     json: Json = False,
 ) -> None:
@@ -26,7 +28,7 @@ def evaluate(
     from orchestration.console import text
     from orchestration.serving import evaluating
 
-    choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "storage": storage}
+    choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "task": task, "storage": storage}
     with stdout_to_stderr():
         result = evaluating.evaluate(folder, moved or (), data=data, split=split, **choice)
     if json:
@@ -56,13 +58,14 @@ def predict(
     trial: Trial = None,
     replicate: Replicate = None,
     checkpoint: Checkpoint = "best",
+    task: Task = None,
     storage: Storage = None,
 ) -> None:
     """Write the best model's predictions for a file of any size. Runs the folder's saved code."""
     from orchestration.data.files import without_credentials
     from orchestration.serving import predicting
 
-    choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "storage": storage}
+    choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "task": task, "storage": storage}
     rows = predicting.predict(folder, data, out, address=address, overwrite=overwrite, **choice)
     print(f"Wrote {rows:,} predictions to {without_credentials(out)}")
 
@@ -77,13 +80,14 @@ def export(
     trial: Trial = None,
     replicate: Replicate = None,
     checkpoint: Checkpoint = "best",
+    task: Task = None,
     storage: Storage = None,
     json: Json = False,
 ) -> None:
     """Write the best model in a form that needs neither the folder nor the project. Runs the folder's saved code."""
     from orchestration.serving import exporting
 
-    choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "storage": storage}
+    choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "task": task, "storage": storage}
     with stdout_to_stderr():
         done = exporting.export(folder, out, format=format, register=register, **choice)
     print(done.model_dump_json(indent=2) if json else f"Wrote {done.path}")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -72,6 +73,7 @@ class Trainer(Settings):
     shuffle: bool = True
     drop_last: bool = False
     validate_every: Interval = Span(1, "epochs")
+    validate_first: bool = False
     val_batch_size: PositiveInt | None = None
     val_batches: PositiveInt | None = None
     log_every: Interval = Span(1, "epochs")
@@ -157,6 +159,17 @@ class Inference(Settings):
     embeddings: str | None = None  # the name of a module, whose output is written too
 
 
+class TaskSettings(Settings):
+    """For a trainable whose data is Tasks."""
+
+    order: Literal["uniform", "size", "temperature", "rotation", "sequence"] = "uniform"
+    temperature: PositiveFloat = 2.0
+    turn: Interval | None = None
+    memory: ByteSize = ByteSize(10**9)  # for idle heads; the rest wait on disk
+    freeze: Literal["shared", "heads"] | None = None
+    head_from: str | None = None  # the task of `trainer.pretrained` whose head every task starts from
+
+
 class Resources(Settings):
     workers: PositiveInt = 1
     cpus: PositiveFloat = 1
@@ -192,6 +205,7 @@ class Experiment(Settings):
     model: Any = Field({})
     sources: dict[str, Any] = Field({})  # named changes to `data`
     curriculum: list[Stage] = Field([], max_length=MOST_STAGES)
+    tasks: TaskSettings = TaskSettings()
     optimizer: Optimizer = Optimizer()
     optimizers: dict[str, Optimizer] = Field({})
     lr_scheduler: LrScheduler | None = None

@@ -8,7 +8,18 @@ from orchestration.config.space import Space, applicable, in_order, meets
 from orchestration.config.validation import OTHER_NAMES, dotted_keys, elsewhere
 from orchestration.errors import SettingError, suggest
 
-SEARCHABLE = ("seed", "data", "model", "optimizer", "optimizers", "lr_scheduler", "trainer", "curriculum", "sources")
+SEARCHABLE = (
+    "seed",
+    "data",
+    "model",
+    "optimizer",
+    "optimizers",
+    "lr_scheduler",
+    "trainer",
+    "curriculum",
+    "sources",
+    "tasks",
+)
 
 
 def check_search(search: Search | None) -> None:

@@ -64,7 +64,7 @@ class Progress:
         which = f"replicate {news.run.replicate}, " * (self.ledger.design.count > 1)
         for row in () if self.is_sweep else news.rows:
             total = self.ledger[news.run].facts["total_steps"]
-            self.say(f"{which}epoch {row.epoch}, step {row.step}/{total}: {text.pairs(row.metrics)}")
+            self.say(f"{which}epoch {row.epoch}, step {row.step}/{total}: {text.pairs(text.overall(row.metrics))}")
 
     def tell_ending(self, trial: Trial) -> None:
         metric = self.ledger.objective.metric

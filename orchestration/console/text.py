@@ -26,6 +26,11 @@ def pairs(items: dict[str, Any]) -> str:
     return "  ".join(f"{name}={value(item)}" for name, item in items.items())
 
 
+def overall(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Without each task's or class's own, where those would flood a line."""
+    return metrics if len(metrics) <= 24 else {name: item for name, item in metrics.items() if name.count("/") < 2}
+
+
 def clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
@@ -93,7 +98,7 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
         how = (
             f"at step {best.step}" if best.replicates == 1 else f"over {best.replicates} replicates, with 95% intervals"
         )
-        shown = {name: with_interval(mean, best.intervals.get(name)) for name, mean in best.metrics.items()}
+        shown = {name: with_interval(mean, best.intervals.get(name)) for name, mean in overall(best.metrics).items()}
         lines.append(f"Best:       trial {best.trial} {how}: {pairs(shown)}")
         if best.ties:
             lines.append(f"Tied:       {len(best.ties)} more can't be told apart from it. More replicates would help.")

@@ -1,6 +1,7 @@
 """What a trainable's `data` may return, brought into one form."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,6 +44,14 @@ class Splits:
     def present(self) -> dict[str, Any]:
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: dataset for name, dataset in named.items() if dataset is not None}
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """What `data()` returns for multitask training: a data set, a table or Splits for each task, by its name."""
+
+    tasks: Mapping[str, Any]
+    info: dict[str, Any] = field(default_factory=dict)  # for `model()`; `head()` gets its task's own
 
 
 def as_splits(returned: Any, settings: DataSettings) -> Splits:

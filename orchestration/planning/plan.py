@@ -36,6 +36,7 @@ _UNHASHED: dict[str, Any] = {
     "trainer": {"log_every", "loader_workers"},
     "search": {"trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
     "replicates": {"fuse"},
+    "tasks": {"memory"},
     "environment": {"env", "code"},
 }
 CPU = torch.device("cpu")

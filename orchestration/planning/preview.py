@@ -43,7 +43,7 @@ def preview(plan: Plan, resume: bool) -> str:
         "Search": search and _describe_search(search),
         "Replicates": experiment.replicates.count > 1 and text.pairs(experiment.replicates.dump(exclude_defaults=True)),
         "Per trial": text.pairs(resources.dump()),
-        "One batch": text.pairs(metrics),
+        "One batch": text.pairs(text.overall(metrics)),
         "Folder": f"{folder} ({'exists, and would carry on' if folder.exists() else 'new'})",
         "MLflow": files.without_credentials(plan.mlflow_uri),
     }

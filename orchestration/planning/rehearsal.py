@@ -21,12 +21,19 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
     Course(experiment, workload, has_batch_norm=False)  # refuses lengths that the data can't give
     goals = {goal.metric for goal in experiment.objective.goals}
     certain = {"train/loss", "parameter_count", *(["val/loss"] if has_validation else [])}
-    if goals - certain and has_validation:
+    if goals - certain and has_validation and not workload.tasks:
         certain |= {f"val/{name}" for name in workload.new_trainable().metrics(workload.splits)}
     scheduler, trainer = experiment.lr_scheduler, experiment.trainer
     if experiment.inference or {*goals, scheduler and scheduler.metric} - certain - {None}:
         rehearse(experiment, workload, job)
-    elif scheduler or experiment.optimizer.groups or experiment.optimizers or trainer.pretrained or trainer.resume_from:
+    elif (
+        workload.tasks
+        or scheduler
+        or experiment.optimizer.groups
+        or experiment.optimizers
+        or trainer.pretrained
+        or trainer.resume_from
+    ):
         _start(experiment, workload, job)
 
 
@@ -44,6 +51,7 @@ def rehearse(experiment: Experiment, workload: Workload, job: Job) -> tuple[Run,
     run = _start(experiment, workload, job)
     Cohort([run]).take_step()
     metrics = run.training_metrics() | evaluate(run, "val", most_batches=1)
+    metrics |= {"val/forgetting": 0.0} if experiment.tasks.order == "sequence" else {}
     run.require_metrics(metrics)
     if experiment.inference:
         next(predictions(run))

@@ -1,12 +1,13 @@
 """`orchestrate check --resume`: whether the user's own trainable resumes exactly, and what it leaves unsaved."""
 
-import io
 import random
 import sys
+import tempfile
 import types
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,19 @@ _CODE = (types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFu
 
 def check_resume(plan: Plan) -> str:
     """Raises ExperimentError with what differs."""
-    with torch_settings(plan.experiment):
+    with torch_settings(plan.experiment), tempfile.TemporaryDirectory() as scratch:
         unbroken = Cohort([run := _new_run(plan)])
         steps = train(unbroken)
         list(islice(steps, HALF))
         unbroken.settle()
-        saved, midway, run.news.rows = checkpoints.encode(run.state_dict()), _python_state(plan, run), []
+        for name, content in run.heads.take_changed() if run.heads else ():
+            Path(scratch, name).write_bytes(content)
+        Path(saved := f"{scratch}/midway.pt").write_bytes(checkpoints.encode(run.state_dict()))
+        midway, run.news.rows = _python_state(plan, run), []
         expected, at_the_end = _finish(unbroken, steps), _python_state(plan, run)
 
         resumed = Cohort([run := _new_run(plan)])
-        run.load_state_dict(torch.load(io.BytesIO(saved), weights_only=True))
+        run.load(checkpoints.load_ours(saved), saved)
         lost = _differing(midway, _python_state(plan, run))
         wrong = _differing(expected, _finish(resumed, train(resumed)))
         # What each step overwrites, such as a cached output, is the same again by now.
@@ -82,12 +86,18 @@ def _finish(cohort: Cohort, steps: Iterator[int]) -> dict[str, str]:
     outcome = {"the weights": state["model"], "the optimizer": state["optimizers"], "state()": state["extra"]}
     return {
         name: content_digest(part)
-        for name, part in (outcome | {"the metrics": [row.metrics for row in run.news.rows]}).items()
+        for name, part in (outcome | {"the metrics": [_untimed(row.metrics) for row in run.news.rows]}).items()
     }
+
+
+def _untimed(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if name != "train/tokens_per_second"}
 
 
 def _python_state(plan: Plan, run: Run) -> dict[str, str]:
     """A digest of each value that the user's code can reach, by its name there."""
+    if run.heads:
+        run.heads.select(run.heads.names[0])
     names = map(module_name, plan.job.source.files)
     modules = [sys.modules[name] for name in names if name in sys.modules]
     holders = {"model": run.model, "self": run.trainable, "data.train": run.workload.splits.train}

@@ -1,13 +1,14 @@
 """The state of an experiment and its trials, as the sum of its journal's events."""
 
 import heapq
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from orchestration.config.experiment import Objective
 from orchestration.config.search import Replicates
-from orchestration.messages import Row, RunId
+from orchestration.messages import Row, RunId, beside
 from orchestration.records.journal import Event
 from orchestration.records.trials import Clone, Replicate, Stint, Trial, Validation
 
@@ -23,6 +24,7 @@ class Ledger:
         self.winners: set[str] = set()  # checkpoints that a finished command has named as the best
         self.scheduling: list[list[Any]] = []  # all that the scheduler has been told, in order
         self.priors: list[tuple[dict[str, Any], list[float]]] | None = None  # an earlier sweep's settings and costs
+        self.heads: dict[str, list[str]] = {}  # the files beside a checkpoint that belong to it
         self.pictured: str | None = None  # the checkpoint that the saved figures are of
         self.seconds = 0.0  # with workers at work, over all commands
         self.gains: list[tuple[float, int, float]] = []  # the seconds, trial and cost at each change of a trial's cost
@@ -48,10 +50,15 @@ class Ledger:
             self.priors = event["results"]
         elif kind == "scheduler":
             self.scheduling.append(event["call"])
+        elif kind == "heads":
+            self.heads[event["checkpoint"]] = event["heads"]
         elif kind == "figures":
             self.pictured = event["checkpoint"]
         else:
             self._apply_to_trial(kind, event)
+
+    def files_of(self, checkpoint: str) -> list[str]:
+        return [checkpoint, *(beside(checkpoint, name) for name in self.heads.get(checkpoint, ()))]
 
     def seconds_at(self, now: float) -> float:
         return self.seconds + now - (self._clock or now)
@@ -136,6 +143,8 @@ class Ledger:
         replicate.halvings += "out_of_memory" in news
         if checkpoint := news.get("checkpoint"):
             replicate.checkpoints[replicate.step] = checkpoint
+            if heads := news.get("heads"):
+                self.heads[checkpoint] = list(map(sys.intern, heads))
             if news.get("numbered"):
                 replicate.numbered.add(checkpoint)
             if "validation" in news:
@@ -160,7 +169,7 @@ class Ledger:
 
     def _rewind(self, replicate: Replicate) -> None:
         """What came after the step that a training restarts from is about to happen again."""
-        replicate.rows = [row for row in replicate.rows if row.step <= replicate.step]
+        replicate.rows = [row for row in replicate.rows if row.step <= replicate.step > 0]
         replicate.checkpoints = {step: name for step, name in replicate.checkpoints.items() if step <= replicate.step}
         replicate.validations = [one for one in replicate.validations if one.step <= replicate.step]
         replicate.shared_steps = min(replicate.shared_steps, replicate.step)

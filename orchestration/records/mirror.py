@@ -46,6 +46,7 @@ _RESULT_SECTIONS = (
     "lr_scheduler",
     "trainer",
     "objective",
+    "tasks",
     "sources",
     "curriculum",
     "replicates",
@@ -215,6 +216,8 @@ class Mirror:
         assert trial.lead.best
         if sent.tags.get(_UPLOADED) != (checkpoint := trial.lead.best.checkpoint):
             self._send_file(sent, checkpoint, "checkpoints/best.pt")
+            for name in self.ledger.files_of(checkpoint)[1:]:
+                self._send_file(sent, name, f"checkpoints/{os.path.basename(name)}")
             self._log(sent, tags={_UPLOADED: checkpoint})
 
     def _send_artifacts(self, sent: Sent, trial: Trial) -> None:

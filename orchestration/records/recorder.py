@@ -1,12 +1,12 @@
 """The one writer of an experiment folder's history and results."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from orchestration.data import files
 from orchestration.data.outputs import as_parquet
-from orchestration.messages import News
+from orchestration.messages import News, beside
 from orchestration.records import tables
 from orchestration.records.folder import Folder
 from orchestration.records.journal import JournalReader, JournalWriter
@@ -40,9 +40,13 @@ class Recorder:
         if news.checkpoint:
             self.retention.add(news.run.trial, news.checkpoint)
 
-    def adopt(self, location: str, trial: int, checkpoint: str) -> None:
+    def adopt(self, location: str, heads: Sequence[str], trial: int, checkpoint: str) -> None:
         """Copies a checkpoint, so that its first owner is free to drop it."""
+        for name in heads:
+            files.write(self.folder / beside(checkpoint, name), files.read(files.join(files.parent(location), name)))
         files.write(self.folder / checkpoint, files.read(location))
+        if heads:
+            self.record("heads", checkpoint=checkpoint, heads=list(heads))
         self.retention.add(trial, checkpoint)
 
     def commit(self) -> None:

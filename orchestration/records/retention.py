@@ -21,7 +21,7 @@ class Retention:
         for entry in files.listing(folder / "checkpoints", recursive=True):
             name = "checkpoints" + entry.path.rpartition("/checkpoints")[2]
             trial = name.split("/")[1].removeprefix("trial-")
-            if entry.is_file and trial.isdigit() and entry.base_name.startswith(("step-", ".")):
+            if entry.is_file and trial.isdigit() and entry.base_name.startswith(("step-", "head-", ".")):
                 self.stored.setdefault(int(trial), set()).add(name)
 
     @property
@@ -29,7 +29,7 @@ class Retention:
         return set().union(*self.stored.values())
 
     def add(self, trial: int, checkpoint: str) -> None:
-        self.stored.setdefault(trial, set()).add(checkpoint)
+        self.stored.setdefault(trial, set()).update(self.ledger.files_of(checkpoint))
 
     def to_resume(self, replicate: Replicate) -> tuple[str, ...]:
         """Newest first."""
@@ -51,6 +51,7 @@ class Retention:
             wanted = [replicate for replicate in trial.confirmations if not replicate.has_ended]
             for replicate in wanted + trial.replicates * (not trial.has_ended or trial.number in favoured):
                 needed |= self._needed(replicate, may_resume=trial.state != "pruned" or replicate in wanted)
+            needed.update(*map(ledger.files_of, needed & ledger.heads.keys()))
             for name in self.stored[trial.number] - needed:
                 files.remove(self.folder / name)
             self.stored[trial.number] &= needed

@@ -43,7 +43,7 @@ def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:
                 "best_step": trial.lead.best and trial.lead.best.step,
                 "steps": trial.step,
                 "seconds": trial.started and trial.updated and trial.updated - trial.started,
-                **{name: fact for name, fact in trial.lead.facts.items() if name not in ("process", "stages")},
+                **{name: fact for name, fact in trial.lead.facts.items() if name not in ("process", "stages", "turns")},
                 "best_checkpoint": if_kept(trial.lead.best.checkpoint if trial.lead.best else None),
                 "last_checkpoint": if_kept(trial.lead.last_checkpoint),
                 "error": trial.error,

@@ -147,7 +147,7 @@ class Trial:
         validated = (
             [row for row in replicate.rows if row.step in steps]
             for replicate in self.replicates
-            for steps in [{validation.step for validation in replicate.validations}]
+            for steps in [{0, *(validation.step for validation in replicate.validations)}]
         )
         return [
             rows[0]._replace(time=max(row.time for row in rows), metrics=mean_metrics([row.metrics for row in rows]))

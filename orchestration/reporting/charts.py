@@ -3,6 +3,7 @@
 import html
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#b6bfcc"
 _LEADERS = (ORANGE, BLUE, "#059669", "#9333ea", "#0891b2")
 _BANDS = (("best tenth", 0.1, BLUE, 0.75), ("next 40%", 0.5, "#7fb0f5", 0.4), ("worse half", 1.0, GREY, 0.3))
 # A browser draws this many at once, and more would only hide each other.
+_MOST_SOURCES = 30
 _MOST_LINES, _MOST_DOTS, _MOST_STEPS, _MOST_LANES = 200, 1000, 300, 64
 
 
@@ -76,17 +78,19 @@ def curves(ranked: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
     )
 
 
-def by_source(trial: Trial, metric: str, sources: list[str]) -> Chart | None:
+def by_source(trial: Trial, metric: str) -> Chart | None:
     """Shows what each stage has gained on its own data, and forgotten of the rest."""
     split, _, name = metric.partition("/")
     data = []
-    for source in sources:
+    own = (re.fullmatch(f"{re.escape(split)}/(.+)/{re.escape(name)}", key) for key in trial.best_metrics)
+    for source in [found[1] for found in own if found][:_MOST_SOURCES]:
         rows = spread([row for row in trial.curve if f"{split}/{source}/{name}" in row.metrics], _MOST_STEPS)
         scores = [row.metrics[f"{split}/{source}/{name}"] for row in rows]
         data += [{"x": [row.step for row in rows], "y": scores, "name": plain(source), "mode": "lines+markers"}] * bool(
             rows
         )
     starts = [stage["start"] for stage in trial.lead.facts.get("stages", [])[1:]]
+    starts += list(trial.lead.facts.get("turns", {}).values())[:-1]
     edge = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": GREY, "dash": "dot"}}
     layout = {
         "xaxis": _axis("step"),
@@ -94,10 +98,31 @@ def by_source(trial: Trial, metric: str, sources: list[str]) -> Chart | None:
         "showlegend": True,
     }
     return (
-        Chart(f"{metric} on each source", data, layout, "The winner's. Dotted lines divide the stages.", "full")
+        Chart(
+            f"{metric} on each source or task",
+            data,
+            layout,
+            "The winner's." + " Dotted lines divide the stages." * bool(starts),
+            "full",
+        )
         if data
         else None
     )
+
+
+def continual(trial: Trial, metric: str) -> list[Chart]:
+    """Each task's score after each task's turn, and the forgetting."""
+    turns, (split, _, name) = trial.lead.facts.get("turns", {}), metric.partition("/")
+    after = {task: row.metrics for row in trial.curve for task, end in turns.items() if row.step == end}
+    if not after:
+        return []
+    values = [[scores.get(f"{split}/{task}/{name}") for task in turns] for scores in after.values()]
+    titles = {"title": f"{metric} after each turn", "row_title": "after training on", "column_title": "scored on"}
+    matrix = heatmap(Heatmap.model_validate(titles | {"values": values, "rows": list(after), "columns": list(turns)}))
+    line = {"x": list(map(plain, after)), "y": [scores.get(f"{split}/forgetting") for scores in after.values()]}
+    layout = {"xaxis": _axis("after training on") | {"type": "category"}, "showlegend": False}
+    note = "How far the earlier tasks have fallen from their best, on average."
+    return [matrix, Chart("Forgetting", [line | {"mode": "lines+markers", "line": {"color": ORANGE}}], layout, note)]
 
 
 def progress(ledger: Ledger) -> Chart:

@@ -53,10 +53,9 @@ def render(folder: Folder) -> str:
     figures = _figures(folder, ledger)
     sections: dict[str, Sequence[charts.Chart | None]] = {
         "Leaders": _comparisons(ledger, ranked) if space and ranked else [],
-        "Learning curves": [
-            charts.by_source(ranked[0], ledger.objective.metric, list(settings["sources"])) if ranked else None
-        ]
+        "Learning curves": [charts.by_source(ranked[0], ledger.objective.metric) if ranked else None]
         + [charts.curves(ranked, metric, bool(space)) for metric in _curve_metrics(ledger, ranked)],
+        "Continual learning": charts.continual(ranked[0], ledger.objective.metric) if ranked else [],
         "Settings": _about_settings(ledger, space, ranked) if space and len(ranked) > 1 else [],
         "The winning model": [charts.heatmap(figure) for figure in figures if isinstance(figure, Heatmap)],
         "Use of the cluster": [charts.workers(ledger)],

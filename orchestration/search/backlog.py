@@ -202,6 +202,7 @@ def _obstacle(plan: Plan) -> str | None:
         f"the trainable has its own {' and '.join(own)}": bool(own),
         "the trainable logs artifacts": plan.project.source.logs_artifacts(),
         "they follow a curriculum": bool(experiment.curriculum),
+        "they have several tasks": bool(plan.workload.tasks),
         "the data set is iterable": bool(plan.workload.iterables),
         "trainer.compile is on": trainer.compile,
         "trainer.micro_batches is above 1": trainer.micro_batches > 1,

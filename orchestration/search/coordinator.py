@@ -22,6 +22,7 @@ from orchestration.search.finale import Finale
 from orchestration.search.sharing import Sharing, can_share
 from orchestration.search.signals import StopSignal
 from orchestration.search.suggestions import Suggestions
+from orchestration.training import checkpoints
 
 if TYPE_CHECKING:
     from orchestration.search.referee import Referee
@@ -226,7 +227,9 @@ class Coordinator:
     def _new_trial(self, number: int, params: dict[str, Any]) -> Trial:
         details = {}
         if best := self.plan.inherited:
-            self.recorder.adopt(best.checkpoint, number, checkpoint := RunId(number).checkpoint(best.step))
+            heads = checkpoints.load_ours(best.checkpoint)["heads"] if self.plan.workload.tasks else {"files": {}}
+            checkpoint = RunId(number).checkpoint(best.step)
+            self.recorder.adopt(best.checkpoint, list(heads["files"].values()), number, checkpoint)
             details["inherited"] = {"step": best.step, "metrics": best.metrics, "checkpoint": checkpoint}
         self.recorder.record("trial", trial=number, params=params, **details)
         return self.ledger.trials[number]

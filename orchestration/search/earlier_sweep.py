@@ -59,7 +59,7 @@ def _import(earlier: Folder, trials: list[Trial], recorder: Recorder) -> None:
         if name := event.get("checkpoint"):
             event["checkpoint"] = name.replace(f"trial-{old:04d}", f"trial-{new:04d}")
             if files.exists(earlier / name):
-                recorder.adopt(earlier / name, new, event["checkpoint"])
+                recorder.adopt(earlier / name, event.get("heads", ()), new, event["checkpoint"])
         event.pop("artifacts", None)
         event |= {"trial": new, "imported": f"{files.name_of(earlier.location)}, trial {old}"}
         recorder.record(**event)

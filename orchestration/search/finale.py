@@ -17,7 +17,11 @@ class Finale:
         self.search = plan.experiment.search
         self.recorder, self.ledger = recorder, recorder.ledger
         self.has_test_data = bool(plan.workload.sources_with("test"))
-        self.has_figures = plan.workload.splits.val is not None and overrides(plan.workload.new_trainable(), "figures")
+        self.has_figures = (
+            plan.workload.splits.val is not None
+            and not plan.workload.tasks
+            and overrides(plan.workload.new_trainable(), "figures")
+        )
         self.has_begun = False
         self.tasks: list[Task] = []
 

@@ -117,7 +117,8 @@ class Referee:
             )
         names = [own.id.copy_of(own.step, other.id) for own, other in pairs]
         for (_, other), name in zip(pairs, names, strict=True):
-            self.recorder.adopt(self.recorder.folder / other.checkpoints[other.step], trial.number, name)
+            theirs = other.checkpoints[other.step]
+            self.recorder.adopt(self.recorder.folder / theirs, self.ledger.heads.get(theirs, ()), trial.number, name)
         self.recorder.record("clone", trial=trial.number, donor=donor.number, params=params, checkpoints=names)
 
 

@@ -21,7 +21,7 @@ _CLASSES = {
     "hyperband": schedulers.HyperBandScheduler,
     "pbt": schedulers.PopulationBasedTraining,
 }
-_SET_THE_STEPS = ("epochs", "steps", "batch_size", "drop_last", "validate_every", "duration")
+_SET_THE_STEPS = ("epochs", "steps", "batch_size", "drop_last", "validate_every", "duration", "turn")
 
 
 def judged_validations(chosen: Scheduler) -> range | frozenset[int]:
@@ -71,7 +71,7 @@ def make_scheduler(plan: Plan) -> Any:
 
 def _population_arguments(space: Space) -> dict[str, Any]:
     setting_steps = [key for key in space if key.rpartition(".")[2] in _SET_THE_STEPS]
-    for key in (key for key in setting_steps if key.startswith(("trainer.", "curriculum."))):
+    for key in (key for key in setting_steps if key.startswith(("trainer.", "curriculum.", "tasks."))):
         raise SettingError(f"search.space.{key}", "can't be searched with PBT, whose trials have to keep in step.")
     mutable = {key: values for key, values in space.items() if _can_change_midway(key, values)}
     if not mutable:

@@ -25,7 +25,7 @@ def can_share(plan: Plan) -> bool:
         return False
     leaves_files = experiment.inference or experiment.trainer.histograms_every or experiment.checkpoint.numbered
     never_pauses = search.scheduler.name in ("none", "asha", "median") and not search.scheduler.promote
-    return never_pauses and not (leaves_files or plan.project.source.logs_artifacts())
+    return never_pauses and not (leaves_files or plan.workload.tasks or plan.project.source.logs_artifacts())
 
 
 class Sharing:
@@ -91,7 +91,7 @@ class Sharing:
             for name, step in self._files(self.ledger[start.donor], start.step).items()
         }
         for theirs, ours in names.items():
-            self.recorder.adopt(self.recorder.folder / theirs, run.trial, ours)
+            self.recorder.adopt(self.recorder.folder / theirs, (), run.trial, ours)
         self.recorder.record("branch", **run._asdict(), donor=start.donor, step=start.step, checkpoints=names)
         return True
 

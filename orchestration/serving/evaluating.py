@@ -1,9 +1,8 @@
 """`orchestrate evaluate`."""
 
-import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,7 +13,7 @@ from orchestration.messages import mean_metrics
 from orchestration.records.intervals import Sample
 from orchestration.records.trials import Replicate
 from orchestration.serving.inputs import NewData
-from orchestration.serving.model import TrainedModel
+from orchestration.serving.model import TrainedModel, trained_models
 from orchestration.serving.saved import Choice, Saved, best_device
 from orchestration.training.evaluation import named_scores
 from orchestration.training.worker import torch_settings
@@ -48,7 +47,14 @@ def evaluate(
     means, logged = mean_metrics(each), []
     for replicate in saved.replicates:
         rows = (row.metrics for row in replicate.all_rows if row.step == saved.checkpoint(replicate)[0])
-        logged.append({name: value for metrics in rows for name, value in metrics.items() if name in means})
+        logged.append(
+            {
+                name: value
+                for metrics in rows
+                for name, value in metrics.items()
+                if name in means and (name.count("/") > 1 or not saved.choice.task)
+            }
+        )
     has_all = len(each) == saved.ledger.design.count
     intervals = {
         name: Sample.of([own[name] for own in each], saved.ledger.design).interval for name in means if has_all
@@ -66,31 +72,35 @@ def evaluate(
 def _score(saved: Saved, replicate: Replicate, location: str | None, split: str) -> tuple[dict[str, float], int]:
     blueprint = saved.blueprint(replicate)
     experiment = saved.experiment(replicate, blueprint.trainable)
-    batches: dict[str, Iterator[tuple[Any, int]]]
+    sizes: list[int] = []
+
+    def scored(model: TrainedModel, datasets: Iterable[Any], most: int | None = None) -> dict[str, float]:
+        def batches() -> Iterator[tuple[Any, int]]:
+            for dataset in filter(len, datasets):
+                for batch in model.batches(dataset, most):
+                    sizes.append(batch[1])
+                    yield batch
+
+        return model.score(batches())
+
+    scores = {}
     with torch_settings(experiment):
         if location:
-            model, split = saved.model(replicate, best_device()), "data"
-            new = NewData(model, location, experiment.data, labelled=True)
-            batches = {
-                "": itertools.chain.from_iterable(model.batches(new.dataset(piece)[0]) for piece in new.pieces())
-            }
-        else:
-            workload = saved.workload(replicate, blueprint.trainable)
-            if split not in ("train", "val", "test") or not (sources := workload.sources_with(split)):
-                raise InputError(f"The experiment has no {split} data, only {' and '.join(workload.splits.present())}.")
-            if split == "train" and workload.iterables:
-                raise InputError("Iterable training data has no end, so it can't be scored.")
-            model = TrainedModel(blueprint, best_device(), workload)
-            most = experiment.trainer.val_batches if split == "val" else None
-            batches = {name: model.batches(getattr(source.splits, split), most) for name, source in sources.items()}
-        sizes: list[int] = []
+            for task, model in saved.models(replicate, best_device()).items():
+                new = NewData(model, location, experiment.data, labelled=True)
+                scores[task] = scored(model, (new.dataset(piece)[0] for piece in new.pieces()))
+            return named_scores("data", scores), sum(sizes)
 
-        def counted(own: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-            for batch in own:
-                sizes.append(batch[1])
-                yield batch
-
-        return named_scores(split, {name: model.score(counted(own)) for name, own in batches.items()}), sum(sizes)
+        workload = saved.workload(replicate, blueprint.trainable)
+        if split not in ("train", "val", "test") or not (sources := workload.sources_with(split)):
+            raise InputError(f"The experiment has no {split} data, only {' and '.join(workload.splits.present())}.")
+        if split == "train" and workload.iterables:
+            raise InputError("Iterable training data has no end, so it can't be scored.")
+        models, most = trained_models(blueprint, best_device(), workload), experiment.trainer.val_batches
+        for name, source in sources.items():
+            if own := models.get(name if workload.tasks else ""):
+                scores[name] = scored(own, [getattr(source.splits, split)], most if split == "val" else None)
+        return named_scores(split, scores), sum(sizes)
 
 
 def _finite(metrics: dict[str, float]) -> dict[str, float | None]:

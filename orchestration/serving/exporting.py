@@ -14,9 +14,10 @@ from pydantic import BaseModel
 from orchestration.config.document import absolute
 from orchestration.config.values import is_uri
 from orchestration.data import layout
+from orchestration.data.fingerprints import digest
 from orchestration.errors import InputError, suggest
 from orchestration.records.tracking import tracking_uri_of
-from orchestration.serving.model import NeedsData, TrainedModel
+from orchestration.serving.model import NeedsData, trained_models
 from orchestration.serving.saved import Choice, Saved
 
 _NAMES = {"mlflow": "model", "safetensors": "model.safetensors", "onnx": "model.onnx"}
@@ -47,7 +48,11 @@ def export(
     saved = Saved(folder, Choice(**choice))
     step, checkpoint = saved.checkpoint(saved.lead)
     is_ours = out is None and not is_uri(saved.folder.location)
-    own_place = saved.folder / f"export/{checkpoint.removeprefix('checkpoints/').removesuffix('.pt')}/{_NAMES[format]}"
+    for_task = f"-{digest(saved.choice.task)[:8]}" if saved.choice.task else ""
+    own_place = (
+        saved.folder
+        / f"export/{checkpoint.removeprefix('checkpoints/').removesuffix('.pt')}{for_task}/{_NAMES[format]}"
+    )
     target = own_place if is_ours else absolute(os.fspath(out or _NAMES[format]))
     if is_uri(target):
         raise InputError("--out should be a local path.")
@@ -73,6 +78,9 @@ def export(
 def _as_safetensors(saved: Saved, path: Path, origin: dict[str, str]) -> None:
     state = saved.blueprint(saved.lead).state
     weights = state.get("evaluation_model", state["model"])
+    if "heads" in state:
+        parts = {"shared": weights} | {f"heads.{task}": head for task, head in state["heads"].items()}
+        weights = {f"{prefix}.{name}": value for prefix, part in parts.items() for name, value in part.items()}
     tensors = {name: value.to_dense().contiguous().clone() for name, value in weights.items() if torch.is_tensor(value)}
     facts = {"model": _as_json(state["settings"]["model"]), "info": _as_json(state["info"])}
     safetensors.torch.save_file(tensors, path, origin | facts | {"format": "pt"})
@@ -81,18 +89,21 @@ def _as_safetensors(saved: Saved, path: Path, origin: dict[str, str]) -> None:
 def _as_onnx(saved: Saved, path: Path, origin: dict[str, str]) -> None:
     from orchestration.serving.onnx_model import save_onnx
 
-    model = saved.model(saved.lead, CPU)
+    model, *others = (models := saved.models(saved.lead, CPU)).values()
+    if others:
+        raise InputError(f"An ONNX graph is for one task. Name it with --task. {suggest('', models)}")
     save_onnx(model, path, origin | {"info": _as_json(model.info)})
 
 
 def _as_mlflow(saved: Saved, path: Path, origin: dict[str, str]) -> None:
     from orchestration.serving.mlflow_model import save_mlflow
 
-    blueprint, model = saved.blueprint(saved.lead), saved.model(saved.lead, CPU)
-    alone = TrainedModel(blueprint, CPU) if model.has_data else model
+    blueprint, models = saved.blueprint(saved.lead), saved.models(saved.lead, CPU)
+    task, model = next(iter(models.items()))
+    alone = trained_models(blueprint, CPU) if model.has_data else models
     if model.has_data and model.inputs:
         batch = layout.joined(model.layout, layout.made_up(model.layout, 8))
-        for ours, theirs in zip(alone.predict(batch).values(), model.predict(batch).values(), strict=True):
+        for ours, theirs in zip(alone[task].predict(batch).values(), model.predict(batch).values(), strict=True):
             if torch.is_tensor(ours) and not torch.allclose(ours, theirs, equal_nan=True):
                 raise NeedsData(
                     "The model predicts differently without its training data. Keep what it needs in Splits.info."

@@ -40,7 +40,7 @@ _TYPES = {
 }
 
 
-def save_mlflow(blueprint: Blueprint, model: TrainedModel, path: Path, origin: dict[str, str]) -> None:
+def save_mlflow(blueprint: Blueprint, models: dict[str, TrainedModel], path: Path, origin: dict[str, str]) -> None:
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         bundle = Path(scratch, "trained")
         files.write(str(bundle / pyfunc.STATE), checkpoints.encode(blueprint.state), durable=False)
@@ -55,8 +55,8 @@ def save_mlflow(blueprint: Blueprint, model: TrainedModel, path: Path, origin: d
             loader_module=pyfunc.__name__,
             data_path=str(bundle),
             code_paths=[str(shutil.copytree(home / name, Path(scratch, name), ignore=ignored)) for name in packages],
-            signature=_signature(model),
-            pip_requirements=_requirements(blueprint.source, model, home),
+            signature=_signature(models),
+            pip_requirements=_requirements(blueprint.source, next(iter(models.values())), home),
             metadata=origin,
         )
 
@@ -89,8 +89,8 @@ def _run_id(folder: Folder) -> Any:
     return folder.read_json(MLFLOW_LINK).get("run_id")
 
 
-def _signature(model: TrainedModel) -> ModelSignature:
-    served = pyfunc.ServedModel(model)
+def _signature(models: dict[str, TrainedModel]) -> ModelSignature:
+    served, model = pyfunc.ServedModel(models), next(iter(models.values()))
     if model.has("encode"):
         schema = model.trainable.schema(model.info, False)
         inputs = Schema([ColSpec(_type(field.type), field.name, required=not field.nullable) for field in schema])

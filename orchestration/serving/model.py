@@ -1,10 +1,11 @@
 """A trained model, rebuilt from its source and its checkpoint. An exported model loads through this too."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch.utils.data import Dataset
 
@@ -17,14 +18,24 @@ from orchestration.data.datasets import Splits, as_dataset
 from orchestration.data.imbalance import ClassWeights
 from orchestration.errors import InputError, describe
 from orchestration.training.evaluation import batches_of, evaluating, score
-from orchestration.training.prediction import DefaultPrediction, predictor
+from orchestration.training.prediction import DefaultPrediction, as_table, predictor
 from orchestration.training.ranks import Ranks
 from orchestration.training.step import autocast
-from orchestration.training.trainable import Trainable, build_model, overrides
+from orchestration.training.trainable import File, Multitask, Trainable, build_model, overrides
 from orchestration.training.workload import Workload, import_trainable
 
 # What a checkpoint holds for using the model, as against training it further.
-FOR_USE = ("model", "evaluation_model", "extra", "info", "layout", "class_weights", "weighted_loss", "settings")
+FOR_USE = (
+    "model",
+    "evaluation_model",
+    "extra",
+    "info",
+    "layout",
+    "class_weights",
+    "weighted_loss",
+    "tasks",
+    "settings",
+)
 
 
 class NeedsData(InputError):
@@ -41,19 +52,58 @@ class Blueprint:
         return import_trainable(self.source, self.state["settings"]["trainable"])
 
 
+def trained_models(
+    blueprint: Blueprint, device: torch.device, workload: Workload | None = None
+) -> dict[str, "TrainedModel"]:
+    """One for each task, around the same shared module; or one, under the name ""."""
+    models: dict[str, TrainedModel] = {}
+    for task in blueprint.state.get("tasks", [""]):
+        models[task] = TrainedModel(blueprint, device, workload, task, next(iter(models.values()), None))
+    return models
+
+
+def side_by_side(tables: Mapping[str, pa.Table]) -> pa.Table:
+    """Each task's columns, under its name."""
+    return pa.table(
+        {
+            f"{task}_" * (len(tables) > 1) + name: table[name]
+            for task, table in tables.items()
+            for name in table.column_names
+        }
+    )
+
+
 class TrainedModel:
-    def __init__(self, blueprint: Blueprint, device: torch.device, workload: Workload | None = None) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        device: torch.device,
+        workload: Workload | None,
+        task: str,
+        sibling: "TrainedModel | None",
+    ) -> None:
         """Without a workload, the trainable's `data()` isn't called."""
         state, self.ranks, self.has_data = blueprint.state, Ranks(device), workload is not None
-        self.info, self.layout = state["info"], state["layout"]
+        facts = state["tasks"][task] if "tasks" in state else state
+        self.info, self.layout = facts["info"], facts["layout"]
         self.trainer = validate(Trainer, state["settings"]["trainer"])
         self.autocast = autocast(self.trainer.precision, device)
-        self.trainable = workload.new_trainable() if workload else blueprint.trainable()
-        self.splits = workload.splits if workload else _stand_in(state)
+        self.splits = workload.tasks.get(task, workload).splits if workload else _stand_in(facts)
+        self.trainable: Trainable = (
+            sibling.trainable if sibling else workload.new_trainable() if workload else blueprint.trainable()
+        )
         settings = validate(self.trainable.Model, state["settings"]["model"], "model")
         try:
-            trained = build_model(self.trainable, settings, self.splits, device)
-            trained.load_state_dict(state["model"])
+            whole = workload.splits if workload else _stand_in(state)
+            self.core: torch.nn.Module = (
+                sibling.core if sibling else build_model(self.trainable, settings, whole, device)
+            )
+            trained = self.core
+            if not sibling:
+                trained.load_state_dict(state["model"])
+            if "tasks" in state:
+                (head := self.trainable.head(settings, self.splits)).load_state_dict(state["heads"][task])
+                (trained := Multitask(trained)).take_up(task, head.to(device))
         except Exception as error:
             raise error if workload else _needs_data(error) from None
         for name, part in self.trainable.state(trained).items():
@@ -74,6 +124,9 @@ class TrainedModel:
     def score(self, batches: Iterator[tuple[Any, int]]) -> dict[str, float]:
         metrics = {name: metric.to(self.ranks.device) for name, metric in self.trainable.metrics(self.splits).items()}
         return score(self.trainable, self.module, metrics, batches, self.ranks, self.autocast)
+
+    def table(self, dataset: Any, keep: Callable[[File], Any]) -> pa.Table:
+        return pa.concat_tables(as_table(self.predict(batch), keep) for batch, _ in self.batches(dataset))
 
     def predict(self, batch: Any) -> Mapping[str, Any]:
         try:

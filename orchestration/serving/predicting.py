@@ -16,8 +16,8 @@ from orchestration.data import files
 from orchestration.data.outputs import is_csv, write_tables
 from orchestration.errors import InputError
 from orchestration.serving.inputs import NewData
+from orchestration.serving.model import side_by_side
 from orchestration.serving.saved import Choice, Saved, best_device
-from orchestration.training.prediction import as_table
 from orchestration.training.trainable import File
 
 
@@ -26,15 +26,18 @@ class Predictor:
 
     def __init__(self, folder: str, choice: Choice, data: str, out: str) -> None:
         saved = Saved(folder, choice)
-        self.model = saved.model(saved.lead, best_device())
-        settings: DataSettings = saved.experiment(saved.lead, type(self.model.trainable)).data
-        self.data = NewData(self.model, data, settings, labelled=False)
+        models = saved.models(saved.lead, best_device())
+        settings: DataSettings = saved.experiment(saved.lead, type(next(iter(models.values())).trainable)).data
+        self.readers = {task: NewData(model, data, settings, labelled=False) for task, model in models.items()}
+        self.data = next(iter(self.readers.values()))
         self.out = out
 
     def __call__(self, piece: pa.Table) -> pa.Table:
-        dataset, unused = self.data.dataset(piece)
-        batches = self.model.batches(dataset)
-        table = pa.concat_tables(as_table(self.model.predict(batch), self._keep) for batch, _ in batches)
+        tables = {}
+        for task, reader in self.readers.items():
+            dataset, unused = reader.dataset(piece)
+            tables[task] = reader.model.table(dataset, self._keep)
+        table = side_by_side(tables)
         for index, name in enumerate(unused.column_names if len(unused) == len(table) else ()):
             table = table.add_column(index, "input_" * (name in ("row", *table.column_names)) + name, unused[name])
         return table
@@ -66,7 +69,7 @@ def predict(
         raise InputError(f"{files.without_credentials(out)} exists. {fix}")
     saved = Saved(folder, Choice(**choice))
     # A running sweep's best may change before every worker has looked.
-    fixed = Choice(checkpoint=saved.checkpoint(saved.lead)[1])
+    fixed = Choice(checkpoint=saved.checkpoint(saved.lead)[1], task=saved.choice.task)
     make = partial(Predictor, saved.folder.location, fixed, data, out)
     predictor = make()
 

@@ -10,16 +10,15 @@ import torch
 
 from orchestration.config.source import Source
 from orchestration.serving.inputs import encoded, from_arrays
-from orchestration.serving.model import Blueprint, TrainedModel
+from orchestration.serving.model import Blueprint, TrainedModel, side_by_side, trained_models
 from orchestration.training import checkpoints
-from orchestration.training.prediction import as_table
 
 STATE, SOURCE = "state.pt", "source"
 
 
 class ServedModel:
-    def __init__(self, model: TrainedModel) -> None:
-        self.model = model
+    def __init__(self, models: dict[str, TrainedModel]) -> None:
+        self.models = models
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """Takes a DataFrame of raw columns, or tensors; gives a DataFrame."""
@@ -30,19 +29,25 @@ class ServedModel:
         return frame
 
     def table(self, given: Any) -> pa.Table:
-        model = self.model
-        if model.has("encode"):
-            columns = {name: pa.array(given[name], from_pandas=True) for name in given}
-            dataset = encoded(model, pa.table(columns), False, "The input")[0]
-        else:
-            arrays = given if isinstance(given, Mapping) else {model.inputs[0]: given}
-            dataset = from_arrays(model, {name: np.asarray(array) for name, array in arrays.items()})
-        batches = model.batches(dataset)
-        return pa.concat_tables(as_table(model.predict(batch), lambda file: file.content) for batch, _ in batches)
+        return side_by_side(
+            {
+                task: model.table(_dataset(model, given), lambda file: file.content)
+                for task, model in self.models.items()
+            }
+        )
+
+
+def _dataset(model: TrainedModel, given: Any) -> Any:
+    if model.has("encode"):
+        return encoded(
+            model, pa.table({name: pa.array(given[name], from_pandas=True) for name in given}), False, "The input"
+        )[0]
+    arrays = given if isinstance(given, Mapping) else {model.inputs[0]: given}
+    return from_arrays(model, {name: np.asarray(array) for name, array in arrays.items()})
 
 
 def _load_pyfunc(path: str) -> ServedModel:
     root = Path(path, SOURCE)
     own = {file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*") if file.is_file()}
     blueprint = Blueprint(Source(files=own), checkpoints.load(str(Path(path, STATE))))
-    return ServedModel(TrainedModel(blueprint, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+    return ServedModel(trained_models(blueprint, torch.device("cuda" if torch.cuda.is_available() else "cpu")))

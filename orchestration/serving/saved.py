@@ -21,7 +21,7 @@ from orchestration.planning import packages
 from orchestration.records.folder import Folder, find_folder, storage_root
 from orchestration.records.provenance import PACKAGES
 from orchestration.records.trials import Replicate, Trial
-from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel
+from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel, trained_models
 from orchestration.training import checkpoints
 from orchestration.training.trainable import Trainable
 from orchestration.training.workload import Workload
@@ -35,6 +35,7 @@ class Choice:
     trial: int | None = None  # by default, the best
     replicate: int | None = None
     checkpoint: str | int = "best"  # or last, or a step, or a file
+    task: str | None = None  # by default, all
     storage: str | None = None
 
 
@@ -85,8 +86,17 @@ class Saved:
         raise InputError(f"Trial {replicate.id} has no checkpoint '{wanted}'. {have}")
 
     def blueprint(self, replicate: Replicate) -> Blueprint:
-        state = checkpoints.load_ours(self.folder / self.checkpoint(replicate)[1])
-        return Blueprint(self.source, {part: state[part] for part in FOR_USE if part in state})
+        state = checkpoints.load_ours(location := self.folder / self.checkpoint(replicate)[1])
+        used = {part: state[part] for part in FOR_USE if part in state}
+        if (task := self.choice.task) is not None:
+            if task not in (known := state.get("tasks", {})):
+                raise InputError(f"The model has no task '{task}'. {suggest(task, known)}")
+            used["tasks"] = {task: known[task]}
+        if "tasks" in used:
+            used["heads"] = {
+                name: checkpoints.load_head(location, state["heads"]["files"][name])["model"] for name in used["tasks"]
+            }
+        return Blueprint(self.source, used)
 
     def experiment(self, replicate: Replicate, trainable: type[Trainable]) -> Experiment:
         params = as_settings(self.folder.read_space(), self.trial.params_at(self.checkpoint(replicate)[0]))
@@ -115,14 +125,14 @@ class Saved:
             raise DataIsGone("The files that the experiment's data lists have changed. Score them with --data.")
         return workload
 
-    def model(self, replicate: Replicate, device: torch.device) -> TrainedModel:
+    def models(self, replicate: Replicate, device: torch.device) -> dict[str, TrainedModel]:
         """A trainable that reads new data itself needs none of the old. Others get it if it is still there."""
         blueprint, workload = self.blueprint(replicate), None
         trainable = blueprint.trainable
         if trainable.read is Trainable.read and trainable.encode is Trainable.encode:
             with contextlib.suppress(DataIsGone, OSError):
                 workload = self.workload(replicate, trainable)
-        return TrainedModel(blueprint, device, workload)
+        return trained_models(blueprint, device, workload)
 
     def _choose(self) -> tuple[Trial, Replicate | None]:
         choice, trials = self.choice, self.ledger.trials

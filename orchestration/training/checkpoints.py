@@ -49,6 +49,11 @@ def load(location: str) -> Any:
         raise DamagedCheckpoint(f"{shown} {problem}.") from None
 
 
+def load_head(checkpoint: str, name: str) -> dict[str, Any]:
+    """A task's own part is a file beside the checkpoint, shared with the other checkpoints in which it is the same."""
+    return dict(load(files.join(files.parent(checkpoint), files.name_of(name))))
+
+
 def load_ours(location: str) -> dict[str, Any]:
     state = load(location)
     shown = files.without_credentials(location)

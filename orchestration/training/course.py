@@ -11,6 +11,7 @@ from orchestration.config.values import Span
 from orchestration.data.mixtures import Mixture
 from orchestration.data.order import ENDLESS, Draw, Order, derive_seed
 from orchestration.errors import SettingError
+from orchestration.training.rotation import Rotation
 from orchestration.training.timeline import Stretch, Timeline
 from orchestration.training.workload import Workload
 
@@ -21,7 +22,7 @@ class Leg(NamedTuple):
     stage: Stage
     start: int
     end: int
-    order: Order | Mixture
+    order: Order | Mixture | Rotation
     sources: dict[str, Workload]
     first_row: int  # of its one source, among all
     tokens_per_sample: int | None
@@ -31,11 +32,12 @@ class Course:
     def __init__(self, experiment: Experiment, workload: Workload, has_batch_norm: bool) -> None:
         self.experiment, self.workload, self.has_batch_norm = experiment, workload, has_batch_norm
         self.legs: list[Leg] = []
-        for index, stage in enumerate(experiment.curriculum or [self._only_stage()]):
+        self.rotation = self._rotate() if workload.tasks else None
+        for index, stage in enumerate([] if self.rotation else experiment.curriculum or [self._only_stage()]):
             self.legs.append(self._place(index, stage, self.legs[-1].end if self.legs else 0))
         self.ends = [leg.end for leg in self.legs]
         stretches = [Stretch(leg.start, leg.end, leg.order.steps_per_epoch) for leg in self.legs]
-        self.timeline = Timeline.of(experiment, stretches)
+        self.timeline = Timeline.of(experiment, self.rotation.stretches if self.rotation else stretches)
         self.changes_rate = any(leg.stage.lr for leg in self.legs)
 
     def leg(self, step: int) -> Leg:
@@ -52,6 +54,20 @@ class Course:
         begun = [leg for leg in self.legs if leg.start < step]
         counts = [leg.order.samples_by(min(step, leg.end) - leg.start) * (leg.tokens_per_sample or 0) for leg in begun]
         return sum(counts) if self.legs[0].tokens_per_sample else None
+
+    def _rotate(self) -> Rotation:
+        experiment, tasks = self.experiment, self.workload.tasks
+        size = experiment.trainer.batch_size
+        orders = {
+            name: self._order(task, size, derive_seed("task", experiment.seed, name)) for name, task in tasks.items()
+        }
+        rotation = Rotation(experiment, orders)
+        stage = Stage(duration=Span(rotation.total, "steps"), data=dict.fromkeys(tasks, 1))
+        lengths = {task.splits.tokens_per_sample for task in tasks.values()}
+        self.legs.append(
+            Leg(stage, 0, rotation.total, rotation, tasks, 0, lengths.pop() if len(lengths) == 1 else None)
+        )
+        return rotation
 
     def _only_stage(self) -> Stage:
         trainer = self.experiment.trainer

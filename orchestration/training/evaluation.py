@@ -16,7 +16,6 @@ from orchestration.data import randomness
 from orchestration.data.batches import Fetcher, load
 from orchestration.data.datasets import shuffler_of
 from orchestration.data.order import Order, derive_seed
-from orchestration.messages import mean_metrics
 from orchestration.training.means import Means
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
@@ -32,20 +31,26 @@ def evaluate(
     if not (sources := run.workload.sources_with(split)):
         return {}
     model, trainer = run.trainable.evaluation_model(run.model), run.experiment.trainer
-    if run.ranks.size > 1:
-        for buffer in model.buffers():  # batch-norm statistics, as the checkpoint has them
-            dist.broadcast(buffer, 0)
     scores = {}
     for name, source in sources.items():
+        if run.heads:
+            run.heads.select(name)
+        if run.ranks.size > 1:
+            for buffer in model.buffers():  # batch-norm statistics, as the checkpoint has them
+                dist.broadcast(buffer, 0)
         own = batches_of(source.fetcher(split, run.ranks.device), run.trainable, trainer, run.ranks, most_batches)
-        scores[name] = score(run.trainable, model, run.metrics, own, run.ranks, precision(run), kernels)
+        metrics = run.metrics_of(source) if run.heads else run.metrics
+        scores[name] = score(run.trainable, model, metrics, own, run.ranks, precision(run), kernels)
     return named_scores(split, scores)
 
 
 def named_scores(split: str, by_source: dict[str, dict[str, float]]) -> dict[str, float]:
-    """`val/loss` is the mean over the sources, and `val/NAME/loss` is one's own."""
+    """`val/loss` is the mean over the sources or tasks that have it, and `val/NAME/loss` is one's own."""
     each = {f"{source}/{name}": value for source, own in by_source.items() if source for name, value in own.items()}
-    return {f"{split}/{name}": value for name, value in (mean_metrics(list(by_source.values())) | each).items()}
+    names = dict.fromkeys(name for own in by_source.values() for name in own)
+    values = {name: [own[name] for own in by_source.values() if name in own] for name in names}
+    means = {name: sum(values[name]) / len(values[name]) for name in names}
+    return {f"{split}/{name}": value for name, value in (means | each).items()}
 
 
 def batches_of(

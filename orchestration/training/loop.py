@@ -12,6 +12,8 @@ def train(cohort: Cohort) -> Iterator[int]:
     """Yields after every step, when the caller may report, checkpoint, drop runs or stop."""
     timeline = cohort.timeline
     for run in cohort.runs:
+        if run.experiment.trainer.validate_first and not run.progress.step:
+            run.log(evaluate(run, "val", run.experiment.trainer.val_batches))
         run.restart_clock()
     while cohort.runs:
         step = cohort.take_step()
@@ -31,6 +33,8 @@ def train(cohort: Cohort) -> Iterator[int]:
             if run.schedules and not run.news.diverged:
                 for schedule in run.schedules.values():
                     schedule.advance(step, metrics if validates else None)
+            if run.heads and not run.news.diverged:
+                run.heads.after_step(metrics if validates else None)
         if validates:  # so that how often a run is validated doesn't change its training
             randomness.restore(cohort.runs[0].random, cohort.runs[0].ranks.device)
             stopwatch.lap("validation")

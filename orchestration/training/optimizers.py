@@ -30,7 +30,6 @@ def build_optimizers(
         problem = f"is not one of the trainable's optimizers. {suggest(name, parameters)}"
         raise SettingError(f"optimizers.{name}", problem)
     names = {parameter: name for name, parameter in model.named_parameters()}
-    has_sparse_gradients = any(getattr(module, "sparse", False) is True for module in model.modules())
     optimizers = {}
     for name, own in parameters.items():
         key = f"optimizers.{name}" if name in experiment.optimizers else "optimizer"
@@ -39,9 +38,30 @@ def build_optimizers(
         if any(parameter not in names for parameter in own):
             raise ValueError(f"Optimizer '{name}' has a parameter outside the model, which would not be saved.")
         groups = _groups(key, chosen, {names[parameter]: parameter for parameter in own})
-        can_fuse = not has_sparse_gradients and all(parameter.is_floating_point() for parameter in own)
-        optimizers[name] = build_optimizer(key, chosen, groups, can_fuse)
+        optimizers[name] = build_optimizer(key, chosen, groups, _can_fuse(model, own))
     return optimizers
+
+
+def build_part_optimizer(experiment: settings.Experiment, part: str, module: nn.Module) -> Optimizer | None:
+    """For the `shared` module or a `head`. Groups match names such as `head.bias`, and may be for the other part."""
+    key = f"optimizers.{part}" if part in experiment.optimizers else "optimizer"
+    chosen = experiment.optimizers.get(part, experiment.optimizer)
+    named = {name: parameter for name, parameter in module.named_parameters(part) if parameter.requires_grad}
+    groups = _groups(key, chosen, named, may_miss=True)
+    return build_optimizer(key, chosen, groups, _can_fuse(module, named.values())) if named else None
+
+
+def check_part_optimizers(experiment: settings.Experiment, model: nn.Module) -> None:
+    for name in set(experiment.optimizers) - {"shared", "head"}:
+        raise SettingError(f"optimizers.{name}", "should be shared or head, with several tasks.")
+    named = {f"optimizers.{part}": chosen for part, chosen in experiment.optimizers.items()}
+    for key, chosen in (named | {"optimizer": experiment.optimizer}).items():
+        _groups(key, chosen, dict(model.named_parameters()))
+
+
+def _can_fuse(model: nn.Module, parameters: Iterable[nn.Parameter]) -> bool:
+    has_sparse_gradients = any(getattr(module, "sparse", False) is True for module in model.modules())
+    return not has_sparse_gradients and all(parameter.is_floating_point() for parameter in parameters)
 
 
 def build_optimizer(key: str, chosen: settings.Optimizer, groups: Any, can_fuse: bool = False) -> Optimizer:
@@ -55,7 +75,12 @@ def build_optimizer(key: str, chosen: settings.Optimizer, groups: Any, can_fuse:
         raise SettingError(key, f"{factory.__name__} refused {chosen.arguments}: {error}") from None
 
 
-def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any], keeps_its_rates: bool = False) -> None:
+    if keeps_its_rates:
+        groups = optimizer.state_dict()["param_groups"]
+        if [group["params"] for group in groups] != [group["params"] for group in state["param_groups"]]:
+            raise ValueError("the optimizer's parameter groups differ")
+        state = state | {"param_groups": groups}
     optimizer.load_state_dict(state)
     # Fused kernels assume, without checking, that state is laid out in memory as its parameter is.
     for parameter, own in optimizer.state.items():
@@ -64,12 +89,29 @@ def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
                 own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _groups(key: str, chosen: settings.Optimizer, remaining: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+def move_state(optimizer: Optimizer) -> None:
+    """To where its parameters now are. Unless it is fused, torch keeps the count of steps on the CPU."""
+    for group in optimizer.param_groups:
+        stays = "" if group.get("fused") or group.get("capturable") else "step"
+        for parameter in group["params"]:
+            own = optimizer.state.get(parameter, {})
+            own |= {
+                name: value.to(parameter.device)
+                for name, value in own.items()
+                if torch.is_tensor(value) and name != stays
+            }
+
+
+def _groups(
+    key: str, chosen: settings.Optimizer, parameters: dict[str, nn.Parameter], may_miss: bool = False
+) -> list[dict[str, Any]]:
     """Each parameter goes to the first group that matches its name. The rest come first, with the defaults."""
-    every_name = list(remaining)
+    remaining, every_name = dict(parameters), list(parameters)
     groups = []
     for index, group in enumerate(chosen.groups):
         matched = [name for name in remaining if any(_matches(name, pattern) for pattern in group.match)]
+        if not matched and may_miss:
+            continue
         if not matched:
             problem = f"matches no parameter that is left. Patterns may use *. {suggest('', every_name)}"
             raise SettingError(f"{key}.groups.{index}.match", problem)

@@ -46,3 +46,14 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def average_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
+        """One that no rank has a gradient for still gets none, so that it doesn't move."""
+        if self.size == 1 or not (trained := [parameter for parameter in parameters if parameter.requires_grad]):
+            return
+        used = torch.tensor([parameter.grad is not None for parameter in trained], device=self.device)
+        gradients = [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in trained]
+        sums = self.add_up(torch.cat([part.flatten() for part in (*gradients, used)]))
+        *parts, users = sums.split([*(gradient.numel() for gradient in gradients), len(used)])
+        for parameter, part, count in zip(trained, parts, users.tolist(), strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter) / self.size) if count else None

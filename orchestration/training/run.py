@@ -16,11 +16,18 @@ from orchestration.errors import SettingError, suggest
 from orchestration.messages import News, Row, RunId
 from orchestration.training import weights
 from orchestration.training.course import Course
+from orchestration.training.heads import Heads
 from orchestration.training.means import Means, combine
-from orchestration.training.optimizers import build_optimizers, load_optimizer_state
+from orchestration.training.optimizers import (
+    build_optimizers,
+    build_part_optimizer,
+    check_part_optimizers,
+    load_optimizer_state,
+)
 from orchestration.training.ranks import Ranks
+from orchestration.training.rotation import forgetting
 from orchestration.training.schedules import Schedule
-from orchestration.training.trainable import build_model
+from orchestration.training.trainable import Multitask, build_model
 from orchestration.training.workload import Workload
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -32,6 +39,7 @@ class Progress:
     validations: int = 0
     best_cost: float = math.inf  # as patience sees it: a gain below min_delta doesn't count
     waited: int = 0
+    peaks: dict[str, float] = field(default_factory=dict)  # the best cost of each task whose turn has ended
     plateau_history: list[tuple[int, float]] = field(default_factory=list)
 
 
@@ -52,15 +60,25 @@ class Run:
 
         randomness.seed_all(experiment.seed)
         self.trainable = workload.new_trainable()
-        self.model = self._build_model()
+        self.core = self._build_model()  # with tasks, the part that they share
+        self.model = Multitask(self.core) if workload.tasks else self.core
         for module in self.model.modules() if channels_last else ():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d):
                 layout = torch.channels_last if module.weight.dim() == 4 else torch.channels_last_3d
                 module.to(memory_format=layout)  # type: ignore[call-overload]
-        self.optimizers = build_optimizers(experiment, self.model, self.trainable.parameters(self.model))
+        if isinstance(self.model, Multitask):
+            with randomness.preserved(ranks.device):  # one to look at; `Heads` makes those that train
+                self.model.take_up("", self._build_head(next(iter(workload.tasks))))
+            check_part_optimizers(experiment, self.model)
+            if experiment.tasks.freeze == "shared":
+                weights.freeze(self.core)
+            shared = build_part_optimizer(experiment, "shared", self.core)
+            self.optimizers = {"main": shared} if shared else {}
+        else:
+            self.optimizers = build_optimizers(experiment, self.model, self.trainable.parameters(self.model))
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=trainer.precision == "fp16")
         self.extra = dict(self.trainable.state(self.model))
-        self.metrics = {name: m.to(ranks.device) for name, m in self.trainable.metrics(workload.splits).items()}
+        self.metrics = {} if workload.tasks else self.metrics_of(workload)
         if ranks.rank:
             randomness.seed_all(derive_seed("rank", experiment.seed, ranks.rank))
         self.random = randomness.capture(ranks.device)
@@ -80,11 +98,29 @@ class Run:
             for name, optimizer in self.optimizers.items()
             if experiment.lr_scheduler
         }
+        self.heads: Heads | None = None
+        self.renew_heads()
+
+    def renew_heads(self) -> None:
+        if isinstance(self.model, Multitask) and self.course.rotation:
+            self.heads = Heads(self.experiment, self.model, self.course.rotation, self._build_head, self.ranks.device)
+
+    def metrics_of(self, source: Workload) -> dict[str, Any]:
+        return {name: metric.to(self.ranks.device) for name, metric in self.trainable.metrics(source.splits).items()}
+
+    def _build_head(self, task: str) -> nn.Module:
+        head = self.trainable.head(self.experiment.model, self.workload.tasks[task].splits).train()
+        if self.experiment.trainer.init:
+            weights.initialise(head, self.experiment.trainer.init)
+        on_gpus = self.ranks.size > 1 and self.ranks.device.type == "cuda"
+        return nn.SyncBatchNorm.convert_sync_batchnorm(head) if on_gpus else head
 
     def _build_model(self) -> nn.Module:
         trainer, device = self.experiment.trainer, self.ranks.device
         model = build_model(self.trainable, self.experiment.model, self.workload.splits, device)
         if any(map(nn.parameter.is_lazy, model.parameters())):
+            if self.workload.tasks:
+                raise SettingError("trainable", "has Tasks, whose modules need their sizes and can't be lazy.")
             first = next(Order(len(self.workload.splits.train), 2, 0, shuffle=False).draws(0, 1))
             [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
             with torch.no_grad():
@@ -102,7 +138,8 @@ class Run:
     def training_metrics(self) -> dict[str, float]:
         """Means since they were last taken, and the rate of the step just made."""
         metrics = self.means.take(self.ranks)
-        for name, optimizer in self.optimizers.items():
+        head = self.heads and self.heads.current.optimizer
+        for name, optimizer in (self.optimizers | ({"head": head} if head else {})).items():
             if (rate := optimizer.param_groups[0].get("lr")) is not None:
                 metrics["lr" if name == "main" else f"{name}_lr"] = float(rate) * self.rate_factor(self.progress.step)
         if self.experiment.curriculum:
@@ -133,6 +170,8 @@ class Run:
                 self.news.ended, self.news.diverged = "failed", True
                 self.news.error = f"{name} is {metrics[name]} at step {progress.step}. Try a lower learning rate."
                 return
+        if self.course.rotation and self.course.rotation.is_continual:
+            metrics |= forgetting(self.course.rotation, objective, progress.step, metrics, progress.peaks)
         self.require_metrics(metrics)
         progress.validations += 1
         self.news.validation = progress.validations
@@ -167,29 +206,33 @@ class Run:
         per_rank = self.ranks.gather({"random": self.random, "means": self.means.state_dict()})
         state = {
             "progress": dict(vars(self.progress)),
-            "model": self.model.state_dict(),
+            "model": self.core.state_dict(),
+            "heads": self.heads and self.heads.state_dict(),
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
             "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
             "scaler": self.scaler.state_dict(),
             "extra": {name: part.state_dict() for name, part in self.extra.items()},
             "iterables": {name: part.state_dict() for name, part in self.workload.iterables.items()},
             "ranks": per_rank,
-            "info": self.workload.splits.info,
-            "layout": self.workload.layout,
-            "class_weights": self.workload.class_weights,
-            "weighted_loss": self.experiment.data.weighted_loss,
+            **self.workload.facts(),
         }
         if (evaluated := self.trainable.evaluation_model(self.model)) is not self.model:
             state["evaluation_model"] = evaluated.state_dict()
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.progress = Progress(**state["progress"])
-        self.model.load_state_dict(state["model"])
-        for name, optimizer in self.optimizers.items():
-            load_optimizer_state(optimizer, state["optimizers"][name])
+    def load(self, state: dict[str, Any], location: str, under_own_rates: bool = False) -> None:
+        """Under its own rates, this run's optimizer settings and schedule hold, as if they had from the start."""
+        if self.heads:  # first, since a damaged head must leave the rest as it was
+            self.heads.load(state["heads"], location, under_own_rates)
+        self.progress = progress = Progress(**state["progress"])
+        self.core.load_state_dict(state["model"])
         for name, schedule in self.schedules.items():
-            schedule.load_state_dict(state["schedules"][name])
+            if under_own_rates:
+                schedule.replay(progress.step, dict(progress.plateau_history))
+            else:
+                schedule.load_state_dict(state["schedules"][name])
+        for name, optimizer in self.optimizers.items():
+            load_optimizer_state(optimizer, state["optimizers"][name], under_own_rates)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         for name, part in self.extra.items():

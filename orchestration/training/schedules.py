@@ -1,6 +1,7 @@
 """Learning-rate schedules: ours, sized from the run's length, and any of torch's."""
 
 import math
+import warnings
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -82,11 +83,23 @@ class Schedule:
 
     def advance(self, step: int, metrics: dict[str, float] | None) -> None:
         """Called after each step, with the metrics if that step was validated."""
-        if self.metric is not None:
-            if metrics:
-                self.scheduler.step(metrics[self.metric])
-        elif step in self.beats:
+        if self.metric is None and step in self.beats:
             self.scheduler.step()
+        elif self.metric is not None and metrics:
+            self.move(metrics[self.metric])
+
+    def move(self, score: float) -> None:
+        self.scheduler.step(*[score] * (self.metric is not None))
+
+    def replay(self, steps: int, scores: dict[int, float], only_when_scored: bool = False) -> None:
+        """As if it had applied from the start. `scores` are those of the validations, by step."""
+        with warnings.catch_warnings(action="ignore"):  # torch expects optimizer steps between these
+            if self.metric or (only_when_scored and self.interval == "validation"):
+                for score in scores.values():
+                    self.move(score)
+            else:
+                for step in range(1, steps + 1):
+                    self.advance(step, None)
 
     def state_dict(self) -> dict[str, Any]:
         return self.scheduler.state_dict()

@@ -46,9 +46,14 @@ class SingleStepper:
         self.step = run.progress.step
         self.trainer = run.experiment.trainer
         self.precision = precision(run)
-        self.parameters = list(run.model.parameters())
+        self.parameters = self.shared_parameters = list(run.core.parameters())
+        self.turn_end = 0
         module = LossModule(run.model)
-        self.ddp = DistributedDataParallel(module, find_unused_parameters=True) if run.ranks.size > 1 else None
+        self.ddp = (
+            DistributedDataParallel(module, find_unused_parameters=True)
+            if run.ranks.size > 1 and not run.heads
+            else None
+        )
         self.forward = self.ddp or module.forward
         if self.trainer.compile:
             self.forward = torch.compile(self.forward)
@@ -61,6 +66,12 @@ class SingleStepper:
         self.step = self.run.progress.step
         self.micro_batches = list(zip(next(self.batches), self.shares.pop(0), strict=True))
         stopwatch.lap("data")
+        heads, rotation = self.run.heads, self.run.course.rotation
+        if heads and rotation:
+            if self.step >= self.turn_end:
+                self.task, self.turn_end = rotation.turn(self.step)
+            heads.train(self.task)
+            self.parameters = self.shared_parameters + heads.current.parameters
         self.run.trainable.step(self.run.model, self)
 
     def settle_means(self) -> None:
@@ -71,7 +82,7 @@ class SingleStepper:
 
     def __call__(self, loss: LossFunction, optimizer: str = "main") -> None:
         run = self.run
-        if optimizer not in run.optimizers:
+        if optimizer not in run.optimizers and not (run.heads and optimizer == "main"):
             raise KeyError(f"parameters() names no optimizer '{optimizer}'. {suggest(optimizer, run.optimizers)}")
         for parameter in self.parameters:
             parameter.grad = None
@@ -82,15 +93,21 @@ class SingleStepper:
                 with self.precision():
                     output = self.forward(loss, batch)
                 weight: Any = share
-                if output.weight is not None and (self.ddp or len(self.micro_batches) > 1):
+                if output.weight is not None and (run.ranks.size > 1 or len(self.micro_batches) > 1):
                     weight = share * output.weight / samples
                     counted.append(weight)
                 run.scaler.scale(output.loss * weight if counted or share != 1 else output.loss).backward()
             if share:
                 run.means.add_output(output, samples, "loss" if optimizer == "main" else f"{optimizer}_loss")
+                if run.heads:
+                    run.means.add(f"{self.task}/loss", output.loss, samples if output.weight is None else output.weight)
+        if run.heads:  # DDP is tied to one set of parameters
+            run.ranks.average_gradients(self.parameters)
         if counted:
             self._divide_gradients_by_mean(sum(counted))
-        self._apply_gradients(run.optimizers[optimizer])
+        self._apply_gradients(
+            list(filter(None, [run.optimizers.get(optimizer), run.heads.current.optimizer if run.heads else None]))
+        )
 
     def _divide_gradients_by_mean(self, weight: Any) -> None:
         """A loss over tokens, say, learns the whole batch's count only after all of its parts have run."""
@@ -100,24 +117,24 @@ class SingleStepper:
             if parameter.grad is not None:
                 parameter.grad /= torch.where(mean > 0, mean, 1)
 
-    def _apply_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+    def _apply_gradients(self, optimizers: list[torch.optim.Optimizer]) -> None:
         scaler, trainer = self.run.scaler, self.trainer
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         if trainer.clip_norm or trainer.clip_value:
-            scaler.unscale_(optimizer)
-            own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+            own = [parameter for group in groups for parameter in group["params"]]
             if trainer.clip_value:
                 nn.utils.clip_grad_value_(own, trainer.clip_value)
             if trainer.clip_norm:
                 nn.utils.clip_grad_norm_(own, trainer.clip_norm)
         factor = self.run.rate_factor(self.step + 1)
-        scheduled = [(group, group["lr"]) for group in optimizer.param_groups] if factor != 1 else []
+        scheduled = [(group, group["lr"]) for group in groups] if factor != 1 else []
         for group, rate in scheduled:
             group["lr"] = rate * factor
-        if scaler.is_enabled():
+        for optimizer in optimizers:
             scaler.step(optimizer)
-            scaler.update()
-        else:
-            optimizer.step()
+        scaler.update()
         for group, rate in scheduled:  # the scheduler's own reckoning knows nothing of stages
             group["lr"] = rate
 

@@ -51,6 +51,23 @@ class Graph(NamedTuple):
     varying: Mapping[str, Mapping[int, str]] | None = None  # those axes, by input; by default the first, "batch"
 
 
+class Multitask(nn.Module):
+    """The model that a trainable with Tasks is given: what `model()` made, and the current task's head."""
+
+    head: nn.Module
+
+    def __init__(self, shared: nn.Module) -> None:
+        super().__init__()
+        self.shared = shared
+        self.take_up("", nn.Identity())
+
+    def take_up(self, task: str, head: nn.Module) -> None:
+        self.task, self.head = task, head
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.head(self.shared(*inputs))
+
+
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
     def load_state_dict(self, state: Any, /) -> Any: ...
@@ -76,6 +93,10 @@ class Trainable(ABC):
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Tensor | Output:
         """The mean loss over a batch."""
+
+    def head(self, settings: Any, data: Splits) -> nn.Module:
+        """With Tasks, a new module for the task whose data this is. `model()` is then what all tasks share."""
+        return nn.Identity()
 
     def evaluate(self, model: Any, batch: Any) -> Tensor | Output:
         """The same for a validation or test batch."""

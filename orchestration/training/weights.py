@@ -23,6 +23,13 @@ def initialise(model: nn.Module, scheme: str) -> None:
                 nn.init.zeros_(module.bias)
 
 
+def freeze(model: nn.Module) -> None:
+    """Batch norm's statistics stand still too."""
+    for module in model.requires_grad_(False).modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.eval()
+
+
 def load_pretrained(model: nn.Module, location: str) -> str:
     """Loads the tensors whose names and shapes fit. Returns an account of what did and didn't."""
     own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}

@@ -16,7 +16,7 @@ from orchestration.config.experiment import Experiment
 from orchestration.data import files, randomness
 from orchestration.errors import ExperimentError, describe
 from orchestration.figures import FIGURES_FILE
-from orchestration.messages import Assignment, Fusion, Member, News, Report, RunId
+from orchestration.messages import Assignment, Fusion, Member, News, Report, RunId, beside
 from orchestration.training import checkpoints, observations, starts
 from orchestration.training.artifacts import Inbox, collecting
 from orchestration.training.cohort import Cohort
@@ -31,6 +31,7 @@ from orchestration.training.run import Run
 from orchestration.training.workload import Job, Workload
 
 PROGRESS_SECONDS = 1.0
+_MOST_UNSENT_BYTES = 2**26
 
 
 class Link(Protocol):
@@ -109,7 +110,7 @@ class Worker:
 
     def _examine(self, member: Member, task: str, link: Link) -> None:
         run = self.former.build(member)
-        run.load_state_dict(checkpoints.load_ours(files.join(self.job.folder, member.checkpoints[0])))
+        run.load(checkpoints.load_ours(location := files.join(self.job.folder, member.checkpoints[0])), location)
         if task == "test":
             run.log(evaluate(run, "test", self.job.step_limit))
         drawn = {FIGURES_FILE: observations.figures(run)} if task == "figures" and not self.ranks.rank else {}
@@ -138,7 +139,9 @@ class Worker:
             observing = step in cohort.timeline.predictions or step in cohort.timeline.histograms
             if not (saving or observing or report_is_due):
                 continue
-            saved = (self._checkpoint(cohort, step) if saving else {}) | (self._observe(cohort) if observing else {})
+            saved = (self._checkpoint(cohort, step, link) if saving else {}) | (
+                self._observe(cohort) if observing else {}
+            )
             stopwatch.lap("checkpoints")
             ended = [run.id for run in cohort.runs if run.news.ended]
             last = stopping or len(ended) == len(cohort.runs)
@@ -166,12 +169,18 @@ class Worker:
         )
         return traced(train(cohort), steps, lambda trace: link.send(Report(), {name: trace}))
 
-    def _checkpoint(self, cohort: Cohort, step: int) -> dict[str, bytes]:
+    def _checkpoint(self, cohort: Cohort, step: int, link: Link) -> dict[str, bytes]:
         cohort.settle()
-        saved = {}
+        saved: dict[str, bytes] = {}
         for run in cohort.runs:
             if run.news.diverged:
                 continue
+            for name, content in run.heads.take_changed() if run.heads and self.ranks.rank == 0 else ():
+                saved[beside(run.id.checkpoint(step), name)] = content
+                if sum(map(len, saved.values())) > _MOST_UNSENT_BYTES:  # all heads at once may not fit in memory
+                    link.send(Report(), saved)
+                    saved = {}
+            run.news.heads = list(run.heads.saved_as.values()) if run.heads else []
             state = run.state_dict() | starts.provenance(run, self.job)
             if self.ranks.rank == 0:
                 if not self.state_is_loadable:
@@ -212,7 +221,12 @@ class Worker:
             "device": self.ranks.device.type,
             "host": socket.gethostname(),
             "process": os.getpid(),
-        } | ({"stages": history_of(run.course, self.job)} if run.experiment.curriculum else {})
+        } | self._plan(run)
+
+    def _plan(self, run: Run) -> dict[str, Any]:
+        if (rotation := run.course.rotation) and rotation.is_continual:
+            return {"turns": dict(zip(rotation.names, rotation.bounds[1:].tolist(), strict=True))}
+        return {"stages": history_of(run.course, self.job)} if run.experiment.curriculum else {}
 
 
 def _as_artifacts(run: Run, contents: dict[str, bytes]) -> dict[str, bytes]:

@@ -13,7 +13,8 @@ from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
 from orchestration.data.batches import Fetcher
 from orchestration.data.columns import Columns
-from orchestration.data.datasets import Splits, as_splits, shuffler_of
+from orchestration.data.datasets import Splits, Tasks, as_splits, shuffler_of
+from orchestration.data.fingerprints import digest
 from orchestration.data.layout import Layout, layout_of
 from orchestration.data.mixtures import joined
 from orchestration.data.order import Chances, Draw, derive_seed
@@ -21,7 +22,7 @@ from orchestration.data.randomness import seed_all
 from orchestration.data.samples import content_digest
 from orchestration.data.splits import watching_splits
 from orchestration.data.streams.sequential import Sequential
-from orchestration.errors import SettingError
+from orchestration.errors import InputError, SettingError
 from orchestration.training import checkpoints
 from orchestration.training.trainable import Trainable, overrides
 
@@ -68,20 +69,46 @@ class Workload:
         before = dict(vars(self._prototype))
         with watching_splits() as populations:
             returned = self._prototype.data(settings)
-            _require_folds_followed(returned, settings, has_split=bool(populations))
-            self.splits: Splits = as_splits(returned, settings)
-        self.population = next(iter(populations), None)
-        labels, weights = self.splits.labels, self.splits.class_weights
-        self.class_weights = weights and weights.as_lists()
-        balances = settings.balanced_sampling and weights and labels is not None
-        self.shuffler = Chances(weights.penalty[labels]) if balances and weights else shuffler_of(self.splits.train)
-        self.sources: dict[str, Workload] = {}  # with a curriculum, or with `sources` to validate on
-        self.parts: dict[tuple[str, int | None], Workload] = {}  # what stages train on, by source and sequence length
-        checkpoints.require_loadable(self.splits.info, "Splits.info")
+            each = dict(returned.tasks) if isinstance(returned, Tasks) else {"": returned}
+            if not each or not all(isinstance(name, str) for name in each):
+                raise InputError("Tasks should have at least one task, and text for their names.")
+            for data in each.values():
+                _require_folds_followed(data, settings, has_split=bool(populations))
+            # Tasks that are split one by one have no rows in common to record.
+            is_one_split = len(populations) == 1 or not isinstance(returned, Tasks)
+            splits = {name: as_splits(data, settings) for name, data in each.items()}
+        self.population = next(iter(populations), None) if is_one_split else None
         self._made_by_data = [v for name, v in vars(self._prototype).items() if v is not before.get(name)]
-        self._fetchers: dict[tuple[str, torch.device], Fetcher] = {}
+        self.sources: dict[str, Workload] = {}  # a curriculum's, or the tasks
+        self.parts: dict[tuple[str, int | None], Workload] = {}  # what is trained on, by source and sequence length
+        self._fetchers: dict[tuple[str, torch.device], Fetcher]
+        self.tasks: dict[str, Workload] = {}
+        if not isinstance(returned, Tasks):
+            self._take(splits[""])
+            return
+        tasks = {name: copy.copy(self)._take(own) for name, own in splits.items()}
+        contents = "".join(dict.fromkeys(own.contents for own in splits.values()))
+        first = next(iter(splits.values()))
+        self._take(Splits(first.train, first.val, first.test, returned.info, contents=contents and digest(contents)))
+        self.sources = self.tasks = tasks
+        self.parts, self._fetchers = {(name, None): task for name, task in tasks.items()}, {}
+
+    def _take(self, splits: Splits) -> "Workload":
+        self.splits, labels, weights = splits, splits.labels, splits.class_weights
+        self.class_weights = weights and weights.as_lists()
+        balances = self.settings.balanced_sampling and weights and labels is not None
+        self.shuffler = Chances(weights.penalty[labels]) if balances and weights else shuffler_of(splits.train)
+        checkpoints.require_loadable(splits.info, "Splits.info")
+        self._fetchers = {}
         if self.iterables:
             _ = self.layout  # later on, it would send them back to their start
+        return self
+
+    def facts(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the data, to rebuild the model without it."""
+        own: dict[str, Any] = {"info": self.splits.info, "layout": self.layout, "class_weights": self.class_weights}
+        own |= {"weighted_loss": self.splits.loss_weights is not None}
+        return own | ({"tasks": {name: task.facts() for name, task in self.tasks.items()}} if self.tasks else {})
 
     def with_sources(
         self, sources: dict[str, "Workload"], parts: dict[tuple[str, int | None], "Workload"]
@@ -109,6 +136,8 @@ class Workload:
 
     @functools.cached_property
     def layout(self) -> Layout | None:
+        if self.tasks:
+            return next(iter(self.tasks.values())).layout
         splits = self.splits
         fetcher = self.fetcher("train" if splits.val is None else "val", torch.device("cpu"))
         return layout_of(fetcher.fetch(Draw(torch.zeros(1, dtype=torch.int64), 0)))

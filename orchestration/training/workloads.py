@@ -6,13 +6,13 @@ from typing import Any
 
 import psutil
 
-from orchestration.config.experiment import Experiment
+from orchestration.config.experiment import Experiment, TaskSettings
 from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold
 from orchestration.data import files
 from orchestration.data.samples import content_digest
 from orchestration.errors import ExperimentError, SettingError
-from orchestration.training.trainable import Trainable
+from orchestration.training.trainable import Trainable, overrides
 from orchestration.training.workload import Job, Workload, import_trainable
 
 _MEMORY_PERCENT_FOR_FOLDS = 50
@@ -37,7 +37,8 @@ class Workloads:
     def prepare(self, settings: dict[str, Any]) -> tuple[Experiment, Workload]:
         experiment, trainable = self.typed(settings), self._import(settings["trainable"])
         if not self.kept and (ready := self.preloaded()):
-            self.kept = list(dict.fromkeys([*ready.sources.values(), *ready.parts.values()])) or [ready]
+            loaded = [] if ready.tasks else [*ready.sources.values(), *ready.parts.values()]
+            self.kept = list(dict.fromkeys(loaded)) or [ready]
         wanted = [experiment.data, *experiment.sources.values(), *_parts(experiment).values()]
         has_room = psutil.virtual_memory().percent < _MEMORY_PERCENT_FOR_FOLDS
         self.kept = [  # the old data goes first
@@ -67,6 +68,7 @@ def assemble(trainable: type[Trainable], experiment: Experiment, known: list[Wor
         return workload
 
     first = load("data", experiment.data, None)
+    _require_fit_for_tasks(first, experiment)
     if not experiment.sources:
         return first
 
@@ -75,6 +77,22 @@ def assemble(trainable: type[Trainable], experiment: Experiment, known: list[Wor
 
     sources = {name: other(name, settings) for name, settings in experiment.sources.items()}
     return first.with_sources(sources, {key: other(key[0], settings) for key, settings in _parts(experiment).items()})
+
+
+def _require_fit_for_tasks(workload: Workload, experiment: Experiment) -> None:
+    if not workload.tasks:
+        if experiment.tasks != TaskSettings():
+            raise SettingError(
+                "tasks", "is for a trainable whose data() returns Tasks, such as tabular with several targets."
+            )
+        return
+    for key in filter(lambda key: getattr(experiment, key), ("curriculum", "sources", "inference")):
+        raise SettingError(key, "can't go with several tasks.")
+    trainable = workload.new_trainable()
+    for method in filter(lambda method: overrides(trainable, method), ("parameters", "evaluation_model")):
+        raise SettingError("trainable", f"has Tasks, so it can't have a {method}() of its own: heads come and go.")
+    if experiment.tasks.freeze == "shared" and not overrides(trainable, "head"):
+        raise SettingError("tasks.freeze", "leaves nothing to train, since the trainable has no head().")
 
 
 def _parts(experiment: Experiment) -> dict[tuple[str, int | None], DataSettings]:

@@ -1,20 +1,32 @@
 """Tables to encoded splits."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from pydantic import Field, field_validator
 from torch.utils.data import TensorDataset
 
-from orchestration import DataSettings, InputError, Location, SettingError, Splits, find_column, read_table, split_rows
+from orchestration import (
+    DataSettings,
+    InputError,
+    Location,
+    SettingError,
+    Splits,
+    Tasks,
+    find_column,
+    read_table,
+    split_rows,
+)
 from trainables.tabular import columns
 from trainables.tabular.targets import find_classes, is_classification
 
 
 class TableSettings(DataSettings):
-    target: str
+    target: str | Annotated[list[str], Field(min_length=1)]
     task: Literal["auto", "classification", "regression"] = "auto"
     group: str | None = None  # a column, such as the subject, whose rows stay in one split
     features: list[str] | None = None
@@ -31,70 +43,101 @@ class FileSettings(TableSettings):
     path: Location
 
 
-def encode_splits(table: pa.Table, source: str, settings: TableSettings, fitted: dict[str, Any] | None) -> Splits:
+def encode_splits(
+    table: pa.Table, source: str, settings: TableSettings, fitted: dict[str, Any] | None
+) -> Splits | Tasks:
+    """Several targets become tasks, each with the rows that have its label. All share one split of the rows."""
+
     def named(key: str, names: list[str]) -> list[str]:
         try:
             return [find_column(table, name) for name in names]
         except LookupError as error:
             raise SettingError(f"data.{key}", f"{source} {error.args[0]}") from None
 
-    [target] = named("target", [settings.target])
-    categorical, unused = named("categorical", settings.categorical), {target, *named("drop", settings.drop)}
-    groups = None
-    for group in named("group", [settings.group] if settings.group else []):
-        unused.add(group)
-        if (groups := columns.as_text(table[group])).null_count:
-            raise InputError(
-                f"{source}, column '{group}', row {pc.index(groups.is_null(), True).as_py() + 1}: has no group."
-            )
+    targets = list(
+        dict.fromkeys(named("target", [settings.target] if isinstance(settings.target, str) else settings.target))
+    )
+    categorical, group = (
+        named("categorical", settings.categorical),
+        named("group", [settings.group] if settings.group else []),
+    )
+    unused = {*targets, *group, *named("drop", settings.drop)}
     features = [name for name in named("features", settings.features or table.column_names) if name not in unused]
     if not features:
         raise SettingError("data.target", f"is the only column of {source} that is left to use.")
-    _require_targets(table[target], where := f"{source}, column '{target}'")
+    groups = _groups(table[group[0]], f"{source}, column '{group[0]}'") if group else None
+    if not (has_several := not isinstance(settings.target, str)):
+        _require_targets(table[targets[0]], f"{source}, column '{targets[0]}'")
     if fitted:
-        features, classes = [*fitted["numeric"], *fitted["categorical"]], fitted.get("classes")
-        own = dict(zip([*features, fitted["target"]], [*named("features", features), target], strict=True))
-        table = pa.table({name: table[spelling] for name, spelling in own.items()})
-        target = fitted["target"]
-    else:
-        classifies = is_classification(table[target], settings.task, target in categorical, where)
-        classes = find_classes(table[target]) if classifies else None
-    rows = split_rows(table.num_rows, settings, columns.codes(table[target], classes) if classes else None, groups)
-    info = fitted or _fit(table.select([*features, target]), rows.train, categorical, classes, source)
+        features, written, targets = [*fitted["numeric"], *fitted["categorical"]], targets, [fitted["target"]]
+        table = table.select([*named("features", features), *written]).rename_columns([*features, *targets])
 
-    whole = _encode(table, info, source)
-    splits = {name: [tensor[own] for tensor in whole] for name, own in rows._asdict().items() if len(own)}
+    classes = {
+        name: fitted.get("classes")
+        if fitted
+        else _classes(table[name], settings, name in categorical, f"{source}, column '{name}'")
+        for name in targets
+    }
+    strata = next((columns.codes(table[name], known) for name, known in classes.items() if known), None)
+    rows = split_rows(table.num_rows, settings, strata, groups)
+    shared = fitted or _fit_features(table.select(features), rows.train, categorical, source)
+    whole = columns.encode_features(table, shared, source)
+    parts = {name: (table, whole, own, source) for name, own in rows._asdict().items()}
     for name in ("val", "test"):
         if isinstance(location := getattr(settings, name), str):
-            splits[name] = _encode(_read_like(location, [*features, target], settings), info, location)
-    datasets: dict[str, Any] = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
-    labels = splits["train"][-1] if classes else None
-    return Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
+            other = _read_like(location, [*features, *targets], settings, has_several)
+            parts[name] = other, columns.encode_features(other, shared, location), np.arange(len(other)), location
+
+    tasks = {}
+    for target in targets:
+        info = fitted or {"target": target, **shared} | _fit_target(
+            table[target], rows.train, classes[target], f"{source}, column '{target}'"
+        )
+        info |= {"may_be_missing": True} if has_several else {}
+        splits = {name: tensors for name, part in parts.items() if len((tensors := _labelled(*part, info))[-1])}
+        datasets: dict[str, Any] = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
+        labels = splits["train"][-1] if classes[target] else None
+        tasks[target] = Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
+    return Tasks(tasks, shared) if has_several else tasks[targets[0]]
 
 
-def _fit(table: pa.Table, rows: Any, categorical: list[str], classes: list[str] | None, source: str) -> dict[str, Any]:
-    """On these rows. The last column is the target."""
-    *features, target = table.column_names
-    training = table.take(rows)
-    info: dict[str, Any] = {"target": target, "numeric": {}, "categorical": {}, "dates": []}
-    for name in features:
+def _groups(column: pa.ChunkedArray, where: str) -> pa.ChunkedArray:
+    if (groups := columns.as_text(column)).null_count:
+        raise InputError(f"{where}, row {pc.index(groups.is_null(), True).as_py() + 1}: has no group.")
+    return groups
+
+
+def _classes(column: pa.ChunkedArray, settings: TableSettings, is_declared: bool, where: str) -> list[str] | None:
+    if not len(known := column.filter(_is_there(column))):
+        raise InputError(f"{where}: is empty.")
+    return find_classes(known) if is_classification(known, settings.task, is_declared, where) else None
+
+
+def _fit_features(table: pa.Table, rows: np.ndarray, categorical: list[str], source: str) -> dict[str, Any]:
+    info: dict[str, Any] = {"numeric": {}, "categorical": {}, "dates": []}
+    for name, column in zip(table.column_names, table.columns, strict=True):
         where = f"{source}, column '{name}'"
-        if name not in categorical and columns.is_numeric(table[name]):
-            info["numeric"][name] = columns.fit_numeric(columns.as_numbers(table[name], where)[rows])
-            info["dates"] += [name] * pa.types.is_temporal(table[name].type)
+        if name not in categorical and columns.is_numeric(column):
+            info["numeric"][name] = columns.fit_numeric(columns.as_numbers(column, where)[rows])
+            info["dates"] += [name] * pa.types.is_temporal(column.type)
             continue
         if name not in categorical:
-            columns.require_categories(table[name], where)
-        info["categorical"][name] = columns.fit_categories(training[name])
-    if classes:
-        info["classes"] = classes
-        is_plain = pa.types.is_primitive(table[target].type) and not pa.types.is_temporal(table[target].type)
-        info["labels"] = pc.cast(pa.array(classes), table[target].type).to_pylist() if is_plain else classes
-    else:
-        info["target_fit"] = columns.fit_numeric(
-            columns.as_numbers(table[target], f"{source}, column '{target}'")[rows]
-        )
+            columns.require_categories(column, where)
+        info["categorical"][name] = columns.fit_categories(column.take(rows))
     return info
+
+
+def _fit_target(column: pa.ChunkedArray, rows: np.ndarray, classes: list[str] | None, where: str) -> dict[str, Any]:
+    if not _is_there(column)[rows].any():
+        raise InputError(f"{where}: has no label among the training rows.")
+    if not classes:
+        return {"target_fit": columns.fit_numeric(columns.as_numbers(column, where)[rows])}
+    is_plain = pa.types.is_primitive(column.type) and not pa.types.is_temporal(column.type)
+    return {"classes": classes, "labels": pc.cast(pa.array(classes), column.type).to_pylist() if is_plain else classes}
+
+
+def _is_there(column: pa.ChunkedArray) -> np.ndarray:
+    return ~pc.is_null(column, nan_is_null=True).to_numpy(zero_copy_only=False)
 
 
 def table_schema(info: dict[str, Any], labelled: bool) -> pa.Schema:
@@ -108,8 +151,11 @@ def encode_new(table: pa.Table, info: dict[str, Any], labelled: bool) -> TensorD
     source = "The new data"
     if not labelled:
         return TensorDataset(*columns.encode_features(table, info, source))
-    _require_targets(table[info["target"]], f"{source}, column '{info['target']}'")
-    return TensorDataset(*_encode(table, info, source))
+    if not info.get("may_be_missing"):
+        _require_targets(table[info["target"]], f"{source}, column '{info['target']}'")
+    return TensorDataset(
+        *_labelled(table, columns.encode_features(table, info, source), np.arange(len(table)), source, info)
+    )
 
 
 def _require_targets(column: pa.ChunkedArray, where: str) -> None:
@@ -121,26 +167,28 @@ def _require_targets(column: pa.ChunkedArray, where: str) -> None:
         )
 
 
-def _read_like(location: str, names: list[str], settings: TableSettings) -> pa.Table:
+def _read_like(location: str, names: list[str], settings: TableSettings, may_lack_targets: bool) -> pa.Table:
     table = read_table(location, text=settings.categorical)
     try:
         table = pa.table({name: table[find_column(table, name)] for name in names})
     except LookupError as error:
         raise InputError(f"{location} {error.args[0]}") from None
-    _require_targets(table[names[-1]], f"{location}, column '{names[-1]}'")
+    if not may_lack_targets:
+        _require_targets(table[names[-1]], f"{location}, column '{names[-1]}'")
     return table
 
 
-def _encode(table: pa.Table, info: dict[str, Any], source: str) -> list[torch.Tensor]:
+def _labelled(
+    table: pa.Table, features: Sequence[torch.Tensor], rows: np.ndarray, source: str, info: dict[str, Any]
+) -> list[torch.Tensor]:
+    """The features and the target, for those of the rows that have one."""
     column, where = table[info["target"]], f"{source}, column '{info['target']}'"
-    if "classes" in info:
-        target = columns.codes(column, info["classes"])
-        if (target < 0).any():
-            row = int(target.argmin())
-            raise InputError(f"{where}, row {row + 1}: '{column[row]}' is not a class of the training file.")
-    else:
-        target = columns.as_numbers(column, where)
-    return [*columns.encode_features(table, info, source), torch.tensor(target)]
+    rows = rows[_is_there(column)[rows]]
+    target = (columns.codes(column, info["classes"]) if "classes" in info else columns.as_numbers(column, where))[rows]
+    if "classes" in info and (target < 0).any():
+        row = int(rows[target.argmin()])
+        raise InputError(f"{where}, row {row + 1}: '{column[row]}' is not a class of the training file.")
+    return [*(tensor[rows] for tensor in features), torch.tensor(target)]
 
 
 def _describe(info: dict[str, Any], splits: dict[str, list[torch.Tensor]]) -> str:
