@@ -45,7 +45,7 @@ def time_side(side: str, path: str, count: int, width: int) -> tuple[float, floa
     else:
         searcher = Random({key: Range.model_validate(values) for key, values in SPACE.items()}, seed=0)
         work = {"path": path, "width": width, "epochs": EPOCHS, "every": VALIDATE_EVERY, "tuned": side != "optuna"}
-        work["trials"] = [searcher.suggest(number) for number in range(count)]
+        work["trials"] = [searcher.draw(number) for number in range(count)]
         program = [f"{HERE}/graphs_peer.py", "work.json"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "work.json").write_text(json.dumps(work))

@@ -72,7 +72,7 @@ def time_side(side: str, case: Case, path: str) -> tuple[float, float]:
             program = ["-m", "orchestration", "sweep", "work.json", *(["--local"] if side == "ours-local" else [])]
         else:
             searcher = Random({key: Range.model_validate(values) for key, values in space.items()}, seed=0)
-            trials = [searcher.suggest(number) for number in range(case.count)]
+            trials = [searcher.draw(number) for number in range(case.count)]
             work = asdict(case) | {"path": path, "trials": trials, "val_batch_size": val_batch_size(case)}
             program = [f"{HERE}/peers.py", side, "work.json"]
         Path(folder, "work.json").write_text(json.dumps(work))
