@@ -4,7 +4,7 @@
 name: connectomes
 trainable: graphs
 data: {target: genotype, weights: log, node_features: rows, val: 0.15}
-model: {network: connectome}
+model: {network: connectome, divide_by: deviation}
 optimizer: {name: Adam, lr: 3e-3, weight_decay: 1e-3}
 trainer: {epochs: 60, batch_size: 8, validate_every: 5 epochs, log_every: 5 epochs}
 objective: {metric: val/loss}

@@ -1,6 +1,6 @@
 # Topics of papers in the Cora citation graph (Sen et al. 2008), on the public split of Yang et al. (2016).
 #   orchestrate run cora data.path=cora.npz      the two-layer GCN of Kipf and Welling, over 10 seeds
-#   orchestrate sweep cora data.path=cora.npz
+#   orchestrate sweep cora data.path=cora.npz    APPNP (Gasteiger et al. 2019), each trial over 10 seeds
 name: cora
 trainable: graphs
 data: {scaling: rows}
@@ -14,13 +14,13 @@ trainer: {epochs: 200, validate_every: 10 epochs, log_every: 10 epochs}
 objective: {metric: val/accuracy}
 replicates: {seeds: 10}
 search:
-  trials: 16
-  algorithm: tpe
-  scheduler: {name: asha, grace_period: 5}
+  trials: 6
+  algorithm: random  # with no pruning, since the best settings learn slowly
   space:
-    model.network: {choice: [gcn, appnp]}
-    model.hidden: {choice: [[64]]}
-    model.dropout: {uniform: [0.4, 0.8]}
-    model.input_dropout: {uniform: [0.4, 0.8]}
-    optimizer.lr: {loguniform: [5e-3, 3e-2]}
-    optimizer.weight_decay: {loguniform: [2e-4, 5e-3]}
+    model.network: [appnp]
+    model.hidden: [[64]]
+    trainer.epochs: [400]
+    model.dropout: {uniform: [0.5, 0.8]}
+    model.input_dropout: {uniform: [0.65, 0.85]}
+    optimizer.lr: {loguniform: [1e-2, 3e-2]}
+    optimizer.weight_decay: {loguniform: [2e-4, 8e-4]}

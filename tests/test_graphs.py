@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import orchestration
 from orchestration import InputError, Named
-from trainables.graphs.layers import Gcn, Gin, Sage
+from trainables.graphs.layers import Gat, Gcn, Gin, Sage
 from trainables.graphs.losses import Loss
 from trainables.graphs.structure import Compressed, EdgeList, Matrices, WholeGraph
 
@@ -59,15 +59,20 @@ def with_gradient(output, weight):
     return output, torch.autograd.grad(output.square().sum(), weight)[0]
 
 
-@pytest.mark.parametrize("kind", ["gcn", "sage", "gin"])
+@pytest.mark.parametrize("kind", ["gcn", "sage", "gin", "gat"])
 def test_layers_equal_pytorch_geometrics_on_lists_compressed_rows_and_matrices(kind):
     from torch_geometric import nn as geometric
 
     torch.manual_seed(0)
     x, matrix = (torch.rand(12, 30) < 0.07) * torch.rand(12, 30), (torch.rand(1, 12, 12) < 0.3).float()
     matrix[:, :, 5] = 0  # the graph is directed, has some loops, and has a node that nothing leads to
-    views = structures(matrix * torch.rand(12, 12) if kind == "gcn" else matrix, x)
+    views = structures(matrix * torch.rand(12, 12) if kind in ("gcn", "gat") else matrix, x)
     edge_index, weights = views[0].edges
+    if kind == "gat":
+        ours, theirs = Gat(30, 4, 1, 2), geometric.GATConv(30, 2, 2, edge_dim=1, fill_value=1.0)
+        theirs.load_state_dict(ours.attention.state_dict())
+        torch.testing.assert_close([ours(x, view) for view in views], [theirs(x, edge_index, weights)] * 3)
+        return
     if kind == "gcn":
         ours, theirs = Gcn(30, 4, 1), geometric.GCNConv(30, 4)
         theirs.lin.weight = ours.linear.weight
@@ -222,8 +227,9 @@ def in_onnx(folder, **inputs):
     return session.run(None, inputs)[-1]
 
 
-def test_a_node_model_predicts_scores_and_serves_another_graph():
-    result, new = train(write_npz()), citations(45, seed=1)
+@pytest.mark.parametrize("network", ["gcn", "gat"])
+def test_a_node_model_predicts_scores_and_serves_another_graph(network):
+    result, new = train(write_npz(), {"model.network": network}), citations(45, seed=1)
     assert orchestration.evaluate(result.folder).metrics["val/loss"] == pytest.approx(result.best.metrics["val/loss"])
     Path("graph.npz").unlink()
     found = predicted(result.folder, write_npz("new.npz", **new | {"y": None}))
@@ -292,13 +298,13 @@ def test_the_example_needs_no_download_and_its_edges_help():
 
 @pytest.mark.parametrize(
     ("name", "folder", "least"),
-    [("cora", "cora", 0.75), ("mutag", "mutag", 0.7), ("connectomes", "mouse_connectomes", 0)],
+    [("cora", "cora", 0.75), ("mutag", "mutag", 0.7), ("connectomes", "mouse_connectomes", 0.5)],
 )
 def test_the_shipped_files_read_their_data(name, folder, least):
     path = Path(os.environ.get("ORCHESTRATION_TEST_DATA", "absent"), folder)
     if not path.is_absolute() or not path.exists():
         pytest.skip(f"set ORCHESTRATION_TEST_DATA to an absolute folder that holds {folder}")
-    short = {"replicates": {}, "trainer.epochs": {"cora": 200, "mutag": 30, "connectomes": 1}[name]}
+    short = {"replicates": {}, "trainer.epochs": {"cora": 200, "mutag": 30, "connectomes": 15}[name]}
     result = run(name, short | {"data.path": str(path), "mlflow.enabled": False})
     info = last_state(result)["info"]
     assert (len(info["classes"]), info["features"]) == {"cora": (7, 1433), "mutag": (2, 7), "connectomes": (4, 332)}[

@@ -237,6 +237,22 @@ def test_a_grid_of_numbers_reads_as_people_save_it(text):
     assert read_grid("grid.txt").tolist() == [[1.5, -2], [3, 4]]
 
 
+def test_a_header_of_numbers_is_no_data_and_a_spreadsheets_error_is_no_comment():
+    pd.DataFrame(np.ones((9, 4))).to_csv("series.csv", index=False)
+    assert read_grid("series.csv").tolist() == [[1] * 4] * 9
+    Path("edges.csv").write_text("0,1,5\n#REF!,2,5\n")
+    with pytest.raises(InputError, match="line 2: '#REF!' is not a number"):
+        read_grid("edges.csv")
+
+
+def test_an_edge_list_with_more_nodes_than_the_others_is_named():
+    write_subjects(name="{id}/{channel}.edgelist", save=as_edge_list)
+    as_edge_list(Path("subjects/50005/cov.edgelist"), np.eye(8))
+    with pytest.raises(InputError, match="50005 has 8 nodes, and most have 6"):
+        loaded("subjects")
+    assert loaded("subjects", nodes=8)["train"]["matrices"].shape[1:] == (2, 8, 8)
+
+
 def test_a_workbook_reads_as_its_csv_would():
     import openpyxl
 

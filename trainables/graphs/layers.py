@@ -81,8 +81,13 @@ class Gat(nn.Module):
         from torch_geometric.nn import GATConv  # slow to import
 
         super().__init__()
-        self.attention = GATConv(inputs, outputs // heads, heads, edge_dim=channels)
+        self.attention = GATConv(inputs, outputs // heads, heads, add_self_loops=False, edge_dim=channels)
 
     def forward(self, x: Tensor, graphs: Structure) -> Tensor:
+        # The layer's own way of giving each node one loop, of weight 1, can't be traced for ONNX.
         edge_index, weights = graphs.edges
+        kept = (edge_index[0] != edge_index[1]).nonzero()[:, 0]
+        edge_index = torch.cat([edge_index[:, kept], torch.arange(x.shape[0], device=x.device).expand(2, -1)], 1)
+        weights = torch.cat([weights[kept], weights.new_ones(x.shape[0], weights.shape[1])])
+        torch._check(edge_index.shape[1] > 0)
         return self.attention(x, edge_index, weights if self.attention.edge_dim else None)

@@ -95,7 +95,7 @@ class Connectome(nn.Module):
             raise SettingError("model.network", "is connectome, which needs a matrix for each subject.")
         self.nodes, self.input_dropout, (width, head) = info["nodes"], settings.input_dropout, settings.hidden
         self.first, self.second = Gcn(info["features"], width, info["channels"]), Gcn(width, 1, info["channels"])
-        self.norm = nn.BatchNorm1d(self.nodes)
+        self.norm, self.takes_root = nn.BatchNorm1d(self.nodes), settings.divide_by == "deviation"
         self.embedding = nn.Identity()
         self.head = nn.Sequential(nn.Linear(self.nodes, head), nn.LeakyReLU(), nn.Dropout(settings.dropout))
         self.output = nn.Linear(head, outputs)
@@ -108,6 +108,6 @@ class Connectome(nn.Module):
         hidden = F.leaky_relu(self.first(F.dropout(graphs.x, self.input_dropout, self.training), graphs))
         hidden = self.norm(hidden.unflatten(0, (-1, self.nodes))).flatten(0, 1)
         regions = F.leaky_relu(self.second(hidden, graphs)).reshape(-1, self.nodes)
-        # By the variance and not its root, as in the model that this follows.
-        regions = (regions - regions.mean(1, keepdim=True)) / (regions.var(1, keepdim=True) + 1e-10)
+        variance = regions.var(1, keepdim=True) + 1e-10
+        regions = (regions - regions.mean(1, keepdim=True)) / (variance.sqrt() if self.takes_root else variance)
         return self.output(self.head(self.embedding(regions)))

@@ -53,6 +53,7 @@ class NetworkSettings(Settings):
     heads: PositiveInt = 4
     hops: PositiveInt = 10
     teleport: float = Field(0.1, ge=0, le=1)
+    divide_by: Literal["variance", "deviation"] = "variance"
     args: dict[str, Any] = Field({})  # for a network of the user's own
     loss: Named | None = None
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from orchestration import InputError, files
 
-_SEPARATORS = str.maketrans(',;"', "   ")
+_PLAIN = str.maketrans(',;"\N{MINUS SIGN}', "   -")
+_SAYS_NOTHING = re.compile(r'[\s,;"]*($|%|#(?![A-Z/0]+[!?]|N/A))')  # #DIV/0! is a spreadsheet's error, not a comment
 
 
 def read_lines(location: str) -> list[str]:
@@ -24,7 +25,7 @@ def read_ids(location: str) -> list[str]:
     return [name for name in ids if name and name[0] != "#"]
 
 
-def read_grid(location: str) -> np.ndarray:
+def read_grid(location: str, may_have_names: bool = True) -> np.ndarray:
     """From .npy, or from text with spaces, tabs, commas or semicolons. Names of rows and columns are left out."""
     shown = files.without_credentials(location)
     if files.name_of(location).lower().endswith(".npy"):
@@ -33,7 +34,7 @@ def read_grid(location: str) -> np.ndarray:
         except (ValueError, EOFError) as error:
             raise InputError(f"{shown}: can't be read as an array of numbers: {error}") from None
     else:
-        grid = _from_text(read_lines(location), shown)
+        grid = _from_text(read_lines(location), shown, may_have_names)
     if grid.ndim != 2:
         raise InputError(f"{shown}: should have two axes, but has shape {list(grid.shape)}.")
     if len(wrong := np.argwhere(~np.isfinite(grid))):
@@ -42,8 +43,8 @@ def read_grid(location: str) -> np.ndarray:
     return grid
 
 
-def _from_text(lines: list[str], shown: str) -> np.ndarray:
-    filled = [(place, line) for place, line in enumerate(lines, 1) if line.strip(' \t,;"')[:1] not in ("", "#", "%")]
+def _from_text(lines: list[str], shown: str, may_have_names: bool) -> np.ndarray:
+    filled = [(place, line) for place, line in enumerate(lines, 1) if not _SAYS_NOTHING.match(line)]
     if not filled:
         raise InputError(f"{shown}: is empty.")
     places, lines = map(list, zip(*filled, strict=True))
@@ -51,15 +52,16 @@ def _from_text(lines: list[str], shown: str) -> np.ndarray:
     if re.search(r"[\d\"]\s*;\s*\S|\d\"?\s+\"?[-+.\d]", lines[-1]):
         lines = [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines]
     has_corner = lines[0].lstrip(' "')[0] in ",;"
-    lines = [line.translate(_SEPARATORS) for line in lines]
+    lines = [line.translate(_PLAIN) for line in lines]
     first = lines[0].split()
     is_numbered = first in ([str(start + n) for n in range(len(first))] for start in (0, 1))
-    if not any(map(_is_number, first)) or (is_numbered and (has_corner or 3 < len(first) == len(lines) - 1)):
+    is_numbered &= has_corner or 3 < len(first) != len(lines)  # as pandas names columns, and no edge or square's row
+    if may_have_names and (is_numbered or not any(map(_is_number, first))):
         places, lines = places[1:], lines[1:]
         if lines and (has_corner or not _is_number(lines[0].split()[0]) or len(lines[0].split()) == len(first) + 1):
             lines = [line.split(maxsplit=1)[-1] for line in lines]
     try:
-        return np.loadtxt(lines or ["?"], ndmin=2)
+        return np.loadtxt(lines or ["?"], comments=None, ndmin=2)
     except ValueError:
         width = len(lines[0].split()) if lines else 0
     for place, cells in zip(places, map(str.split, lines), strict=True):

@@ -111,18 +111,23 @@ def _is_edge_list(grid: np.ndarray, location: str) -> bool:
 
 
 def _usual_size(scans: list[Scan], grids: list[list[np.ndarray]]) -> int:
-    """That of most matrices, or else as many nodes as any edge list needs."""
-    sizes, highest = Counter[int](), (0, "")
+    """That of most matrices. Edge lists that mostly agree decide too; others get as many nodes as any needs."""
+    sizes, needs = Counter[int](), []
     for scan, own in zip(scans, grids, strict=True):
         for [location], grid in zip(scan.matches, own, strict=True):
             if _is_edge_list(grid, location):
-                highest = max(highest, (int(grid[:, :2].max()) + 1, scan.name))
+                needs.append((int(grid[:, :2].max()) + 1, scan.name))
             else:
                 sizes[grid.shape[1]] += 1
-    if not sizes and highest[0] > MOST_NODES:
+    if sizes:
+        return sizes.most_common(1)[0][0]
+    (most, name), [(usual, count)] = max(needs), Counter(size for size, _ in needs).most_common(1)
+    if most > MOST_NODES:
         fix = "Number the regions from 0; for larger graphs, use tables of nodes and edges."
-        raise InputError(f"{highest[1]} has a node {highest[0] - 1:,}, and the limit is {MOST_NODES:,}. {fix}")
-    return sizes.most_common(1)[0][0] if sizes else highest[0]
+        raise InputError(f"{name} has a node {most - 1:,}, and the limit is {MOST_NODES:,}. {fix}")
+    if most > usual and 2 * count > len(needs):
+        raise InputError(f"{name} has {most} nodes, and most have {usual}. If that is right, set data.nodes to {most}.")
+    return most
 
 
 def _as_matrix(grid: np.ndarray, size: int, location: str, scan: str, directed: bool) -> np.ndarray:

@@ -18,7 +18,7 @@ def read_tu(folder: str, prefix: str, settings: FileSettings, labelled: bool) ->
 
     def part(name: str, rows: int | None = None, of: str = "", needed: bool = False) -> np.ndarray | None:
         location = files.join(folder, f"{prefix}{name}.txt")
-        grid = read_grid(location) if needed or files.exists(location) else None
+        grid = read_grid(location, may_have_names=False) if needed or files.exists(location) else None
         if grid is not None and rows not in (None, len(grid)):
             raise InputError(f"{shown}{name}.txt: has {len(grid):,} lines, for {rows:,} {of}.")
         return grid
