@@ -146,7 +146,7 @@ def test_settings_that_would_write_nothing_are_refused_before_training(toy, odd,
 
 def test_a_start_after_the_end_is_pointed_out(toy, capsys):
     assert not written(run(toy, {"inference.start": "4 epochs"}))
-    assert "inference starts at step 80, of 60" in "".join(capsys.readouterr())
+    assert "inference starts after the last step, 60" in "".join(capsys.readouterr())
 
 
 def test_a_diverged_model_has_histograms_that_count_what_is_not_finite(toy):
