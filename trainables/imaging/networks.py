@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import einops  # noqa: F401  # UNETR needs it, and an exported model requires what is imported here
 import torch
 from monai.inferers import sliding_window_inference
 from monai.networks import nets
