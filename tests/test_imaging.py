@@ -210,6 +210,12 @@ def test_a_network_from_the_users_own_file_trains_in_mixed_precision():
         predicted(result.folder, save("flat.png", scan(0, (12, 12))[0]))
 
 
+@pytest.mark.parametrize(("key", "typed", "meant"), [("network", "Unte", "unet"), ("loss", "dise", "dice")])
+def test_a_misspelt_name_is_refused_before_any_training(key, typed, meant):
+    with pytest.raises(InputError, match=f"model.{key}: .*Did you mean '{meant}'"):
+        run(*experiment(**{f"model__{key}": typed}))
+
+
 @pytest.mark.parametrize(("name", "metric"), [("phantoms", "val/dice"), ("digit_images", "val/accuracy")])
 def test_the_examples_learn_with_no_download(name, metric):
     assert run(name, {"trainer.epochs": 1, "mlflow.enabled": False}).best.metrics[metric] > 0.7

@@ -9,17 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from orchestration import SettingError, Splits, resolve, suggest
-from trainables.imaging.settings import NetworkSettings
+from trainables.imaging.settings import LOSSES, NetworkSettings
 
-_TERMS: dict[str, dict[str, tuple[str, ...]]] = {
-    "segmentation": {
-        "dice_ce": ("dice", "cross_entropy"),
-        "dice_focal": ("dice", "focal"),
-        **{name: (name,) for name in ("dice", "cross_entropy", "focal", "tversky", "mse")},
-    },
-    "classification": {name: (name,) for name in ("cross_entropy", "focal", "mse")},
-    "regression": {name: (name,) for name in ("mse", "l1")},
-}
 _TUNABLE = {"focal": losses.FocalLoss, "tversky": losses.TverskyLoss, "dice": losses.DiceLoss}
 
 
@@ -43,9 +34,9 @@ class Loss(nn.Module):
         self.register_buffer("shares", shares.clone())
         self.register_buffer("weights", shares.clone() if self.overlaps else weights)
 
-        known, arguments = _TERMS[info["task"]], settings.loss_args
+        known, arguments = LOSSES[info["task"]], settings.loss_args
         name = next(iter(known)) if settings.loss == "auto" else settings.loss
-        self.terms, self.own, self.parts = known.get(name.lower(), ()), None, nn.ModuleDict()
+        self.terms, self.own, self.parts = known.get(name, ()), None, nn.ModuleDict()
         if not self.terms and not set(name) & {".", ":"}:
             raise SettingError("model.loss", f"'{name}' is not a loss for {info['task']}. {suggest(name, known)}")
         try:

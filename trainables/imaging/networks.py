@@ -16,19 +16,9 @@ from torch import Tensor, nn
 from orchestration import SettingError, resolve, suggest
 from trainables.imaging.data import per_axis
 from trainables.imaging.datasets import padded
-from trainables.imaging.settings import NetworkSettings
+from trainables.imaging.settings import DENSENETS, RESNETS, SEGMENTERS, NetworkSettings
 
 VOXELS_AT_ONCE = 2**20  # in one pass without gradients
-_RESNETS = {
-    "resnet10": ("basic", [1, 1, 1, 1]),
-    "resnet18": ("basic", [2, 2, 2, 2]),
-    "resnet34": ("basic", [3, 4, 6, 3]),
-    "resnet50": ("bottleneck", [3, 4, 6, 3]),
-    "resnet101": ("bottleneck", [3, 4, 23, 3]),
-    "resnet152": ("bottleneck", [3, 8, 36, 3]),
-}
-_DENSENETS = {f"densenet{layers}": getattr(nets, f"DenseNet{layers}") for layers in (121, 169, 201, 264)}
-_SEGMENTERS = ("unet", "resunet", "attention_unet", "segresnet", "unetr")
 
 
 class Design(NamedTuple):
@@ -108,8 +98,8 @@ def _design(settings: NetworkSettings, info: dict[str, Any]) -> Design:
         kind = resolve("model.network", name)
         offered = sizes | resnet_sizes | {"img_size": patch}
         return Design(kind, {key: offered[key] for key in inspect.signature(kind).parameters if key in offered})
-    known = _SEGMENTERS if segments else (*_RESNETS, *_DENSENETS)
-    if (name := name.lower()) not in known:
+    known = SEGMENTERS if segments else (*RESNETS, *DENSENETS)
+    if name not in known:
         raise SettingError("model.network", f"'{name}' is not a network for {info['task']}. {suggest('', known)}")
 
     filters, dropout = settings.filters, settings.dropout
@@ -134,12 +124,12 @@ def _design(settings: NetworkSettings, info: dict[str, Any]) -> Design:
         layers = {"feature_size": filters, "norm_name": norm, "dropout_rate": dropout}
         size = [-(-side // 16) * 16 for side in patch]
         return Design(nets.UNETR, sizes | layers | {"img_size": size}, smallest=size)
-    if name in _DENSENETS:
+    if name in DENSENETS:
         layers = {"init_features": filters, "growth_rate": max(1, filters // 2), "dropout_prob": dropout}
-        return Design(_DENSENETS[name], sizes | layers, smallest=[64, 32, 32][: len(patch)], norm=norm)
+        return Design(getattr(nets, DENSENETS[name]), sizes | layers, smallest=[64, 32, 32][: len(patch)], norm=norm)
     if dropout:
         raise SettingError("model.dropout", f"can't be set for {name}, which has none.")
-    block, counts = _RESNETS[name]
+    block, counts = RESNETS[name]
     # ImageNet's stem would leave nothing of a small image.
     stem = {"conv1_t_stride": 2} if min(patch) >= 64 else {"conv1_t_size": 3, "no_max_pool": max(patch) < 32}
     layers = {"block": block, "layers": counts, "block_inplanes": [filters * 2**n for n in range(4)]}

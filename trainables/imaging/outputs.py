@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from trainables.imaging.datasets import Whole
 from trainables.imaging.losses import Loss
-from trainables.imaging.networks import Network
+from trainables.imaging.networks import VOXELS_AT_ONCE, Network
 
 
 class Outputs(nn.Module):
@@ -41,7 +41,9 @@ class Outputs(nn.Module):
 
     def mask(self, scores: Tensor, sample: Whole) -> Tensor:
         """On the file's own grid."""
-        return sample.placement.pasted(self.places(sample.placement.scaled_back(scores)[None])[0].byte())
+        scores = sample.placement.scaled_back(scores)
+        slabs = scores.chunk(1 + scores[0].numel() // VOXELS_AT_ONCE, dim=1)
+        return sample.placement.pasted(torch.cat([self.places(slab[None])[0].byte() for slab in slabs]))
 
     def values(self, scores: Tensor) -> Tensor:
         return scores.double() * self.scale + self.mean

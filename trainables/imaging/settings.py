@@ -9,14 +9,36 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from orchestration import DataSettings, Location, Settings
+from orchestration import DataSettings, Location, Settings, suggest
 
 Task = Literal["segmentation", "classification", "regression"]
 Normalisation = Literal["dataset", "zscore", "zscore_nonzero", "zscore_positive", "rescale", "none"]
+
+RESNETS = {
+    "resnet10": ("basic", [1, 1, 1, 1]),
+    "resnet18": ("basic", [2, 2, 2, 2]),
+    "resnet34": ("basic", [3, 4, 6, 3]),
+    "resnet50": ("bottleneck", [3, 4, 6, 3]),
+    "resnet101": ("bottleneck", [3, 4, 23, 3]),
+    "resnet152": ("bottleneck", [3, 8, 36, 3]),
+}
+DENSENETS = {f"densenet{layers}": f"DenseNet{layers}" for layers in (121, 169, 201, 264)}
+SEGMENTERS = ("unet", "resunet", "attention_unet", "segresnet", "unetr")
+# Each task's losses, with their terms. The first is its default.
+LOSSES: dict[str, dict[str, tuple[str, ...]]] = {
+    "segmentation": {
+        "dice_ce": ("dice", "cross_entropy"),
+        "dice_focal": ("dice", "focal"),
+        **{name: (name,) for name in ("dice", "cross_entropy", "focal", "tversky", "mse")},
+    },
+    "classification": {name: (name,) for name in ("cross_entropy", "focal", "mse")},
+    "regression": {name: (name,) for name in ("mse", "l1")},
+}
 
 
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -114,3 +136,12 @@ class NetworkSettings(Settings):
     overlap: float = Field(0.25, ge=0, lt=1)
     blend: Literal["gaussian", "constant"] = "gaussian"
     hausdorff: bool = False
+
+    @field_validator("network", "loss")
+    @classmethod
+    def _known_or_code(cls, name: str, field: ValidationInfo) -> str:
+        losses = [loss for own in LOSSES.values() for loss in own]
+        known = ["auto", *(losses if field.field_name == "loss" else [*SEGMENTERS, *RESNETS, *DENSENETS])]
+        if not set(name) & {".", ":"} and (name := name.lower()) not in known:
+            raise ValueError(f"'{name}' is unknown. {suggest(name, known)} Or give a dotted path")
+        return name

@@ -19,6 +19,8 @@ from trainables.imaging.pictures import slices
 from trainables.imaging.settings import ImageSettings, ManifestSettings, NetworkSettings
 from trainables.tabular.metrics import classification_metrics
 
+_VOXELS_FOR_LOSS = 2**22
+
 
 class Imaging(Trainable):
     Data: ClassVar[type[ImageSettings]] = ManifestSettings
@@ -46,7 +48,7 @@ class Imaging(Trainable):
         each = self._scores(model, batch)
         if self.task == "segmentation":
             pairs = list(zip(each, batch, strict=True))
-            losses = [self.criterion(own[None], self.outputs.as_scores(sample.target[None])) for own, sample in pairs]
+            losses = [self._whole_loss(own, sample.target) for own, sample in pairs]
             return Output(torch.stack(losses).mean(), [self.outputs.mask(*pair) for pair in pairs], batch)
         scores, target = torch.stack(each), torch.stack([sample.target for sample in batch])
         loss = self.criterion(scores, self.outputs.as_scores(target))
@@ -94,6 +96,11 @@ class Imaging(Trainable):
     def graph(self, model: Network, info: dict[str, Any]) -> Graph:
         example = torch.randn(2, sum(info["channels"]), *info["patch_size"])
         return Graph(OneWindow(model, self.outputs, self.criterion), {"prepared_image": example})
+
+    def _whole_loss(self, scores: Tensor, mask: Tensor) -> Tensor:
+        """A loss makes several copies of its scores, so a large image gets it from a regular grid of its voxels."""
+        grid = (slice(None, None, math.ceil((mask.numel() / _VOXELS_FOR_LOSS) ** (1 / mask.dim()))),) * mask.dim()
+        return self.criterion(scores[None, :, *grid], self.outputs.as_scores(mask[None, *grid]))
 
     @staticmethod
     def _scores(model: Network, batch: list[Whole]) -> list[Tensor]:
