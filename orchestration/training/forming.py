@@ -1,6 +1,7 @@
 """Turns an assignment's members into a cohort that is ready to step."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -87,8 +88,9 @@ def _gains_from_channels_last(run: Run) -> bool:
 def _works(rehearsal: Run) -> bool:
     """Code that calls `.view` on a convolution's output doesn't."""
     try:
-        Cohort([rehearsal]).take_step()
-        evaluate(rehearsal, "val", most_batches=1)
+        with warnings.catch_warnings(action="ignore"):  # metrics complain of what one batch lacks
+            Cohort([rehearsal]).take_step()
+            evaluate(rehearsal, "val", most_batches=1)
     except RuntimeError:
         return False
     return True
