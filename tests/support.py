@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pyarrow.parquet as pq
 import torch
@@ -82,6 +84,19 @@ def is_alive(process):
         return False
 
 
+def answers(url):
+    try:
+        return urllib.request.urlopen(url, timeout=5).read()
+    except OSError:
+        return None
+
+
+def end(process):
+    for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+        member.kill()
+    process.wait()
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -132,6 +147,18 @@ def scripted(scores, offsets, **settings):
 
 def starts(storage="runs"):
     return [event for event in journal(storage) if "started" in event]
+
+
+def in_a_fresh_process(model, expression):
+    """Only the export's own copy of the package can be imported there."""
+    program = (
+        "import sys; sys.meta_path = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]\n"
+        "import mlflow, numpy as np, pandas as pd\n"
+        f"mlflow.pyfunc.load_model({str(model)!r}).predict({expression}).to_parquet('served.parquet')\n"
+        "assert '/code/' in sys.modules['orchestration'].__file__"
+    )
+    subprocess.run([sys.executable, "-I", "-c", program], check=True)
+    return pd.read_parquet("served.parquet")
 
 
 def snapshot(folder):

@@ -7,8 +7,22 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from support import assert_same_training, command, journal, result_of, run, snapshot, start, sweep, wait_until
+import torch
+from support import (
+    REPOSITORY,
+    assert_same_training,
+    command,
+    history,
+    journal,
+    result_of,
+    run,
+    snapshot,
+    start,
+    sweep,
+    wait_until,
+)
 
+import orchestration
 from orchestration import InputError
 
 
@@ -142,3 +156,27 @@ def test_init_gives_a_project_that_checks_and_trains():
     assert "1,438 train, 359 val" in plan
     assert not Path("runs").exists()
     assert run("own_model.yaml", {"mlflow.enabled": False}).best.metrics["val/accuracy"] > 0.94
+
+
+def test_check_names_what_a_job_would_lack_or_choke_on(sequences):
+    project = sequences.parent
+    (project / ".gitignore").write_text("*.txt")
+    (project / "scans").mkdir()
+    with open(project / "scans/large", "wb") as file:
+        file.truncate(120 * 2**20)
+    said = command("check", "experiment.yaml", cwd=project).stdout
+    assert "A Ray job wouldn't get sentences.txt" in said
+    assert "scans 120 MiB" in said
+
+
+def test_a_stored_folder_of_format_1_opens_whole_and_carries_on():
+    """Trial 0 had finished, and trial 1 was stopped after its first step."""
+    folder = shutil.copytree(REPOSITORY / "tests/formats/1", Path("runs/line/sweep").absolute())
+    before = result_of("status", folder)
+    assert (before.state, before.trials.finished, before.best.trial) == ("stopped", 1, 0)
+    assert orchestration.evaluate(folder).metrics == pytest.approx(before.best.metrics)
+    assert "stopped" in Path(orchestration.report(folder)).read_text()
+
+    resumed = sweep(folder / "experiment.yaml", {"storage": "runs"}, resume=folder)
+    assert [event.get("step", 0) for event in journal() if "started" in event] == [0, 0, 1]
+    torch.testing.assert_close(history(resumed), history(sweep(folder / "experiment.yaml", {"storage": "again"})))

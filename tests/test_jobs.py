@@ -1,6 +1,7 @@
 """`ray job submit` on a real head, and the launcher file."""
 
 import json
+import os
 import shutil
 from importlib.resources import files
 from pathlib import Path
@@ -37,6 +38,8 @@ def test_a_sweep_submitted_from_the_checkout_outlives_its_job(head, results):
 
 
 def test_a_job_from_a_folder_of_the_users_files_equals_a_local_run(head, results, sequences):
+    earlier = run(sequences, {"storage": sequences.parent / "runs", "trainer.epochs": 1})
+    Path(earlier.folder, "large").write_bytes(os.urandom(150 * 2**20))
     done = head.submit("run", "experiment.yaml", cwd=sequences.parent)
     assert done.returncode == 0, done.stdout
     submitted, local = result_of("status", "sequences", "--storage", results), run(sequences)

@@ -3,32 +3,17 @@
 import os
 import subprocess
 import sys
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from mlflow import MlflowClient
 from ruamel.yaml import YAML
-from support import command, free_port, history, journal, result_of, run, start, sweep, wait_until
+from support import answers, command, end, free_port, history, journal, result_of, run, start, sweep, wait_until
 from tracking import assert_mirrored, runs_of
 
 ON = {"mlflow.enabled": True}
-
-
-def answers(url):
-    try:
-        return urllib.request.urlopen(url, timeout=5).read()
-    except OSError:
-        return None
-
-
-def end(process):
-    for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-        member.kill()
-    process.wait()
 
 
 @contextmanager
@@ -177,3 +162,13 @@ def test_any_name_and_value_is_recorded_while_a_reader_polls_the_store(toy):
         )
         assert '[{"c": null}]' in child.data.params.values()
     assert len(children) == 16
+
+
+def test_a_folder_from_someone_else_cannot_have_files_outside_it_uploaded(toy):
+    result = run(toy)
+    Path("secret").write_text("private")
+    for name in ("code/packages.txt", result.best.checkpoint):
+        Path(result.folder, name).unlink()
+        Path(result.folder, name).symlink_to(Path("secret").absolute())
+    command("sync", "toy")
+    assert [path.name for path in Path("runs/mlflow-artifacts").rglob("*") if path.is_file()] == ["experiment.yaml"]

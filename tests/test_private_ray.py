@@ -127,9 +127,15 @@ def test_a_worker_that_keeps_dying_fails_its_trial_once_retries_run_out(toy, str
     assert runs_of(result)[1].info.status == "FAILED"
 
 
-def test_an_error_with_two_workers_is_shown_once_and_fails_only_its_trial(toy):
-    done = command("sweep", toy, *as_arguments(TWO_WORKERS | {"search.space.model.fail_at": [25, 98, 99]}), "--json")
-    assert json.loads(done.stdout)["trials"] == {"finished": 2, "pruned": 0, "failed": 1}
+def test_trials_that_each_need_every_core_take_turns_and_an_error_fails_only_its_own(toy):
+    space = {"model.fail_at": [25, 96, 97, 98], "optimizer.lr": [1e-2, 1e-6]}
+    overrides = {
+        "resources": {"workers": 2, "cpus": os.cpu_count() / 2, "gpus": 0},
+        "search": {"space": space, "scheduler": "asha"},
+    }
+    done = command("sweep", toy, *as_arguments(overrides), "--json")
+
+    assert json.loads(done.stdout)["trials"] == {"finished": 3, "pruned": 4, "failed": 1}
     assert done.stderr.count("Traceback") == 1
     assert 'raise ValueError("the user\'s own mistake")' in done.stderr
 

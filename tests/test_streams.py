@@ -15,8 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 import torch
-from support import assert_same_training, history, run, series, trials
-from test_using import in_a_fresh_process
+from support import assert_same_training, history, in_a_fresh_process, run, series, trials
 
 import orchestration
 from orchestration import DataSettings, InputError, stream

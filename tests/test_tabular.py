@@ -3,6 +3,7 @@
 import gzip
 import json
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pyarrow as pa
@@ -150,7 +151,7 @@ def test_preprocessing_is_fitted_on_training_rows_only_and_saved():
         "size,colour,label\n1,red,0\n3,blue,1\n", **{"data.val": "held out.csv", "data.test": "held out.csv"}
     )
     assert last_state(result)["info"] == {
-        "dates": [],
+        "kinds": ANY,
         "labels": [0, 1],
         "target": "label",
         "numeric": {"size": {"mean": 2.0, "scale": 1.0, "flags_missing": False}},

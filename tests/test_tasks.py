@@ -15,6 +15,7 @@ from support import (
     as_arguments,
     assert_same_training,
     history,
+    in_a_fresh_process,
     journal,
     last_state,
     result_of,
@@ -25,7 +26,6 @@ from support import (
     trials,
 )
 from test_limits import proof
-from test_using import in_a_fresh_process
 
 import orchestration
 from orchestration import InputError

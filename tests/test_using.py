@@ -1,9 +1,11 @@
 """`evaluate`, `predict` and `export`, for a colleague who has only the folder."""
 
 import csv
+import json
+import os
 import shutil
 import subprocess
-import sys
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,10 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from clusters import BIN
 from sklearn.datasets import load_digits
 from sklearn.metrics import accuracy_score, log_loss
-from support import command, run, search, sweep
+from support import answers, command, end, free_port, in_a_fresh_process, run, search, sweep, wait_until
 
 import orchestration
 from orchestration import InputError
@@ -49,6 +52,7 @@ def flowers(count, seed):
         {
             "id": [f"{row:05d}" for row in range(count)],
             "size": size,
+            "petals": generator.integers(3, 9, count),
             "soil": np.array(["01", "02", "clay"])[(kind + (generator.random(count) < 0.2)) % 3],
             "picked": pd.Timestamp("2024-01-01") + pd.to_timedelta(generator.integers(0, 300, count), "D"),
             "kind": np.array(["iris", "=rose", "tulipé"])[kind],
@@ -89,18 +93,6 @@ def starter():
 def predicted(folder, data, **options):
     orchestration.predict(folder, data, "out.parquet", overwrite=True, **options)
     return pd.read_parquet("out.parquet")
-
-
-def in_a_fresh_process(model, expression):
-    """Only the export's own copy of the package can be imported there."""
-    program = (
-        "import sys; sys.meta_path = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]\n"
-        "import mlflow, numpy as np, pandas as pd\n"
-        f"mlflow.pyfunc.load_model({str(model)!r}).predict({expression}).to_parquet('served.parquet')\n"
-        "assert '/code/' in sys.modules['orchestration'].__file__"
-    )
-    subprocess.run([sys.executable, "-I", "-c", program], check=True)
-    return pd.read_parquet("served.parquet")
 
 
 def test_evaluate_reproduces_the_leaderboard_for_a_peak_in_mid_run_and_over_replicates(table_project):
@@ -161,7 +153,7 @@ def test_a_large_file_is_predicted_in_pieces_and_a_late_error_leaves_no_output(c
     assert list(found["prediction"][-1000:]) == list(found["prediction"][:1000])
 
     with open("new.csv", "a") as file:
-        file.write("1,large,01,2024-01-01,iris\n")
+        file.write("1,large,4,01,2024-01-01,iris\n")
     with pytest.raises(InputError, match=r"'large' is not a plain number.* counted here from row"):
         orchestration.predict(colleague, "new.csv", "broken.parquet")
     assert not list(Path().glob("*broken*")) + list(Path().glob(".*draft"))
@@ -193,11 +185,35 @@ def test_every_export_of_a_table_model_predicts_as_predict_does(colleague):
     assert "torchmetrics==" in requirements
     assert "orchestration" not in requirements
     inputs = {
-        "numeric": np.stack([new["size"], new["picked"].astype("datetime64[us]").astype("int64")], axis=1),
+        "numeric": np.stack(
+            [new["size"], new["petals"], new["picked"].astype("datetime64[us]").astype("int64")], axis=1
+        ),
         "categorical": new["soil"].map({"01": 1, "02": 2, "clay": 3}).fillna(0).to_numpy("int64")[:, None],
     }
     [probabilities] = onnxruntime.InferenceSession("model.onnx").run(["probabilities"], inputs)
     np.testing.assert_allclose(probabilities, expected.iloc[:, 1:], atol=1e-5)
+
+
+def test_a_served_table_model_takes_json_with_gaps_and_fractions(colleague):
+    new = flowers(20, 1).assign(petals=lambda frame: frame["petals"] + 0.5)
+    new.to_parquet("new.parquet")
+    orchestration.export(colleague, "model")
+    port, rows = free_port(), json.loads(new.to_json(orient="split", index=False, date_format="iso"))
+    serve = [BIN / "mlflow", "models", "serve", "-m", "model", "--env-manager=local", f"--port={port}"]
+    server = subprocess.Popen(
+        serve, env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}, stdout=subprocess.DEVNULL
+    )
+    try:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/ping") is not None)
+        body = json.dumps({"dataframe_split": rows}).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
+        )
+        served = pd.DataFrame(json.load(urllib.request.urlopen(request))["predictions"])
+    finally:
+        end(server)
+    expected = predicted(colleague, "new.parquet")[served.columns]
+    pd.testing.assert_frame_equal(served, expected, check_dtype=False, atol=1e-5)
 
 
 def test_a_users_own_model_is_used_and_exported_with_the_project_deleted(starter):

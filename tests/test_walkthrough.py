@@ -7,10 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pandas as pd
-import psutil
 from clusters import BIN
-from support import REPOSITORY, free_port, result_of, wait_until
-from test_mlflow import answers
+from support import REPOSITORY, answers, end, free_port, result_of, wait_until
 
 
 def test_from_init_to_a_served_model():
@@ -31,7 +29,6 @@ def test_from_init_to_a_served_model():
             wait_until(lambda: answers(f"http://127.0.0.1:{port}/ping") is not None)
             served = json.loads(subprocess.check_output(["bash", "-ec", asking], **shell))["predictions"]
         finally:
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                process.kill()
+            end(server)
     expected = pd.read_csv("predictions.csv").drop(columns="row")
     pd.testing.assert_frame_equal(pd.DataFrame(served), expected, atol=1e-6)

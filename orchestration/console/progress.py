@@ -21,6 +21,7 @@ from orchestration.records.trials import Trial
 
 _QUIET_SECONDS = 30.0
 _REDRAW_SECONDS = 0.25
+_MOST_TIME_ON_DRAWING = 0.05
 _MOST_BARS = 6
 
 
@@ -93,7 +94,7 @@ class Progress:
 class TerminalProgress(Progress):
     """Draws only when asked to, and never from a thread, so it is silent while a debugger waits."""
 
-    drawn_at = 0.0
+    draw_at = 0.0
     live: Live | None = None
 
     @contextmanager
@@ -129,9 +130,9 @@ class TerminalProgress(Progress):
         """The leaderboard shows it."""
 
     def tick(self) -> None:
-        if time.monotonic() - self.drawn_at > _REDRAW_SECONDS and self.live and self.live.is_started:
+        if (began := time.monotonic()) > self.draw_at and self.live and self.live.is_started:
             self.live.update(self._picture(), refresh=True)
-            self.drawn_at = time.monotonic()
+            self.draw_at = began + max(_REDRAW_SECONDS, (time.monotonic() - began) / _MOST_TIME_ON_DRAWING)
 
     def _picture(self) -> RenderableType:
         bars = Table.grid(padding=(0, 1))

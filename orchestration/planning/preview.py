@@ -9,6 +9,7 @@ from orchestration.data.order import ENDLESS
 from orchestration.planning.plan import Plan
 from orchestration.planning.rehearsal import rehearse
 from orchestration.planning.resume_check import check_resume
+from orchestration.planning.upload import upload_problems
 from orchestration.records.identity import choose_folder
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.training import checkpoints
@@ -49,7 +50,18 @@ def preview(plan: Plan, resume: bool) -> str:
     }
     lines = [f"{name + ':' * bool(name.strip()):<12}{fact}" for name, fact in facts.items() if fact]
     return "\n".join(
-        filter(None, [*lines, *run.notes, *plan.notes, why_new, proof, f"{experiment.name} is ready to run."])
+        filter(
+            None,
+            [
+                *lines,
+                *run.notes,
+                *plan.notes,
+                *upload_problems([*plan.project.source.originals.values(), *plan.job.files]),
+                why_new,
+                proof,
+                f"{experiment.name} is ready to run.",
+            ],
+        )
     )
 
 

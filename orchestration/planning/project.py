@@ -15,6 +15,7 @@ from orchestration.config.values import names_code
 from orchestration.data import files
 from orchestration.errors import SettingError, suggest
 from orchestration.planning import packages
+from orchestration.records.folder import in_ray_job
 from orchestration.training.optimizers import build_optimizer, optimizer_class
 from orchestration.training.schedules import scheduler_class
 from orchestration.training.workload import import_trainable
@@ -165,4 +166,5 @@ def _require_file(key: str, location: str) -> None:
     except OSError as error:
         raise SettingError(key, files.without_credentials(f"{location} can't be reached: {error}")) from None
     rule = "A path in a file is relative to that file; in an override, to the current folder."
+    rule += " A job doesn't get the files that .gitignore names." * in_ray_job()
     raise SettingError(key, f"there is no {files.without_credentials(location)}. {hint if 'mean' in hint else rule}")

@@ -36,6 +36,12 @@ class Folder:
     def shown(self, name: str) -> str:
         return files.without_credentials(self / name)
 
+    def holds(self, name: str) -> bool:
+        """A folder from someone else may name, or link to, a file outside it."""
+        if is_uri(self.location):
+            return ".." not in name.split("/") and files.exists(self / name)
+        return (path := Path(self / name).resolve()).is_relative_to(Path(self.location).resolve()) and path.exists()
+
     def exists(self) -> bool:
         return files.exists(self / MANIFEST)
 

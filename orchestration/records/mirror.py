@@ -135,7 +135,7 @@ class Mirror:
         self.children = {int(number): sent for number, sent in runs.items() if number}
         self._link(is_live=True)
         self._log(self.parent, self._params(self.settings), tags=self._tags())
-        for name in ("experiment.yaml", PACKAGES):
+        for name in filter(self.folder.holds, ("experiment.yaml", PACKAGES)):
             self.client.log_text(self.parent.run_id, files.read(self.folder / name).decode(), files.name_of(name))
         self.connected = True
 
@@ -231,8 +231,9 @@ class Mirror:
             self._log(sent, tags={_ARTIFACTS: counts})
 
     def _send_file(self, sent: Sent, name: str, artifact: str) -> None:
-        if not files.exists(location := self.folder / name):
+        if not self.folder.holds(name):
             return
+        location = self.folder / name
         with tempfile.TemporaryDirectory() as scratch:
             named = Path(scratch, os.path.basename(artifact))
             if is_uri(location):

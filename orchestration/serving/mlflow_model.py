@@ -27,7 +27,7 @@ for _name, _value in (MLFLOW_DEFAULTS | {"MLFLOW_LOGGING_LEVEL": "ERROR"}).items
 
 import mlflow  # noqa: E402
 from mlflow.models import ModelSignature  # noqa: E402
-from mlflow.types.schema import Array, ColSpec, DataType, Schema, TensorSpec  # noqa: E402
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema, TensorSpec  # noqa: E402
 
 _ALWAYS = ("mlflow", "torch", "numpy", "pandas", "pyarrow", "pydantic", "ruamel.yaml", "psutil", "safetensors")
 _TYPES = {
@@ -93,7 +93,7 @@ def _signature(models: dict[str, TrainedModel]) -> ModelSignature:
     served, model = pyfunc.ServedModel(models), next(iter(models.values()))
     if model.has("encode"):
         schema = model.trainable.schema(model.info, False)
-        inputs = Schema([ColSpec(_type(field.type), field.name, required=not field.nullable) for field in schema])
+        inputs = Schema([ColSpec(_input_type(field.type), field.name, required=not field.nullable) for field in schema])
         if any(pa.types.is_nested(field.type) or pa.types.is_binary(field.type) for field in schema):
             return ModelSignature(inputs)  # no example can be made up
         example: Any = pa.table({field.name: pa.nulls(1, field.type) for field in schema}).to_pandas()
@@ -109,6 +109,11 @@ def _signature(models: dict[str, TrainedModel]) -> ModelSignature:
     return ModelSignature(
         inputs, Schema([ColSpec(_type(field.type), field.name) for field in served.table(example).schema])
     )
+
+
+def _input_type(kind: pa.DataType) -> Any:
+    """As `double`, MLflow would refuse a column of integers; as `long`, it would refuse or cut off fractions."""
+    return AnyType() if pa.types.is_integer(kind) else _type(kind)
 
 
 def _type(kind: pa.DataType) -> Any:

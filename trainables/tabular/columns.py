@@ -78,7 +78,8 @@ def fit_categories(column: pa.ChunkedArray) -> list[str]:
 
 def codes(column: pa.ChunkedArray, known: list[str]) -> np.ndarray:
     """Each cell's place among the known labels; -1 if it is missing or unknown."""
-    return pc.index_in(as_text(column), pa.array(known, pa.string())).fill_null(-1).to_numpy().astype(np.int64)
+    cells = pc.utf8_lower(as_text(column)) if set(known) <= {"true", "false"} else as_text(column)  # Parquet's, in CSV
+    return pc.index_in(cells, pa.array(known, pa.string())).fill_null(-1).to_numpy().astype(np.int64)
 
 
 def encode_features(table: pa.Table, info: dict[str, Any], where: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -24,6 +24,13 @@ from orchestration import (
 from trainables.tabular import columns
 from trainables.tabular.targets import find_classes, is_classification
 
+_KINDS = {
+    "timestamp[us]": pa.types.is_temporal,
+    "int64": pa.types.is_integer,
+    "bool": pa.types.is_boolean,
+    "double": lambda kind: pa.types.is_floating(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind),
+}
+
 
 class TableSettings(DataSettings):
     target: str | Annotated[list[str], Field(min_length=1)]
@@ -114,12 +121,12 @@ def _classes(column: pa.ChunkedArray, settings: TableSettings, is_declared: bool
 
 
 def _fit_features(table: pa.Table, rows: np.ndarray, categorical: list[str], source: str) -> dict[str, Any]:
-    info: dict[str, Any] = {"numeric": {}, "categorical": {}, "dates": []}
+    info: dict[str, Any] = {"numeric": {}, "categorical": {}, "kinds": {}}
     for name, column in zip(table.column_names, table.columns, strict=True):
         where = f"{source}, column '{name}'"
+        info["kinds"][name] = next((kind for kind, matches in _KINDS.items() if matches(column.type)), "string")
         if name not in categorical and columns.is_numeric(column):
             info["numeric"][name] = columns.fit_numeric(columns.as_numbers(column, where)[rows])
-            info["dates"] += [name] * pa.types.is_temporal(column.type)
             continue
         if name not in categorical:
             columns.require_categories(column, where)
@@ -141,8 +148,7 @@ def _is_there(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def table_schema(info: dict[str, Any], labelled: bool) -> pa.Schema:
-    kinds = {name: pa.timestamp("us") if name in info["dates"] else pa.float64() for name in info["numeric"]}
-    kinds |= dict.fromkeys(info["categorical"], pa.string())
+    kinds = {name: pa.type_for_alias(kind) for name, kind in info["kinds"].items()}
     is_a_number = type(info.get("labels", [0])[0]) in (int, float)
     return pa.schema(kinds | ({info["target"]: pa.float64() if is_a_number else pa.string()} if labelled else {}))
 
