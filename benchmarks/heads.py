@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 from orchestration import Splits, Tasks, Trainable
 
-HEADS, TURN, BATCH, STEPS, VALIDATE_EVERY = 100, 5, 64, 50_000, 10_000
+HEADS, BATCH, STEPS, VALIDATE_EVERY = 100, 64, 50_000, 10_000
 
 
 def task_data(task):
@@ -51,24 +51,24 @@ class Hundred(Trainable):
         return F.cross_entropy(model(batch[0]), batch[1])
 
 
-def plain(folder):
+def plain(folder, length):
     """Heads stay in memory. At each switch, the head's optimizer goes to a file and the next one's comes from one."""
     torch.set_num_threads(1)
     data, shared, heads = [task_data(task) for task in range(HEADS)], trunk(), [head() for _ in range(HEADS)]
     optimizer = torch.optim.AdamW(shared.parameters(), fused=True)
-    for turn, task in enumerate(torch.randint(HEADS, (STEPS // TURN,)).tolist(), start=1):
+    for turn, task in enumerate(torch.randint(HEADS, (STEPS // length,)).tolist(), start=1):
         own, file = torch.optim.AdamW(heads[task].parameters(), fused=True), Path(folder, f"{task}.pt")
         if file.exists():
             own.load_state_dict(torch.load(file))
         inputs, labels = data[task][0].tensors
-        for rows in torch.randint(len(inputs), (TURN, BATCH)):
+        for rows in torch.randint(len(inputs), (length, BATCH)):
             optimizer.zero_grad()
             own.zero_grad()
             F.cross_entropy(heads[task](shared(inputs[rows])), labels[rows]).backward()
             optimizer.step()
             own.step()
         torch.save(own.state_dict(), file)
-        if turn * TURN % VALIDATE_EVERY == 0:
+        if turn * length % VALIDATE_EVERY == 0:
             with torch.no_grad():
                 held_out = (val.tensors for _, val in data)
                 print(
@@ -114,12 +114,14 @@ def ours(folder, turn, *flags):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plain", metavar="FOLDER", help="be the plain script")
-    if folder := parser.parse_args().plain:
-        sys.exit(plain(folder))
+    parser.add_argument("--turn", type=int, default=5, help="steps")
+    arguments = parser.parse_args()
+    if arguments.plain:
+        sys.exit(plain(arguments.plain, arguments.turn))
     with tempfile.TemporaryDirectory() as scratch:
-        seconds, printed = timed(__file__, "--plain", scratch)
+        seconds, printed = timed(__file__, "--plain", scratch, f"--turn={arguments.turn}")
         print(f"plain script: {seconds:.1f} s, loss {min(map(float, printed.split())):.3f}")
         for flags in ([], ["--local"]):
-            (seconds, short, loss), (_, long, _) = ours(scratch, TURN, *flags), ours(scratch, 500, *flags)
-            switch = f"a step {short * 1e6:.0f} us in turns of {TURN} and {long * 1e6:.0f} in turns of 500"
+            (seconds, short, loss), (_, long, _) = ours(scratch, arguments.turn, *flags), ours(scratch, 500, *flags)
+            switch = f"a step {short * 1e6:.0f} us in turns of {arguments.turn} and {long * 1e6:.0f} in turns of 500"
             print(f"ours {flags}: {seconds:.1f} s, loss {loss:.3f}; {switch}: switching {1 - long / short:.1%}")

@@ -39,7 +39,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         measured("-m", "orchestration", "run", "htru2", f"data.path={path}", "trainer.epochs=1", "--local")
-        [checkpoint] = Path().rglob("*.pt")
+        checkpoint = max(Path().rglob("*.pt"))
         for copies in (50, 500):
             with open("new.csv", "w") as file:
                 file.writelines([header + "\n", *["\n".join(rows) + "\n"] * copies])

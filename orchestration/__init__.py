@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from orchestration.api import run, sweep
     from orchestration.config.source import resolve
     from orchestration.config.values import DataSettings, Fold, Location, Named, Settings
+    from orchestration.contract import check_all
     from orchestration.data import files
     from orchestration.data.datasets import Splits, Tasks
     from orchestration.data.files import drafting, locate
@@ -25,11 +26,13 @@ if TYPE_CHECKING:
     from orchestration.serving.evaluating import evaluate
     from orchestration.serving.exporting import export
     from orchestration.serving.predicting import predict
+    from orchestration.training.acting.actor import Actor
     from orchestration.training.artifacts import log_artifact
     from orchestration.training.prediction import class_columns
     from orchestration.training.trainable import File, Graph, Multitask, Output, Trainable, Update
 
 __all__ = [
+    "Actor",
     "Block",
     "ClassWeights",
     "DataSettings",
@@ -53,6 +56,7 @@ __all__ = [
     "Trainable",
     "Update",
     "cache_folder",
+    "check_all",
     "class_columns",
     "compare",
     "confusion_matrix",

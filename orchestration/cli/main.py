@@ -64,6 +64,8 @@ def check(
     resume: Annotated[
         bool, typer.Option("--resume", help="Also prove that a resumed run equals an unbroken one.")
     ] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Also try every feature on a few steps.")] = False,
+    data: Annotated[str | None, typer.Option(help="For --all: something to predict.", metavar="PATH")] = None,
 ) -> None:
     """Validate the file, read the data, train one batch, and print the plan."""
     from orchestration.planning.outline import read_outline
@@ -75,6 +77,14 @@ def check(
 
     try_plug_ins(plan := make_plan(document, outline))
     print(preview(plan, resume))
+    if everything:
+        from orchestration.contract import check_all
+
+        outcomes = set()
+        for feature, outcome, detail in check_all(experiment, overrides or (), data=data):
+            print(f"{feature:<20}{outcome}: {detail}", flush=True)
+            outcomes.add(outcome)
+        raise typer.Exit("failed" in outcomes)
 
 
 @app.command()

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from orchestration.cluster.capacity import Needs, NodeKind
+from orchestration.cluster.capacity import Needs, NodeKind, node_for
 from orchestration.cluster.site import Site
 from orchestration.errors import ExperimentError
 from orchestration.search.coordinator import Coordinator
@@ -28,7 +28,8 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     blame = plan.project.document.blame
     if site.address is None:
         with blame():
-            Needs.on(experiment.resources, Counter([NodeKind(os.cpu_count() or 1, torch.cuda.device_count())]))
+            here = NodeKind(os.cpu_count() or 1, torch.cuda.device_count())
+            Needs.on(experiment.resources, Counter([here]), roles=plan.roles)
         if site.fork_server and not site.fork_server.serve():
             site = Site(None)
     cleanup.enter_context(mock.patch.dict(os.environ, site.environment))
@@ -57,10 +58,9 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     up, possible = nodes_up(), Counter() if site.address is None else nodes_possible()
     is_open_ended = possible is None
     if possible is None:  # nothing can be ruled out, so ask for nodes like those that a worker needs
-        wants_gpu = experiment.resources.gpus not in ("auto", 0) or any(kind.gpus for kind in up)
-        possible = Counter({NodeKind(experiment.resources.cpus, float(wants_gpu)): UNLIMITED})
+        possible = Counter({node_for(experiment.resources, any(kind.gpus for kind in up)): UNLIMITED})
     with blame():
-        needs = Needs.on(experiment.resources, up, possible)
+        needs = Needs.on(experiment.resources, up, possible, roles=plan.roles)
     chosen = f" gpus: auto chose {'a GPU each' if needs.gpus else 'the CPU, as no node is known to have a GPU'}."
     growth = f", and {needs.slots(possible)} once it has scaled up" * (needs.slots(possible) > needs.slots(up))
     growth = ", and may have more if it scales up (its limits can't be seen from here)" if is_open_ended else growth
@@ -71,9 +71,11 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     )
 
     name = f"orchestration-{uuid.uuid4().hex}"
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    beside_driver = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     exchange: Any = (
-        ray.remote(Exchange).options(name=name, num_cpus=0, max_concurrency=100_000, scheduling_strategy=here).remote()
+        ray.remote(Exchange)
+        .options(name=name, num_cpus=0, max_concurrency=100_000, scheduling_strategy=beside_driver)
+        .remote()
     )
     variables = {variable: os.environ[variable] for variable in experiment.environment.env}
     trainers = Trainers(

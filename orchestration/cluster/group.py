@@ -6,20 +6,22 @@ import os
 import queue
 import re
 import socket
-import sys
-import tempfile
 import threading
+from dataclasses import replace
 from typing import Any
 
 import ray
 import ray.train.torch
 import torch
 
+from orchestration.cluster.company import Company
+from orchestration.cluster.prints import PrintCapture
 from orchestration.data import files
 from orchestration.errors import ExperimentError
 from orchestration.messages import Assignment, Report, RunId
 from orchestration.records.folder import MANIFEST, Folder
 from orchestration.records.user_mlflow import inbox_for
+from orchestration.training.parts import auxiliary_device
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
 from orchestration.training.worker import Worker, failure_report
@@ -27,21 +29,7 @@ from orchestration.training.workload import Job
 from orchestration.training.workloads import DataOutOfSight
 
 _PRINT_SECONDS = 0.5
-_RAYS_LOG_MARKS = re.compile(r"^:(task_name|actor_name|job_id):.*\n", re.MULTILINE)
 _PEER_LOST = re.compile(r"gloo.*(Connection (closed|reset)|Timed out|Broken pipe)|NCCL", re.IGNORECASE | re.DOTALL)
-
-
-class PrintCapture:
-    """Collects what the user's code prints, in this process and in its data loaders."""
-
-    def __init__(self) -> None:
-        descriptor, path = tempfile.mkstemp()
-        sys.stdout = sys.stderr = open(path, "a", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
-        self.reader = os.fdopen(descriptor, encoding="utf-8", errors="replace", newline="")
-        os.unlink(path)
-
-    def take(self) -> str:
-        return _RAYS_LOG_MARKS.sub("", self.reader.read())
 
 
 class RayLink:
@@ -117,11 +105,18 @@ def serve(config: dict[str, Any]) -> None:
     ranks = Ranks.of_process_group(ray.train.torch.get_device() if torch.cuda.is_available() else torch.device("cpu"))
     if ray.get_gpu_ids() and ranks.device.type == "cpu":
         print(f"{_this_node()} has reserved a GPU that its torch can't use, so it trains on the CPU.")
-    worker = Worker(job, ranks, lambda: config["workload"] and ray.get(config["workload"]), inbox_for(job.source))
-    while (assignment := ranks.from_first(None if ranks.rank else ray.get(exchange.take.remote(group)))) != "quit":
-        if isinstance(assignment, Assignment):
-            with contextlib.closing(RayLink(exchange, assignment.number, job.folder, prints, not ranks.rank)) as link:
-                _work(worker, assignment, link)
+    needs, workload = config["needs"], config["workload"]
+    ranks = replace(ranks, auxiliary=auxiliary_device(needs.auxiliary, ranks.device))
+    with contextlib.ExitStack() as stack:
+        company = None
+        if needs.helpers and not ranks.rank:
+            company = Company(needs, config["mark"], job, config["variables"], [workload])
+            stack.callback(company.close)
+        worker = Worker(job, ranks, lambda: workload and ray.get(workload), inbox_for(job.source), company)
+        while (task := ranks.from_first(None if ranks.rank else ray.get(exchange.take.remote(group)))) != "quit":
+            if isinstance(task, Assignment):
+                with contextlib.closing(RayLink(exchange, task.number, job.folder, prints, not ranks.rank)) as link:
+                    _work(worker, task, link)
 
 
 def _this_node() -> str:

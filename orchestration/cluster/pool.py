@@ -118,7 +118,7 @@ class Pool:
             room = max(self.needs.slots(nodes_up()), self.slots_possible, 1) - self.slots
             missing = min(missing, room, _MOST_SCOUTS)
         self._recall_scouts(keep=max(0, missing))
-        fresh = [placement_group([self.needs.bundle] * self.needs.workers) for _ in range(missing - len(self.scouts))]
+        fresh = [placement_group(self.needs.bundles) for _ in range(missing - len(self.scouts))]
         self.scouts |= {scout.id: scout for scout in fresh}
         deadline = time.monotonic() + 0.2 * bool(fresh)
         while (granted := sum(map(_is_granted, self.scouts.values()))) < len(

@@ -56,6 +56,8 @@ class Trainers:
                 "job": self.job,
                 "workload": self.workload,
                 "variables": self.variables,
+                "needs": needs,
+                "mark": self._mark(group),
             },
             scaling_config=ScalingConfig(
                 num_workers=needs.workers,
@@ -67,7 +69,7 @@ class Trainers:
         )
 
     def release(self, group: int) -> None:
-        """A controller that was killed has left its reservation, which would last as long as the job."""
+        """A controller that was killed has left its reservations, which would last as long as the job."""
         job = ray.get_runtime_context().get_job_id()
         for name, reservation in ray.util.placement_group_table().items():
             is_ours = name.endswith(job) and reservation["bundles"][0].get("memory") == self._mark(group)

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from orchestration.config.curriculum import MOST_STAGES, Stage
+from orchestration.config.roles import Actors, Auxiliary, Role
 from orchestration.config.search import Replicates, Search
 from orchestration.config.values import AnySpan, Duration, Interval, Location, Named, Settings, Span
 
@@ -39,7 +40,20 @@ _LOWER_IS_BETTER = {
     "hausdorff",
     "hausdorff95",
 }
-_HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "auroc", "auc", "precision", "recall", "r2", "dice", "iou"}
+_HIGHER_IS_BETTER = {
+    "accuracy",
+    "acc",
+    "f1",
+    "auroc",
+    "auc",
+    "precision",
+    "recall",
+    "r2",
+    "dice",
+    "iou",
+    "return",
+    "reward",
+}
 
 
 def known_mode(metric: str) -> Mode | None:
@@ -74,6 +88,7 @@ class Trainer(Settings):
     drop_last: bool = False
     validate_every: Interval = Span(1, "epochs")
     validate_first: bool = False
+    evaluator: bool | None = None  # validates in a process of its own; by default, if there are actors
     val_batch_size: PositiveInt | None = None
     val_batches: PositiveInt | None = None
     log_every: Interval = Span(1, "epochs")
@@ -176,6 +191,10 @@ class Resources(Settings):
     gpus: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
     retries: NonNegativeInt = 3
     timeout: Duration = Span(1800, "seconds")  # without a batch done, after which a worker counts as hung
+    actors: Role = Role()
+    evaluator: Role = Role()
+    server: Role = Role()
+    auxiliary: Auxiliary | None = None
 
 
 class Environment(Settings):
@@ -206,6 +225,7 @@ class Experiment(Settings):
     sources: dict[str, Any] = Field({})  # named changes to `data`
     curriculum: list[Stage] = Field([], max_length=MOST_STAGES)
     tasks: TaskSettings = TaskSettings()
+    actors: Actors = Actors()
     optimizer: Optimizer = Optimizer()
     optimizers: dict[str, Optimizer] = Field({})
     lr_scheduler: LrScheduler | None = None

@@ -3,6 +3,7 @@
 import graphlib
 
 from orchestration.config.experiment import Experiment
+from orchestration.config.roles import RESERVING_KEYS
 from orchestration.config.search import MAX_TRIALS, Search
 from orchestration.config.space import Space, applicable, in_order, meets
 from orchestration.config.validation import OTHER_NAMES, dotted_keys, elsewhere
@@ -19,6 +20,7 @@ SEARCHABLE = (
     "curriculum",
     "sources",
     "tasks",
+    "actors",
 )
 
 
@@ -31,6 +33,8 @@ def check_search(search: Search | None) -> None:
             hint = suggest(key, dotted_keys(Experiment, SEARCHABLE)) if key not in OTHER_NAMES else ""
             problem = f"can't be searched: a key starts with one of {', '.join(SEARCHABLE)}."
             raise SettingError(f"search.space.{key}", f"{problem} {hint or elsewhere(key)}")
+        if key in (*RESERVING_KEYS, "actors"):
+            raise SettingError(f"search.space.{key}", "can't be searched, since every trial reserves the same room.")
         if search.algorithm == "grid" and values.values is None:
             fix = "List its values with choice, or set search.trials and algorithm: tpe or random."
             raise SettingError(f"search.space.{key}", f"is continuous, and a grid can't cover it. {fix}")

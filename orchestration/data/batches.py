@@ -83,7 +83,7 @@ def load(
 
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+        return batch.to(device, non_blocking=batch.is_cpu)  # a copy from a GPU could be read before it is done
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

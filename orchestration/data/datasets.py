@@ -38,6 +38,7 @@ class Splits:
     tokens_per_sample: int | None = None  # for durations in tokens, and tokens per second
     labels: Any = None  # a class number for each row of `train`: stratifies the splits, and gives the class weights
     groups: Any = None  # a subject for each row of `train`: no subject ends up in two splits
+    categories: Any = None  # a name for each row of `train`, for `actors.psi`
     class_weights: ClassWeights | None = None  # give these if they aren't by row, and balance the sampling yourself
     loss_weights: torch.Tensor | None = None  # set by us under `data.weighted_loss`: each class's penalty
 
@@ -66,6 +67,7 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
             raise SettingError(f"data.{name}", f"is a file, which the trainable didn't read. {fix}")
     wanted = settings.model_copy(update={name: 0.0 for name in datasets if name != "train"})
     labels = _as_labels(given.labels, len(datasets["train"]))
+    categories = _as_categories(given.categories, len(datasets["train"]))
     classes = 0 if labels is None else max(int(labels.max()) + 1, len(given.info.get("classes", ())))
     contents = given.contents or "".join(own.contents for own in datasets.values() if isinstance(own, Stream))
     if isinstance(datasets["train"], Stream):
@@ -74,6 +76,7 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         whole = datasets["train"]
         carved = split_rows(len(whole), wanted, labels, given.groups)
         labels = None if labels is None else labels[carved.train]
+        categories = None if categories is None else categories[carved.train]
         for name, rows in carved._asdict().items():
             if len(rows):
                 datasets[name] = whole.subset(rows) if isinstance(whole, Columns) else Subset(whole, rows.tolist())
@@ -84,9 +87,8 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
             fix = "In a trainable of your own, return Splits(train, labels=...)."
             raise SettingError(f"data.{switch}", f"needs classes, and this data has none. {fix}")
     penalty = weights.penalty.float() if weights and settings.weighted_loss else None
-    return replace(
-        given, **filled, contents=contents, labels=labels, groups=None, class_weights=weights, loss_weights=penalty
-    )
+    by_row: dict[str, Any] = {"labels": labels, "groups": None, "categories": categories}
+    return replace(given, **filled, **by_row, contents=contents, class_weights=weights, loss_weights=penalty)
 
 
 def shuffler_of(dataset: Any) -> Shuffler | None:
@@ -100,6 +102,12 @@ def _as_labels(labels: Any, rows: int) -> torch.Tensor | None:
     if numbers.shape != (rows,) or numbers.dtype.kind not in "iub" or numbers.min() < 0:
         raise InputError(f"Splits.labels should be a class number, from 0, for each of the {rows} training rows.")
     return torch.tensor(numbers, dtype=torch.int64)
+
+
+def _as_categories(categories: Any, rows: int) -> np.ndarray | None:
+    if categories is not None and np.shape(categories) != (rows,):
+        raise InputError(f"Splits.categories should be a name for each of the {rows} training rows.")
+    return None if categories is None else np.asarray(categories).astype(str)
 
 
 def as_dataset(name: str, data: Any) -> Any:

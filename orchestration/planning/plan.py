@@ -25,8 +25,9 @@ from orchestration.records.identity import Identity, identity_of
 from orchestration.records.tracking import tracking_uri
 from orchestration.records.trials import Validation
 from orchestration.records.user_mlflow import inbox_for
+from orchestration.training.acting.checks import roles_of
 from orchestration.training.course import Course
-from orchestration.training.worker import torch_settings
+from orchestration.training.modes import torch_settings
 from orchestration.training.workload import Job, Workload
 from orchestration.training.workloads import assemble
 
@@ -69,6 +70,10 @@ class Plan:
         for index, stage in enumerate(self.experiment.curriculum):
             if stage.cut_at:
                 yield f"Stage {index} has had more than its {stage.duration}, and ends at step {stage.cut_at}."
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return roles_of(self.experiment, self.workload)
 
     @property
     def training_rows(self) -> list[int]:

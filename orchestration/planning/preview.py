@@ -1,5 +1,7 @@
 """`orchestrate check`: what a command would do, after trying one batch."""
 
+from collections import Counter
+
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.search import MAX_TRIALS, Search
 from orchestration.console import text
@@ -43,7 +45,8 @@ def preview(plan: Plan, resume: bool) -> str:
         "Objective": f"{experiment.objective.mode} {experiment.objective.metric}",
         "Search": search and _describe_search(search),
         "Replicates": experiment.replicates.count > 1 and text.pairs(experiment.replicates.dump(exclude_defaults=True)),
-        "Per trial": text.pairs(resources.dump()),
+        "Per trial": text.pairs(resources.dump(include={"workers", "cpus", "gpus", "retries", "timeout"})),
+        "Beside it": text.pairs(Counter(plan.roles)),
         "One batch": text.pairs(text.overall(metrics)),
         "Folder": f"{folder} ({'exists, and would carry on' if folder.exists() else 'new'})",
         "MLflow": files.without_credentials(plan.mlflow_uri),

@@ -3,6 +3,7 @@
 import torch
 
 from orchestration.config.experiment import Experiment
+from orchestration.data.samples import content_digest
 from orchestration.messages import RunId
 from orchestration.training import checkpoints, starts
 from orchestration.training.cohort import Cohort
@@ -28,6 +29,8 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
         rehearse(experiment, workload, job)
     elif (
         workload.tasks
+        or workload.acts
+        or experiment.resources.auxiliary
         or scheduler
         or experiment.optimizer.groups
         or experiment.optimizers
@@ -56,6 +59,17 @@ def rehearse(experiment: Experiment, workload: Workload, job: Job) -> tuple[Run,
     if experiment.inference:
         next(predictions(run))
     return run, metrics
+
+
+def depends_on_workers(experiment: Experiment, workload: Workload) -> str | None:
+    """Why several workers can't give one worker's numbers, if that is so."""
+    cohort = Cohort([run := _built(experiment, workload)])
+    before = content_digest(run.random)
+    cohort.take_step()
+    cohort.settle()
+    if content_digest(run.random) != before:
+        return "each worker draws random numbers of its own"
+    return "batch norm sees one worker's share of a batch" if run.has_batch_norm else None
 
 
 def _start(experiment: Experiment, workload: Workload, job: Job) -> Run:

@@ -22,9 +22,9 @@ from orchestration.planning.plan import CPU, Plan
 from orchestration.training import checkpoints
 from orchestration.training.cohort import Cohort
 from orchestration.training.loop import train
+from orchestration.training.modes import torch_settings
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
-from orchestration.training.worker import torch_settings
 from orchestration.training.workloads import Workloads
 
 HALF = 4
@@ -91,7 +91,7 @@ def _finish(cohort: Cohort, steps: Iterator[int]) -> dict[str, str]:
 
 
 def _untimed(metrics: dict[str, float]) -> dict[str, float]:
-    return {name: value for name, value in metrics.items() if name != "train/tokens_per_second"}
+    return {name: value for name, value in metrics.items() if not name.endswith("_per_second")}
 
 
 def _python_state(plan: Plan, run: Run) -> dict[str, str]:

@@ -202,6 +202,8 @@ def _obstacle(plan: Plan) -> str | None:
         f"the trainable has its own {' and '.join(own)}": bool(own),
         "the trainable logs artifacts": plan.project.source.logs_artifacts(),
         "they follow a curriculum": bool(experiment.curriculum),
+        "each has actors or an evaluator": bool(plan.roles),
+        "a module has a device of its own": bool(experiment.resources.auxiliary),
         "they have several tasks": bool(plan.workload.tasks),
         "the data set is iterable": bool(plan.workload.iterables),
         "trainer.compile is on": trainer.compile,

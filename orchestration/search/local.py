@@ -6,6 +6,7 @@ from orchestration.data import files, randomness
 from orchestration.messages import Assignment, Report, RunId
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.search.coordinator import Coordinator
+from orchestration.training.parts import auxiliary_device
 from orchestration.training.ranks import Ranks
 from orchestration.training.worker import Worker, failure_report
 from orchestration.training.workload import Job
@@ -40,7 +41,8 @@ def drive_locally(coordinator: Coordinator, job: Job) -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     one_worker = f", as one worker in place of {resources.workers}" * (resources.workers > 1)
     coordinator.progress.say(f"Training in this process, on the {'GPU' if on_gpu else 'CPU'}{one_worker}.")
-    worker = Worker(job, Ranks(device), lambda: coordinator.plan.workload, inbox_for(job.source))
+    ranks = Ranks(device, auxiliary=auxiliary_device(resources.auxiliary, device))
+    worker = Worker(job, ranks, lambda: coordinator.plan.workload, inbox_for(job.source))
     with randomness.preserved(device):
         while assignment := coordinator.assign(slots=1):
             link = LocalLink(coordinator, assignment)

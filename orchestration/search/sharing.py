@@ -25,7 +25,9 @@ def can_share(plan: Plan) -> bool:
         return False
     leaves_files = experiment.inference or experiment.trainer.histograms_every or experiment.checkpoint.numbered
     never_pauses = search.scheduler.name in ("none", "asha", "median") and not search.scheduler.promote
-    return never_pauses and not (leaves_files or plan.workload.tasks or plan.project.source.logs_artifacts())
+    return never_pauses and not (
+        leaves_files or plan.workload.tasks or plan.roles or plan.project.source.logs_artifacts()
+    )
 
 
 class Sharing:

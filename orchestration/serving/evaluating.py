@@ -16,7 +16,7 @@ from orchestration.serving.inputs import NewData
 from orchestration.serving.model import TrainedModel, trained_models
 from orchestration.serving.saved import Choice, Saved, best_device
 from orchestration.training.evaluation import named_scores
-from orchestration.training.worker import torch_settings
+from orchestration.training.modes import torch_settings
 
 
 class Evaluation(BaseModel):

@@ -17,10 +17,10 @@ from orchestration.data.batches import Fetcher, to_device
 from orchestration.data.datasets import Splits, as_dataset
 from orchestration.data.imbalance import ClassWeights
 from orchestration.errors import InputError, describe
-from orchestration.training.evaluation import batches_of, evaluating, score
+from orchestration.training.evaluation import batches_of, score
+from orchestration.training.modes import autocast, evaluating
 from orchestration.training.prediction import DefaultPrediction, as_table, predictor
 from orchestration.training.ranks import Ranks
-from orchestration.training.step import autocast
 from orchestration.training.trainable import File, Multitask, Trainable, build_model, overrides
 from orchestration.training.workload import Workload, import_trainable
 

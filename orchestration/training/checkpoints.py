@@ -23,6 +23,11 @@ def encode(state: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
+def copied(state: dict[str, Any]) -> dict[str, Any]:
+    """On the CPU. Unpickling is safe for bytes that were made a moment ago, and is much faster."""
+    return dict(torch.load(io.BytesIO(encode(state)), weights_only=False, map_location="cpu"))
+
+
 def require_loadable(part: Any, what: str) -> None:
     """Finds out now, and not at a resume days later, that something could only be loaded by unpickling."""
     try:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,7 @@ from orchestration.data.batches import Fetcher, load
 from orchestration.data.datasets import shuffler_of
 from orchestration.data.order import Order, derive_seed
 from orchestration.training.means import Means
+from orchestration.training.modes import evaluating
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
@@ -94,19 +95,6 @@ def score(
     for metric in metrics.values():
         metric.reset()
     return scores
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode back: a frozen batch norm stays frozen."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _update_metrics(metrics: Mapping[str, Any], output: Output) -> None:

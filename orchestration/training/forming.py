@@ -82,7 +82,11 @@ def after_fused_error(error: BaseException, width: int) -> Fusion:
 def _gains_from_channels_last(run: Run) -> bool:
     """A fixed rule and not a timing, since a trial has to round the same way every time it runs."""
     pays = run.ranks.device.type == "cpu" or run.experiment.trainer.precision != "fp32"
-    return pays and not run.heads and any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in run.model.modules())
+    return (
+        pays
+        and not (run.heads or run.crew)
+        and any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in run.model.modules())
+    )
 
 
 def _works(rehearsal: Run) -> bool:

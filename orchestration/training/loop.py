@@ -8,7 +8,7 @@ from orchestration.training.evaluation import evaluate
 from orchestration.training.profiling import pulse, stopwatch
 
 
-def train(cohort: Cohort) -> Iterator[int]:
+def train(cohort: Cohort, scores_come_late: bool = False) -> Iterator[int]:
     """Yields after every step, when the caller may report, checkpoint, drop runs or stop."""
     timeline = cohort.timeline
     for run in cohort.runs:
@@ -24,7 +24,8 @@ def train(cohort: Cohort) -> Iterator[int]:
             cohort.settle(means_only=not validates)
         for run in cohort.runs:
             metrics = run.training_metrics() if logs else {}
-            if validates:
+            run.progress.validations += validates
+            if validates and not scores_come_late:
                 metrics |= evaluate(run, "val", run.experiment.trainer.val_batches, cohort.kernels)
                 run.judge(metrics)
             if logs:

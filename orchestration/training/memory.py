@@ -32,6 +32,8 @@ def explaining_memory(run: Run) -> Iterator[None]:
             advice = "One sample at a time doesn't fit. Use a smaller model or input, or trainer.precision: bf16."
         elif run.has_batch_norm:
             advice = f"{smaller}. Splitting the batch (trainer.micro_batches) would change what batch norm computes."
+        elif run.crew:
+            advice = f"{smaller}, or raise trainer.micro_batches."
         elif not run.trainable.loss_is_per_sample:
             declare = "set loss_is_per_sample = True on the trainable, and batches are split as needed"
             advice = f"{smaller}; or, if no sample affects another's loss, {declare}."

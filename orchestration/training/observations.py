@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from orchestration.data import randomness
 from orchestration.data.order import derive_seed
 from orchestration.data.outputs import as_parquet
-from orchestration.errors import SettingError, suggest
+from orchestration.errors import SettingError
 from orchestration.figures import FIGURES
-from orchestration.training.evaluation import batches_of, evaluating
+from orchestration.training.evaluation import batches_of
+from orchestration.training.modes import evaluating
+from orchestration.training.parts import named_module
 from orchestration.training.prediction import as_table, predictor
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
@@ -36,17 +38,14 @@ def observe(run: Run) -> dict[str, bytes]:
 def predictions(run: Run) -> Iterator[pa.Table]:
     inference, model = run.experiment.inference, run.trainable.evaluation_model(run.model)
     assert inference
-    modules = dict(model.named_modules(remove_duplicate=False))
-    if inference.embeddings and inference.embeddings not in modules:
-        problem = f"is not a module of the model. {suggest(inference.embeddings, filter(None, modules))}"
-        raise SettingError("inference.embeddings", problem)
+    watched = named_module("inference.embeddings", model, inference.embeddings) if inference.embeddings else None
     if inference.split not in run.workload.splits.present():
         raise SettingError("inference.split", "is val, and there is no validation data.")
 
     predict, done = predictor(run.trainable, model, run.workload.splits.info), 0
     randomness.seed_all(derive_seed("evaluation", 0))  # as for a validation
     for batch in _batches(run, inference.split):
-        watching: Any = _copying(modules[inference.embeddings]) if inference.embeddings else nullcontext()
+        watching: Any = _copying(watched) if watched is not None else nullcontext()
         with evaluating(model), precision(run)(), watching as outputs:
             columns = dict(predict(batch))
         if inference.embeddings:

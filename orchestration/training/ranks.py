@@ -15,6 +15,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     host_group: Any = None  # a gloo group, so that talk between ranks never waits for a GPU
+    auxiliary: torch.device | None = None  # for `resources.auxiliary`
 
     @classmethod
     def of_process_group(cls, device: torch.device) -> "Ranks":

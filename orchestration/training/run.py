@@ -15,6 +15,8 @@ from orchestration.data.order import Order, derive_seed
 from orchestration.errors import SettingError, suggest
 from orchestration.messages import News, Row, RunId
 from orchestration.training import weights
+from orchestration.training.acting.checks import has_evaluator
+from orchestration.training.acting.crew import Crew
 from orchestration.training.course import Course
 from orchestration.training.heads import Heads
 from orchestration.training.means import Means, combine
@@ -24,6 +26,7 @@ from orchestration.training.optimizers import (
     check_part_optimizers,
     load_optimizer_state,
 )
+from orchestration.training.parts import named_module, set_apart
 from orchestration.training.ranks import Ranks
 from orchestration.training.rotation import forgetting
 from orchestration.training.schedules import Schedule
@@ -31,6 +34,7 @@ from orchestration.training.trainable import Multitask, build_model
 from orchestration.training.workload import Workload
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+WEIGHTS = ("model", "extra", "evaluation_model")  # the parts of a checkpoint that validation needs
 
 
 @dataclass
@@ -98,6 +102,10 @@ class Run:
             for name, optimizer in self.optimizers.items()
             if experiment.lr_scheduler
         }
+        if has_evaluator(experiment, workload) and any(schedule.metric for schedule in self.schedules.values()):
+            problem = "needs each validation's score at once, and an evaluator's comes late."
+            raise SettingError("lr_scheduler", f"{problem} Set trainer.evaluator to false.")
+        self.crew = Crew(experiment, workload, self.trainable, self.model, ranks.device) if workload.acts else None
         self.heads: Heads | None = None
         self.renew_heads()
 
@@ -119,8 +127,8 @@ class Run:
         trainer, device = self.experiment.trainer, self.ranks.device
         model = build_model(self.trainable, self.experiment.model, self.workload.splits, device)
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            if self.workload.tasks:
-                raise SettingError("trainable", "has Tasks, whose modules need their sizes and can't be lazy.")
+            if self.workload.tasks or self.workload.acts:
+                raise SettingError("trainable", "has Tasks or actors, so its modules need sizes and can't be lazy.")
             first = next(Order(len(self.workload.splits.train), 2, 0, shuffle=False).draws(0, 1))
             [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
             with torch.no_grad():
@@ -133,6 +141,11 @@ class Run:
             self.notes.append(weights.load_pretrained(model, trainer.pretrained))
         if self.ranks.size > 1 and device.type == "cuda":
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        if served := self.experiment.actors.server:
+            named_module("actors.server", model, served)
+        if auxiliary := self.experiment.resources.auxiliary:
+            module = named_module("resources.auxiliary.module", model, auxiliary.module)
+            set_apart(module, self.ranks.auxiliary or device, device)
         return model
 
     def training_metrics(self) -> dict[str, float]:
@@ -144,8 +157,12 @@ class Run:
                 metrics["lr" if name == "main" else f"{name}_lr"] = float(rate) * self.rate_factor(self.progress.step)
         if self.experiment.curriculum:
             metrics["stage"] = self.course.legs.index(self.course.leg(self.progress.step))
-        if tokens := self.course.tokens_by(self.progress.step):
-            since, step = self.clocked
+        since, step = self.clocked
+        if self.crew:
+            made = (self.progress.step - step) * self.experiment.trainer.micro_batches
+            metrics["experiences_per_second"] = made / (time.perf_counter() - since)
+            metrics |= {f"psi/{name}": chance for name, chance in self.crew.chances.items()}
+        elif tokens := self.course.tokens_by(self.progress.step):
             rate = (tokens - (self.course.tokens_by(step) or 0)) / (time.perf_counter() - since)
             metrics |= {"tokens": tokens, "tokens_per_second": rate}
         return {f"train/{name}": value for name, value in metrics.items()}
@@ -173,7 +190,6 @@ class Run:
         if self.course.rotation and self.course.rotation.is_continual:
             metrics |= forgetting(self.course.rotation, objective, progress.step, metrics, progress.peaks)
         self.require_metrics(metrics)
-        progress.validations += 1
         self.news.validation = progress.validations
         cost = objective.cost(metrics[objective.metric])
         improved = cost < progress.best_cost - trainer.min_delta
@@ -208,6 +224,7 @@ class Run:
             "progress": dict(vars(self.progress)),
             "model": self.core.state_dict(),
             "heads": self.heads and self.heads.state_dict(),
+            "actors": self.crew and self.crew.state_dict(),
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
             "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
             "scaler": self.scaler.state_dict(),
@@ -220,12 +237,21 @@ class Run:
             state["evaluation_model"] = evaluated.state_dict()
         return state
 
+    def load_weights(self, state: dict[str, Any]) -> None:
+        self.core.load_state_dict(state["model"])
+        for name, part in self.extra.items():
+            part.load_state_dict(state["extra"][name])
+        if "evaluation_model" in state:
+            self.trainable.evaluation_model(self.model).load_state_dict(state["evaluation_model"])
+
     def load(self, state: dict[str, Any], location: str, under_own_rates: bool = False) -> None:
         """Under its own rates, this run's optimizer settings and schedule hold, as if they had from the start."""
         if self.heads:  # first, since a damaged head must leave the rest as it was
             self.heads.load(state["heads"], location, under_own_rates)
         self.progress = progress = Progress(**state["progress"])
-        self.core.load_state_dict(state["model"])
+        self.load_weights(state)
+        if self.crew:
+            self.crew.load_state_dict(state["actors"])
         for name, schedule in self.schedules.items():
             if under_own_rates:
                 schedule.replay(progress.step, dict(progress.plateau_history))
@@ -235,12 +261,8 @@ class Run:
             load_optimizer_state(optimizer, state["optimizers"][name], under_own_rates)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        for name, part in self.extra.items():
-            part.load_state_dict(state["extra"][name])
         for name, iterable in self.workload.iterables.items():
             iterable.load_state_dict(state["iterables"].get(name, {}))
-        if "evaluation_model" in state:
-            self.trainable.evaluation_model(self.model).load_state_dict(state["evaluation_model"])
         saved, rank = state["ranks"], self.ranks.rank
         if len(saved) == self.ranks.size:
             self.means.load_state_dict(saved[rank]["means"])

@@ -21,6 +21,8 @@ _DECIDE_THE_ORDER = (
     "tasks.temperature",
     "tasks.turn",
     "tasks.freeze",
+    "actors.count",
+    "actors.psi",
 )
 
 
@@ -35,6 +37,7 @@ def _described(run: Run, job: Job) -> dict[str, Any]:
     sections = {
         "seed",
         "tasks",
+        "actors",
         "trainable",
         "model",
         "optimizer",
@@ -75,6 +78,8 @@ def _continue_other_run(run: Run, job: Job, location: str) -> None:
     require_same_past(history_of(run.course, job), state["stages"], step, bool(run.experiment.curriculum))
     if content_digest(state["info"]) != content_digest(run.workload.splits.info):
         raise SettingError(_KEY, f"had its preprocessing fitted on another source. List that one first. {fix}")
+    for flat in (ours, theirs):
+        flat["actors.psi"] = "on" if "actors.psi.lr" in flat else "off"
     for key in (*_DECIDE_THE_ORDER, *(key for key in ours if key.startswith("optimizer") and key.endswith(".name"))):
         if str(ours[key]).lower() != str(theirs.get(key)).lower():
             raise SettingError(_KEY, f"has {key} {theirs.get(key)}, and this run has {ours[key]}. {fix}")

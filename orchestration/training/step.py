@@ -12,19 +12,14 @@ from orchestration.data import randomness
 from orchestration.data.batches import load
 from orchestration.data.order import Draw
 from orchestration.errors import suggest
+from orchestration.training.modes import autocast
 from orchestration.training.profiling import stopwatch
 from orchestration.training.run import Run
 from orchestration.training.trainable import LossFunction, Output, as_output
 
-_REDUCED = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def precision(run: Run) -> Callable[[], AbstractContextManager[Any]]:
     return autocast(run.experiment.trainer.precision, run.ranks.device)
-
-
-def autocast(name: str, device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
-    return (lambda: torch.autocast(device.type, _REDUCED[name])) if name in _REDUCED else nullcontext
 
 
 class LossModule(nn.Module):
@@ -59,12 +54,17 @@ class SingleStepper:
             self.forward = torch.compile(self.forward)
         self.shares: list[list[float]] = []
         fetcher = run.workload.fetcher("train", run.ranks.device)
-        self.batches = load(fetcher, self._own_draws(), run.ranks.device, self.trainer.loader_workers)
+        loaders = 0 if run.crew else self.trainer.loader_workers
+        self.batches = load(fetcher, self._own_draws(), run.ranks.device, loaders)
         randomness.restore(run.random, run.ranks.device)
 
     def take_step(self) -> None:
         self.step = self.run.progress.step
-        self.micro_batches = list(zip(next(self.batches), self.shares.pop(0), strict=True))
+        if crew := self.run.crew:
+            experiences = crew.experiences(self.step, self.run.means)
+            self.micro_batches = [(one, 1 / len(experiences)) for one in experiences]
+        else:
+            self.micro_batches = list(zip(next(self.batches), self.shares.pop(0), strict=True))
         stopwatch.lap("data")
         heads, rotation = self.run.heads, self.run.course.rotation
         if heads and rotation:
@@ -105,6 +105,8 @@ class SingleStepper:
             run.ranks.average_gradients(self.parameters)
         if counted:
             self._divide_gradients_by_mean(sum(counted))
+        if run.crew and optimizer == next(iter(run.optimizers)):
+            run.crew.note_gradient()
         self._apply_gradients(
             list(filter(None, [run.optimizers.get(optimizer), run.heads.current.optimizer if run.heads else None]))
         )

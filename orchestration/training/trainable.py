@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
-from torch import Tensor, device, nn
+from torch import Tensor, device, nn, zeros
 
 from orchestration.config.values import DataSettings, Settings
 from orchestration.data.datasets import Splits
 from orchestration.figures import Figure
+from orchestration.training.acting.actor import Actor
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -98,9 +99,16 @@ class Trainable(ABC):
         """With Tasks, a new module for the task whose data this is. `model()` is then what all tasks share."""
         return nn.Identity()
 
+    def act(self, model: Any, batch: Any, actor: Actor) -> Any:
+        """Makes a training batch into experience, which `loss` then gets in its place. None if there is none."""
+        raise NotImplementedError
+
     def evaluate(self, model: Any, batch: Any) -> Tensor | Output:
-        """The same for a validation or test batch."""
-        return self.loss(model, batch)
+        """The same for a validation or test batch. With `act`, the loss of the experience that it makes."""
+        if not overrides(self, "act"):
+            return self.loss(model, batch)
+        experience = self.act(model, batch, Actor(-1, 0, {}, {}, {}))
+        return Output(zeros(()), weight=0) if experience is None else self.loss(model, experience)
 
     def metrics(self, data: Splits) -> Mapping[str, "Metric"]:
         """Metrics by name, for the prediction and target in each validation batch's Output."""

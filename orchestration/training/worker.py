@@ -5,26 +5,26 @@ import math
 import os
 import socket
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Protocol
 
-import torch
-
-from orchestration.config.experiment import Experiment
 from orchestration.data import files, randomness
 from orchestration.errors import ExperimentError, describe
 from orchestration.figures import FIGURES_FILE
 from orchestration.messages import Assignment, Fusion, Member, News, Report, RunId, beside
 from orchestration.training import checkpoints, observations, starts
+from orchestration.training.acting.checks import has_evaluator
+from orchestration.training.acting.crew import Crew, Troupe
 from orchestration.training.artifacts import Inbox, collecting
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former, after_fused_error
 from orchestration.training.history import history_of
+from orchestration.training.late import Evaluator, LateValidation
 from orchestration.training.loop import train
 from orchestration.training.memory import SplitTheBatch, explaining_memory
+from orchestration.training.modes import torch_settings
 from orchestration.training.profiling import stopwatch, traced
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
@@ -47,30 +47,12 @@ class Link(Protocol):
         """The members to drop, in answer to the last report."""
 
 
-@contextmanager
-def torch_settings(experiment: Experiment) -> Iterator[None]:
-    """Process-wide switches for one trial. They don't outlast it, and nor do those that its code sets."""
-    before = (
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.get_default_dtype(),
-        torch.get_float32_matmul_precision(),
-    )
-    torch.set_num_threads(max(1, int(experiment.resources.cpus)))
-    if experiment.trainer.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    try:
-        with torch.enable_grad(), warnings.catch_warnings():
-            # A fused step, or one that fp16 skips, is a step all the same.
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            yield
-    finally:
-        torch.set_num_threads(before[0])
-        if torch.are_deterministic_algorithms_enabled() != before[1]:
-            torch.use_deterministic_algorithms(before[1])
-        torch.set_default_dtype(before[2])
-        torch.set_float32_matmul_precision(before[3])
+class Helpers(Protocol):
+    """The processes beside the first rank, where there is a cluster."""
+
+    def troupe(self, crew: Crew, settings: dict[str, Any]) -> Troupe: ...
+
+    def evaluator(self, settings: dict[str, Any]) -> Evaluator: ...
 
 
 def failure_report(assignment: Assignment, error: BaseException) -> Report:
@@ -86,7 +68,16 @@ def failure_report(assignment: Assignment, error: BaseException) -> Report:
 
 
 class Worker:
-    def __init__(self, job: Job, ranks: Ranks, preloaded: Callable[[], Workload | None], inbox: Inbox) -> None:
+    def __init__(
+        self,
+        job: Job,
+        ranks: Ranks,
+        preloaded: Callable[[], Workload | None],
+        inbox: Inbox,
+        helpers: Helpers | None = None,
+    ) -> None:
+        self.helpers = helpers
+        self.has_helpers = ranks.from_first(helpers is not None)
         self.job = job
         self.ranks = ranks
         self.former = Former(job, ranks, preloaded)
@@ -127,47 +118,92 @@ class Worker:
         if is_over:
             return
 
-        every = cohort.runs[0].experiment.checkpoint.every
+        late = self._call_helpers(cohort.runs[0], assignment.members[0].settings)
+        timeline, every = cohort.timeline, cohort.runs[0].experiment.checkpoint.every
         save_seconds = every.amount if every.unit == "seconds" else math.inf
-        saved_at = sent_at = time.monotonic()
-        for step in self._steps(cohort, link):
+        self.saved_at = self.sent_at = time.monotonic()
+        for step in self._steps(cohort, link, scores_come_late=bool(late)):
             now = time.monotonic()
-            stopping, save_is_due, report_is_due = self.ranks.flags_from_first(
-                link.stop_requested, now - saved_at > save_seconds, now - sent_at > PROGRESS_SECONDS
+            stopping, save_is_due, report_is_due, is_scored = self.ranks.flags_from_first(
+                link.stop_requested,
+                now - self.saved_at > save_seconds,
+                now - self.sent_at > PROGRESS_SECONDS,
+                bool(late and late.is_scored),
             )
-            saving = stopping or save_is_due or cohort.timeline.saves(step)
-            observing = step in cohort.timeline.predictions or step in cohort.timeline.histograms
-            if not (saving or observing or report_is_due):
-                continue
-            saved = (self._checkpoint(cohort, step, link) if saving else {}) | (
-                self._observe(cohort) if observing else {}
-            )
-            stopwatch.lap("checkpoints")
-            ended = [run.id for run in cohort.runs if run.news.ended]
-            last = stopping or len(ended) == len(cohort.runs)
-            judged = not last and any(
-                run.news.validation in assignment.judged for run in cohort.runs if run.news.validation
-            )
-            with randomness.preserved(self.ranks.device):
-                self._send(link, cohort.runs, saved, last=last, awaits_verdict=judged)
-                if last:
+            saving = stopping or save_is_due or timeline.saves(step)
+            observing = step in timeline.predictions or step in timeline.histograms
+            saved: dict[str, bytes] = {}
+            if late:
+                # No validation is skipped that the run ends with, or that a scheduler judges.
+                is_needed = timeline.validates(step) and (
+                    step == timeline.total or late.run.progress.validations in assignment.judged
+                )
+                may_go_on = not (is_needed or observing or step in timeline.numbered or step in timeline.saved)
+                if late.held and stopping and may_go_on and late.held.progress.validations not in assignment.judged:
+                    saved = late.abandon()
+                elif late.held and may_go_on and not (is_scored or stopping):
+                    continue
+                elif late.held and self._report_late(assignment, cohort, late, link):
                     return
-                pruned = self.ranks.from_first(link.verdict() if self.ranks.rank == 0 else []) if judged else []
-            stopwatch.lap("waiting")
-            cohort.drop([*ended, *pruned])
-            sent_at = time.monotonic()
-            saved_at = sent_at if saving else saved_at
-        self._send(link, [], last=True)
+                if timeline.validates(step) and (is_needed or not stopping):
+                    cohort.settle()
+                    late.hold(self._state(late.run), self._observe(cohort) if observing else {})
+                    if (stopping or step == timeline.total) and self._report_late(assignment, cohort, late, link, True):
+                        return
+                    continue
+            if saving or observing or report_is_due:
+                saved |= self._checkpoint(cohort, step, link) if saving else {}
+                saved |= self._observe(cohort) if observing else {}
+                if self._report(assignment, cohort, link, saved, saving, stopping):
+                    return
 
-    def _steps(self, cohort: Cohort, link: Link) -> Iterator[int]:
+    def _call_helpers(self, run: Run, settings: dict[str, Any]) -> LateValidation | None:
+        if run.crew and self.helpers:
+            run.crew.troupe = self.helpers.troupe(run.crew, settings)
+        if not (self.has_helpers and has_evaluator(run.experiment, run.workload)):
+            return None
+        return LateValidation(run, self.helpers.evaluator(settings) if self.helpers else None)
+
+    def _report(
+        self, assignment: Assignment, cohort: Cohort, link: Link, saved: dict[str, bytes], saving: bool, stopping: bool
+    ) -> bool:
+        """Returns whether the assignment is over."""
+        stopwatch.lap("checkpoints")
+        ended = [run.id for run in cohort.runs if run.news.ended]
+        last = stopping or len(ended) == len(cohort.runs)
+        judged = not last and any(
+            run.news.validation in assignment.judged for run in cohort.runs if run.news.validation
+        )
+        with randomness.preserved(self.ranks.device):
+            self._send(link, cohort.runs, saved, last=last, awaits_verdict=judged)
+            if last:
+                return True
+            pruned = self.ranks.from_first(link.verdict() if self.ranks.rank == 0 else []) if judged else []
+        stopwatch.lap("waiting")
+        cohort.drop([*ended, *pruned])
+        self.sent_at = time.monotonic()
+        self.saved_at = self.sent_at if saving else self.saved_at
+        if not cohort.runs:
+            self._send(link, [], last=True)
+        return not cohort.runs
+
+    def _report_late(
+        self, assignment: Assignment, cohort: Cohort, late: LateValidation, link: Link, stopping: bool = False
+    ) -> bool:
+        with late.back_then() as held:
+            stopwatch.lap("validation")
+            saved = {} if late.run.news.diverged else self._encode(late.run, held.state)
+            return self._report(assignment, cohort, link, saved | held.observed, True, stopping)
+
+    def _steps(self, cohort: Cohort, link: Link, scores_come_late: bool) -> Iterator[int]:
         if not self.wants_trace:
-            return train(cohort)
+            return train(cohort, scores_come_late)
         self.wants_trace = False
         name, steps = (
             f"profile/trial-{cohort.runs[0].id.trial:04d}.json",
             cohort.timeline.total - cohort.runs[0].progress.step,
         )
-        return traced(train(cohort), steps, lambda trace: link.send(Report(), {name: trace}))
+        return traced(train(cohort, scores_come_late), steps, lambda trace: link.send(Report(), {name: trace}))
 
     def _checkpoint(self, cohort: Cohort, step: int, link: Link) -> dict[str, bytes]:
         cohort.settle()
@@ -181,17 +217,23 @@ class Worker:
                     link.send(Report(), saved)
                     saved = {}
             run.news.heads = list(run.heads.saved_as.values()) if run.heads else []
-            state = run.state_dict() | starts.provenance(run, self.job)
-            if self.ranks.rank == 0:
-                if not self.state_is_loadable:
-                    checkpoints.require_loadable(
-                        [state["extra"], state["schedules"], state["iterables"]], "The trainable's state()"
-                    )
-                    self.state_is_loadable = True
-                run.news.checkpoint = run.id.checkpoint(step)
-                run.news.numbered = step in cohort.timeline.numbered
-                saved[run.news.checkpoint] = checkpoints.encode(state)
+            saved |= self._encode(run, self._state(run))
         return saved
+
+    def _state(self, run: Run) -> dict[str, Any]:
+        return run.state_dict() | starts.provenance(run, self.job)
+
+    def _encode(self, run: Run, state: dict[str, Any]) -> dict[str, bytes]:
+        if self.ranks.rank:
+            return {}
+        if not self.state_is_loadable:
+            checkpoints.require_loadable(
+                [state["extra"], state["schedules"], state["iterables"]], "The trainable's state()"
+            )
+            self.state_is_loadable = True
+        run.news.checkpoint = run.id.checkpoint(run.progress.step)
+        run.news.numbered = run.progress.step in run.timeline.numbered
+        return {run.news.checkpoint: checkpoints.encode(state)}
 
     def _observe(self, cohort: Cohort) -> dict[str, bytes]:
         cohort.settle()

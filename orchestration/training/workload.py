@@ -123,6 +123,10 @@ class Workload:
         return {name: source for name, source in every.items() if getattr(source.splits, split) is not None}
 
     @property
+    def acts(self) -> bool:
+        return overrides(self._prototype, "act")
+
+    @property
     def iterables(self) -> dict[str, Sequential]:
         parts = {f"{name} {length}": part for (name, length), part in self.parts.items()} or {f"{PLAIN} None": self}
         return {name: part.splits.train for name, part in parts.items() if isinstance(part.splits.train, Sequential)}

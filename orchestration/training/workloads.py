@@ -12,6 +12,7 @@ from orchestration.config.values import DataSettings, Fold
 from orchestration.data import files
 from orchestration.data.samples import content_digest
 from orchestration.errors import ExperimentError, SettingError
+from orchestration.training.acting.checks import require_fit_for_roles
 from orchestration.training.trainable import Trainable, overrides
 from orchestration.training.workload import Job, Workload, import_trainable
 
@@ -69,6 +70,7 @@ def assemble(trainable: type[Trainable], experiment: Experiment, known: list[Wor
 
     first = load("data", experiment.data, None)
     _require_fit_for_tasks(first, experiment)
+    require_fit_for_roles(experiment, first)
     if not experiment.sources:
         return first
 

@@ -1,0 +1,96 @@
+"""What the Ray actors beside a learner run. Like the learner, they stay warm from one trial to the next."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import ray
+import torch
+
+from orchestration.cluster.prints import PrintCapture
+from orchestration.data.batches import to_device
+from orchestration.messages import Member, RunId
+from orchestration.records.user_mlflow import inbox_for
+from orchestration.training.acting.player import Harvest, Player, Ticket
+from orchestration.training.artifacts import collecting
+from orchestration.training.evaluation import evaluate
+from orchestration.training.forming import Former
+from orchestration.training.modes import torch_settings
+from orchestration.training.ranks import Ranks
+from orchestration.training.workload import Job
+
+CPU = torch.device("cpu")
+
+
+class Reply(NamedTuple):
+    value: Any
+    printed: str
+    artifacts: dict[str, bytes]
+
+
+def replying(method: Callable[..., Any]) -> Callable[..., Reply]:
+    """What the user's code prints or hands in goes to the learner, which passes it on as its own."""
+
+    @functools.wraps(method)
+    def call(self: "Role", *arguments: Any) -> Reply:
+        return Reply(method(self, *arguments), self.prints.take(), self.take_artifacts(False))
+
+    return call
+
+
+class Role:
+    def __init__(self, job: Job, variables: dict[str, str], workload: list[Any], cpus: float) -> None:
+        os.environ.update(variables)
+        self.job, self.threads = job, max(1, int(cpus))
+        self.device = torch.device("cuda", 0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU
+        self.former = Former(job, Ranks(self.device), lambda: workload[0] and ray.get(workload[0]))
+        self.prints = PrintCapture()
+        self.trial = ExitStack()
+
+    def enter(self, settings: dict[str, Any]) -> None:
+        self.trial.close()
+        self.take_artifacts = self.trial.enter_context(collecting(inbox_for(self.job.source)))
+        self.trial.enter_context(torch_settings(self.former.workloads.typed(settings)))
+        torch.set_num_threads(self.threads)
+
+
+class EvaluatorRole(Role):
+    @replying
+    def begin(self, settings: dict[str, Any]) -> None:
+        self.enter(settings)
+        self.run = self.former.build(Member(RunId(0), settings))
+
+    @replying
+    def score(self, weights: dict[str, Any]) -> dict[str, float]:
+        self.run.load_weights(weights)
+        return evaluate(self.run, "val", self.run.experiment.trainer.val_batches)
+
+
+class ActorRole(Role):
+    @replying
+    def begin(self, settings: dict[str, Any], buffer: dict[Any, Any], cache: dict[Any, Any]) -> None:
+        self.enter(settings)
+        experiment, workload = self.former.workloads.prepare(settings)
+        self.player, self.buffer, self.cache = Player(experiment, workload, self.device), buffer, cache
+        if experiment.actors.server:  # without weights here, any use but a call is an error, and not stale
+            served = self.player.model.get_submodule(experiment.actors.server).to("meta")
+            served.forward = self._ask_server
+
+    @replying
+    def play(self, ticket: Ticket, weights: list[Any], writes: dict[Any, Any], server: Any) -> Harvest:
+        """`weights` are references, so that a version is fetched once: this actor's part, and the server's."""
+        if self.player.version != ticket.version:
+            self.player.load(ticket.version, ray.get(weights[0]))
+        self.cache |= writes
+        self.server, self.served_weights, self.server_batches = server, weights[1:], []
+        harvest = self.player.play(ticket, self.buffer, self.cache)
+        logged = harvest.logged + [("server_batch", float(size)) for size in self.server_batches]
+        return harvest._replace(experience=to_device(harvest.experience, CPU), logged=logged)
+
+    def _ask_server(self, *arguments: Any, **keywords: Any) -> Any:
+        inputs = to_device((arguments, keywords), CPU)
+        output, requests = ray.get(self.server.ask.remote(self.player.version, self.served_weights, inputs))
+        self.server_batches.append(requests)
+        return to_device(output, self.device)

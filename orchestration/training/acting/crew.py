@@ -1,0 +1,185 @@
+"""The learner's side: a bounded queue of tickets, and a copy of all that the actors remember.
+
+Tickets go to the actors in turn and are taken up in order, and each names its weights. So what the learner sees
+doesn't depend on timing, or on whether the actors are processes of their own.
+"""
+
+import math
+from collections import deque
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from orchestration.config.experiment import Experiment
+from orchestration.data import randomness
+from orchestration.data.batches import to_device
+from orchestration.errors import InputError
+from orchestration.training import checkpoints
+from orchestration.training.acting.player import Harvest, Player, Ticket, Weights
+from orchestration.training.acting.psi import CategoryWeights
+from orchestration.training.acting.shards import Shards
+from orchestration.training.means import Means
+from orchestration.training.profiling import pulse
+from orchestration.training.trainable import Trainable
+from orchestration.training.workload import Workload
+
+_LEAST_PATIENCE = 200
+
+
+class Troupe(Protocol):
+    """Where the actors run."""
+
+    def is_up(self, actor: int) -> bool: ...
+
+    def send(self, ticket: Ticket) -> None: ...
+
+    def count_ready(self) -> int: ...
+
+    def receive(self, ticket: Ticket) -> Harvest | None:
+        """The answer to the oldest ticket; None if its actor was lost."""
+
+
+class Crew:
+    def __init__(
+        self, experiment: Experiment, workload: Workload, trainable: Trainable, model: nn.Module, device: torch.device
+    ) -> None:
+        self.experiment, self.workload, self.settings = experiment, workload, experiment.actors
+        self.max_lag = math.inf if self.settings.max_lag is None else self.settings.max_lag
+        self.trainable, self.model, self.device = trainable, model, device
+        self.shards = Shards(experiment, workload.splits)
+        self.psi = self.settings.psi and CategoryWeights(experiment, workload, self.shards.sizes, device)
+        self.buffers: list[dict[Any, Any]] = [{} for _ in range(self.settings.count)]
+        self.cache: dict[Any, Any] = {}  # without the writes that waiting tickets carry
+        self.tickets: deque[Ticket] = deque()
+        self.weights: dict[int, Weights] = {}  # by version, for as long as a ticket may need them
+        self.writes: dict[Any, Any] = {}  # to the cache, for the next ticket to carry
+        self.turn = 0
+        self.category = ""  # of the latest experience
+        self.troupe: Troupe = InTurn(self)
+        self.has_begun = self.is_checked = False
+
+    @property
+    def chances(self) -> dict[str, float]:
+        return self.psi.chances if self.psi else {}
+
+    def experiences(self, step: int, means: Means) -> list[tuple[Any, int]]:
+        """A step's, each with the number of rows that it was made from."""
+        self._begin_step(step)
+        return [self._take(step, part, means) for part in range(self.experiment.trainer.micro_batches)]
+
+    def note_gradient(self) -> None:
+        if self.psi:
+            self.psi.compare(self.category, self.model)
+
+    def _begin_step(self, step: int) -> None:
+        if self.psi:
+            self.psi.before_step(step, self.trainable, self.model)
+        if not self.weights or step - max(self.weights) >= min(self.settings.sync_every, self.max_lag + 1):
+            self.weights[step] = {name: one.to("cpu", copy=True) for name, one in self.model.state_dict().items()}
+        if not self.has_begun:
+            self.has_begun = True
+            for ticket in self.tickets:
+                self.troupe.send(ticket)
+
+    def _take(self, step: int, part: int, means: Means) -> tuple[Any, int]:
+        epoch = -(-len(self.workload.splits.train) // self.experiment.trainer.batch_size)
+        patience = self.settings.patience or max(_LEAST_PATIENCE, 2 * epoch * self.experiment.trainer.micro_batches)
+        empty = 0
+        while empty < patience:
+            self._fill_queue(step, part)
+            means.add("queue_depth", self.troupe.count_ready(), 1)
+            ticket, harvest = self._take_oldest()
+            if harvest is None:
+                continue
+            pulse.beat()
+            for name, value in harvest.logged:
+                means.add(name, value, 1)
+            if harvest.experience is not None:
+                means.add("lag", step - ticket.version, 1)
+                self.category = ticket.category
+                return to_device(harvest.experience, self.device), len(ticket.rows)
+            empty += 1
+            if self.psi:
+                self.psi.found_nothing_in(ticket.category)
+        raise InputError(
+            f"No experience is coming: at step {step}, act() has returned None for {patience} batches in a row. "
+            "Give the actors a warm start or easier data, or raise actors.patience."
+        )
+
+    def _take_oldest(self) -> tuple[Ticket, Harvest | None]:
+        ticket = self.tickets.popleft()
+        self.cache |= ticket.writes
+        if harvest := self.troupe.receive(ticket):
+            if not self.is_checked and (harvest.changed or harvest.writes):
+                checkpoints.require_loadable([harvest.changed, harvest.writes], "An actor's buffer or cache")
+                self.is_checked = True
+            self.buffers[ticket.actor] |= harvest.changed
+            for key in harvest.removed:
+                self.buffers[ticket.actor].pop(key, None)
+            self.writes = harvest.writes
+        oldest = self.tickets[0].version if self.tickets else max(self.weights)
+        self.weights = {version: one for version, one in self.weights.items() if version >= oldest}
+        return ticket, harvest
+
+    def _fill_queue(self, step: int, part: int) -> None:
+        """No experience is asked for that would be too stale when its turn came, so none is thrown away."""
+        while len(self.tickets) < (self.settings.queue or 2 * self.settings.count):
+            due = step + (part + len(self.tickets)) // self.experiment.trainer.micro_batches
+            if due - max(self.weights) > self.max_lag:
+                return
+            self._issue()
+
+    def _issue(self) -> None:
+        writes, self.writes = self.writes, {}
+        count = self.settings.count
+        in_turn = ((self.turn + ahead) % count for ahead in range(count))
+        actor = next(filter(self.troupe.is_up, in_turn), self.turn)
+        self.turn, psi = (actor + 1) % count, self.chances
+        self.tickets.append(Ticket(actor, *self.shards.draw(actor, psi), max(self.weights), psi, writes))
+        self.troupe.send(self.tickets[-1])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "buffers": self.buffers,
+            "cache": self.cache,
+            "tickets": [ticket._asdict() for ticket in self.tickets],
+            "weights": self.weights,
+            "writes": self.writes,
+            "turn": self.turn,
+            "shards": self.shards.state_dict(),
+            "psi": self.psi and self.psi.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.buffers, self.cache, self.writes = state["buffers"], state["cache"], state["writes"]
+        self.weights, self.turn = state["weights"], state["turn"]
+        self.tickets = deque(Ticket(**ticket) for ticket in state["tickets"])
+        self.shards.load_state_dict(state["shards"])
+        if self.psi:
+            self.psi.load_state_dict(state["psi"])
+
+
+class InTurn:
+    """Every actor in this process. A ticket is answered when its turn comes, from the learner's copies."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.crew = crew
+        self.player: Player | None = None
+
+    def is_up(self, actor: int) -> bool:
+        return True
+
+    def send(self, ticket: Ticket) -> None:
+        """It waits in the crew's queue."""
+
+    def count_ready(self) -> int:
+        return 0
+
+    def receive(self, ticket: Ticket) -> Harvest:
+        crew = self.crew
+        with randomness.preserved(crew.device):
+            self.player = self.player or Player(crew.experiment, crew.workload, crew.device)
+            if self.player.version != ticket.version:
+                self.player.load(ticket.version, crew.weights[ticket.version])
+            return self.player.play(ticket, crew.buffers[ticket.actor], crew.cache)

@@ -1,0 +1,61 @@
+"""An actor's side: it takes a ticket, calls `act`, and hands back the experience with what it has changed."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+
+from orchestration.config.experiment import Experiment
+from orchestration.data import randomness
+from orchestration.data.batches import to_device
+from orchestration.data.order import Draw
+from orchestration.training.acting.actor import Actor
+from orchestration.training.modes import autocast
+from orchestration.training.trainable import build_model
+from orchestration.training.workload import Workload
+
+Weights = dict[str, torch.Tensor]
+
+
+class Ticket(NamedTuple):
+    """Asks one actor for one batch of experience. With the actor's memory, it decides the answer."""
+
+    actor: int
+    category: str
+    rows: list[int]
+    seed: int
+    version: int
+    psi: dict[str, float]
+    writes: dict[Any, Any]  # to the shared cache, since the ticket before
+
+
+class Harvest(NamedTuple):
+    experience: Any
+    changed: dict[Any, Any]  # in the actor's buffer
+    removed: list[Any]
+    writes: dict[Any, Any]
+    logged: list[tuple[str, float]]
+
+
+class Player:
+    def __init__(self, experiment: Experiment, workload: Workload, device: torch.device) -> None:
+        randomness.seed_all(experiment.seed)
+        self.trainable = workload.new_trainable()
+        self.model = build_model(self.trainable, experiment.model, workload.splits, device).eval()
+        self.fetcher, self.device = workload.fetcher("train", device), device
+        self.precision = autocast(experiment.trainer.precision, device)
+        self.version: int | None = None
+
+    def load(self, version: int, weights: Weights) -> None:
+        self.model.load_state_dict(weights, strict=False)  # a served module's are elsewhere
+        self.version = version
+
+    def play(self, ticket: Ticket, buffer: dict[Any, Any], cache: dict[Any, Any]) -> Harvest:
+        batch = to_device(self.fetcher.fetch(Draw(torch.tensor(ticket.rows), ticket.seed)), self.device)
+        actor = Actor(ticket.actor, ticket.version, dict(ticket.psi), buffer, cache)
+        randomness.seed_all(ticket.seed ^ 1 << 31)  # the samples' own seeds count up from the ticket's
+        with torch.no_grad(), self.precision():
+            experience = self.trainable.act(self.model, batch, actor)
+        changed = {key: buffer[key] for key in actor.buffer.used if key in buffer}
+        removed = [key for key in actor.buffer.used if key not in buffer]
+        return Harvest(experience, changed, removed, copy.deepcopy(actor.cache.maps[0]), actor.logged)

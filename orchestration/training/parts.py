@@ -1,0 +1,33 @@
+"""Modules of the model that a setting names, and one that trains on a device of its own."""
+
+import torch
+from torch import nn
+
+from orchestration.config.roles import Auxiliary
+from orchestration.data.batches import to_device
+from orchestration.errors import SettingError, suggest
+
+
+def named_module(key: str, model: nn.Module, name: str) -> nn.Module:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if not name or name not in modules:
+        raise SettingError(key, f"is not a module of the model. {suggest(name, filter(None, modules))}")
+    return modules[name]
+
+
+def auxiliary_device(auxiliary: Auxiliary | None, main: torch.device) -> torch.device | None:
+    """None where the learner is on the CPU, and so is everything else."""
+    if not auxiliary or main.type == "cpu":
+        return None
+    if not auxiliary.gpus:
+        return torch.device("cpu")
+    if torch.cuda.device_count() < 2:
+        raise SettingError("resources.auxiliary", "asks for a second GPU, and there is one. Set its gpus to 0.")
+    return torch.device("cuda", (main.index + 1) % torch.cuda.device_count())
+
+
+def set_apart(module: nn.Module, own: torch.device, main: torch.device) -> None:
+    """Its inputs follow it and its outputs come back, so the code that calls it still knows of one device."""
+    module.to(own)
+    module.register_forward_pre_hook(lambda _, *inputs: to_device(inputs, own), with_kwargs=True)
+    module.register_forward_hook(lambda _, __, output: to_device(output, main))

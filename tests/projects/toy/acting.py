@@ -1,0 +1,113 @@
+"""Trainables with actors, whose experience depends on all that an actor is given."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+from toy import Steered, points, strike
+
+from orchestration import Output, Splits, log_artifact
+
+
+def once(name):
+    try:
+        Path(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class Remembering(Steered):
+    """`model.free` steers it: `barren_from` a version, `mistake`, `dies_at` with a `marker`, `always_dies`."""
+
+    def act(self, model, batch, actor):
+        inputs, labels, rows = batch
+        free = self.settings.free
+        if "mistake" in free:
+            raise ValueError("a mistake in act")
+        if "always_dies" in free or (actor.version >= free.get("dies_at", 1e9) and once(free["marker"])):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if actor.version >= free.get("barren_from", 1e9) or torch.rand(()) < 0.2:
+            return None
+        for row in rows.tolist():
+            actor.buffer.setdefault(row, []).append(actor.version)
+        visits = torch.tensor([len(actor.buffer[row]) for row in rows.tolist()])
+        actor.cache[actor.number] = float(model(inputs).mean())
+        actor.log(others=len(actor.cache) - 1, visits=visits.float().mean())
+        return inputs + 0.1 * (torch.randn_like(inputs) + sum(actor.cache.values()) + visits[:, None]), labels, rows
+
+    def evaluate(self, model, batch):
+        return self.loss(model, batch)
+
+
+class Served(Remembering):
+    """Its first module can be served, and its last trains with an optimizer of its own."""
+
+    def act(self, model, batch, actor):
+        if "server_marker" in self.settings.free and actor.version >= 8:
+            batch[0][0, 0] = 12345
+        return super().act(model, batch, actor)
+
+    def model(self, settings, data):
+        def die_once(_, inputs):
+            if (inputs[0] == 12345).any() and not torch.is_grad_enabled() and is_server() and once(marker):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        marker, model = settings.free.get("server_marker"), super().model(settings, data)
+        model[0].register_forward_pre_hook(die_once)
+        return model
+
+
+def is_server():
+    return "ServerRole" in Path("/proc/self/cmdline").read_text()
+
+
+class SlowlyScored(Steered):
+    """For ordinary training with an evaluator."""
+
+    def evaluate(self, model, batch):
+        time.sleep(self.settings.free.get("slow", 0))
+        if "marker" in self.settings.free and once(self.settings.free["marker"]):
+            os.kill(os.getpid(), signal.SIGKILL)
+        log_artifact(str(os.getpid()).encode(), "scored-by.txt")
+        return self.loss(model, batch)
+
+
+class Mislabelled(Steered):
+    """Three categories of one size. In `corrupted`, the labels are random."""
+
+    def data(self, settings):
+        inputs, labels = points(900, 0)
+        labels[600:] = torch.randint(2, (300,))
+        held_out = points(300, 1)
+        categories = ["first"] * 300 + ["second"] * 300 + ["corrupted"] * 300
+        return Splits(TensorDataset(inputs, labels), TensorDataset(*held_out), categories=categories)
+
+    def model(self, settings, data):
+        self.settings = settings
+        return nn.Sequential(nn.Linear(6, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 2))
+
+    def act(self, model, batch, actor):
+        actor.log(**{f"seen_by_{actor.number}": actor.psi.get("corrupted", 0)})
+        return batch
+
+    def step(self, model, update):
+        strike(update.step)
+        update(self.loss)
+
+    def loss(self, model, batch):
+        logits = model(batch[0])
+        return Output(
+            F.cross_entropy(logits, batch[1]), log={"accuracy": (logits.argmax(1) == batch[1]).float().mean()}
+        )
+
+
+class OtherHeldOut(Mislabelled):
+    def data(self, settings):
+        splits = super().data(settings)
+        return Splits(splits.train, TensorDataset(*points(300, 2)), categories=splits.categories)
