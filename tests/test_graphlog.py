@@ -3,8 +3,6 @@
 import itertools
 import json
 import shutil
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from torch.nn import functional as F
 import orchestration
 from orchestration import InputError, Multitask, Splits
 from trainables.graphlog import GraphLog
+from trainables.graphlog.__main__ import main
 from trainables.graphlog.encoding import Encoder
 from trainables.graphlog.generation import LABELS, generate, write_worlds
 from trainables.graphlog.layers import Attention, Edges, Gcn, Rgcn
@@ -109,9 +108,12 @@ def test_splits_share_no_chain_even_between_worlds_and_rules_overlap(root):
     assert [len(rules[0] & own) for own in rules] == [20, 18, 10, 0]
 
 
-def test_a_world_follows_from_its_seed_and_reads_back_as_it_was_made(root):
+def test_a_world_follows_from_its_seed_and_reads_back_as_it_was_made(root, monkeypatch):
     sizes = [f"--{name}={size}" for name, size in SIZES.items()]
-    subprocess.run([sys.executable, "-m", "trainables.graphlog", "new", "--worlds", "rule_54", *sizes], check=True)
+    monkeypatch.setattr("sys.argv", ["graphlog", "new", "--worlds", "rule_54", *sizes])
+    main()
+    with pytest.raises(SystemExit):  # the folder is in use now
+        main()
     assert Path("new/test/rule_54/test.jsonl").read_bytes() == (root / "test/rule_54/test.jsonl").read_bytes()
     assert generate("rule_0", Generation(**SIZES, seed=1)).rules != generate("rule_0", Generation(**SIZES)).rules
 
