@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestration.api import run, sweep
     from orchestration.config.source import resolve
-    from orchestration.config.values import DataSettings, Fold, Location, Named, Settings
+    from orchestration.config.values import DataSettings, Fold, Location, Named, Settings, ShareOrFile
     from orchestration.contract import check_all
     from orchestration.data import files
     from orchestration.data.datasets import Splits, Tasks
@@ -50,6 +50,7 @@ __all__ = [
     "Result",
     "SettingError",
     "Settings",
+    "ShareOrFile",
     "Splits",
     "Stream",
     "Tasks",
