@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestration import Actor
 from trainables.table_qa.consistency import shares_of, support
 from trainables.table_qa.cursors import Cursor, follow, trace
 from trainables.table_qa.data import Preparation
@@ -18,12 +19,9 @@ from trainables.table_qa.operators import END, MOST_EXPRESSIONS, SEPARATOR
 from trainables.table_qa.parser import Encoded, Parser, stacked
 from trainables.table_qa.programs import sketch_of
 from trainables.table_qa.questions import Question
-from trainables.table_qa.replay import Replay
+from trainables.table_qa.replay import Entry, Replay
 from trainables.table_qa.settings import ParserSettings
 from trainables.table_qa.tables import union
-
-if TYPE_CHECKING:
-    from orchestration import Actor
 
 
 class Experience(NamedTuple):
@@ -36,16 +34,15 @@ class Experience(NamedTuple):
 
 
 def act(
-    parser: Parser, questions: Sequence[Question], actor: "Actor", settings: ParserSettings, prepared: Preparation
+    parser: Parser, questions: Sequence[Question], actor: Actor, settings: ParserSettings, prepared: Preparation
 ) -> Experience | None:
     questions = list(dict.fromkeys(questions))  # sampling by category may repeat one
     inputs = parser.inputs(questions)
     encoded, device = parser.encode(inputs), inputs.words.device
     sketch_inputs = parser.sketch_inputs(questions, inputs)
-    replays = [
-        Replay(actor.buffer.get(own.id) or (SEPARATOR.join(map(bytes.fromhex, prepared.programs[own.id])), b""))
-        for own in questions
-    ]
+    if actor.number < 0:  # held-out questions, for psi, have no warm start and no neighbours
+        prepared = Preparation([], {}, {})
+    replays = [Replay(actor.buffer.get(own.id) or _first_entry(prepared.programs.get(own.id, []))) for own in questions]
     if settings.explore:
         _explore(parser, encoded, questions, replays, settings, sketch_inputs)
 
@@ -59,7 +56,7 @@ def act(
         masses.append(min(1.0, float(np.exp(scores).sum())))
         if settings.consistency and replay.programs:
             actor.cache[question.id] = shares_of(replay.programs, _softmax(scores).tolist())
-            votes = support(replay.programs, prepared.neighbours[question.id], actor.cache)
+            votes = support(replay.programs, prepared.neighbours.get(question.id, []), actor.cache)
             scores = scores + settings.consistency * np.array(votes)
         chosen.append(replayed(replay.programs, scores, masses[-1], settings))
     is_covered = [bool(replay.programs) for replay in replays]
@@ -107,6 +104,10 @@ def replayed(
         counts = np.random.multinomial(settings.replay_samples, weights)
         weights = max(mass, settings.least_replay_weight) * counts / settings.replay_samples
     return {programs[place]: float(weight) for place, weight in zip(best, weights, strict=True) if weight}
+
+
+def _first_entry(programs: list[str]) -> Entry:
+    return SEPARATOR.join(map(bytes.fromhex, programs)), b""
 
 
 def _explore(

@@ -70,7 +70,7 @@ def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
         info={"vocabulary": prepared.vocabulary},
         description=f"The warm start has programs for {covered:.1%} of the training questions.",
         contents=digest([reader.digests, settings.generate]),
-        **{"categories": [question.category or "none" for question in train]} if has_categories else {},
+        categories=[question.category or "none" for question in train] if has_categories else None,
     ), prepared
 
 

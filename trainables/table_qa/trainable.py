@@ -1,13 +1,13 @@
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from orchestration import Graph, InputError, Output, Splits, Trainable, Update, files
+from orchestration import Actor, Graph, InputError, Output, Splits, Trainable, Update, files
 from trainables.table_qa import acting
 from trainables.table_qa.acting import Experience
 from trainables.table_qa.answers import written
@@ -19,9 +19,6 @@ from trainables.table_qa.programs import readable
 from trainables.table_qa.questions import Question
 from trainables.table_qa.reading import inline_table, naming, question_of
 from trainables.table_qa.settings import ParserSettings, QuestionSettings
-
-if TYPE_CHECKING:
-    from orchestration import Actor
 
 
 class TableQa(Trainable):
@@ -40,7 +37,7 @@ class TableQa(Trainable):
     def collate(self, samples: list[Question]) -> list[Question]:
         return samples
 
-    def act(self, model: Parser, batch: list[Question], actor: "Actor") -> Experience | None:
+    def act(self, model: Parser, batch: list[Question], actor: Actor) -> Experience | None:
         return acting.act(model, batch, actor, self.settings, self.prepared)
 
     def loss(self, model: Parser, batch: Experience) -> Output:
@@ -61,9 +58,9 @@ class TableQa(Trainable):
         if isinstance(embedding := model.encoder.embedding, Pretrained):
             is_tuned = self.settings.tune_after is not None and update.step >= self.settings.tune_after
             embedding.requires_grad_(is_tuned).train(is_tuned)
-        update(self.loss)
         if model.sketcher:
             update(self.sketch_loss, "sketch")
+        update(self.loss)
 
     def evaluate(self, model: Parser, batch: list[Question]) -> Output:
         """The loss is the probability that the policy doesn't give to right programs of the beam."""

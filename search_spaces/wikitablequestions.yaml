@@ -1,0 +1,16 @@
+# Programs learned from questions and answers alone, on WikiTableQuestions (Pasupat and Liang 2015), with MAPO
+# (Liang et al. 2018). The development set is the validation data.
+#   orchestrate run wikitablequestions data.path=FOLDER
+name: wikitablequestions
+trainable: table_qa
+optimizer: {name: Adam, lr: 2e-3}
+lr_scheduler: {name: cosine, warmup: 0.01}
+trainer: {steps: 6000, batch_size: 32, clip_norm: 5, validate_every: 500 steps, log_every: 100 steps}
+objective: {metric: val/accuracy}
+search:
+  trials: 8
+  scheduler: asha
+  space:
+    optimizer.lr: {loguniform: [1e-3, 4e-3]}
+    model.dropout: {uniform: [0.1, 0.4]}
+    model.consistency: {choice: [0, 1, 10]}
