@@ -30,14 +30,8 @@ ACTING = {"trainable": "project/acting.py:Remembering", "actors": {"count": 3, "
 PSI = {"trainable": "project/acting.py:Mislabelled", "actors.psi": True, "trainer.batch_size": 32}
 
 
-@pytest.fixture(scope="module")
-def head():
-    with Head("--num-cpus=2", dashboard=False) as cluster:
-        yield cluster
-
-
-def on(head, verb, experiment, overrides, **options):
-    return result_of(verb, experiment, *as_arguments(overrides), "--address", head.address, **options)
+def on_ray(verb, experiment, overrides, *flags, **options):
+    return result_of(verb, experiment, *as_arguments(overrides), *flags, **options)
 
 
 def trained(result):
@@ -72,7 +66,11 @@ def test_each_actor_keeps_to_its_shard_and_hears_from_the_others_and_lag_is_boun
     assert max(series(result, "train/lag").values()) == (5 - 1) + (3 - 1)
     for most in (0, 1):
         limited = {"actors.max_lag": most, "trainer.micro_batches": 2, "trainer.log_every": "1 step"}
-        assert max(series(run(toy, ACTING | limited), "train/lag").values()) == most
+        result = run(toy, ACTING | limited)
+        assert max(series(result, "train/lag").values()) == most
+        state = last_state(result)["actors"]
+        written = {*state["cache"], *state["writes"], *(key for one in state["tickets"] for key in one["writes"])}
+        assert len(written) == 3 + 2 * 60
 
 
 def test_a_category_with_corrupted_labels_loses_weight_for_every_actor(toy, strike):
@@ -103,6 +101,14 @@ def test_a_run_ends_with_the_reason_when_no_experience_comes(toy):
 
     assert result.state == "failed"
     assert "None for 30 batches in a row" in trials(result)[0]["error"]
+
+
+def test_a_buffer_that_could_not_be_loaded_again_fails_the_run(toy):
+    assert "PosixPath" in trials(run(toy, ACTING | {"model.free.unsafe_from": 30}))[0]["error"]
+
+
+def test_batch_norm_never_gets_a_shards_last_row_alone(toy):
+    assert run(toy, ACTING | {"data.rows": 51, "model.batch_norm": True}).state == "finished"
 
 
 @pytest.mark.parametrize(
@@ -145,6 +151,8 @@ def test_a_whole_group_is_fitted_to_the_cluster(nodes, resources, cpus, slots):
     assert (needs.helpers[0].cpus, needs.slots(nodes)) == (cpus, slots)
     with pytest.raises(InputError, match="doesn't fit on"):
         Needs.on(Resources(actors={"cpus": 9}), nodes, roles=("actors",))
+    with pytest.raises(InputError, match="doesn't fit on"):
+        Needs.on(Resources(gpus=0, actors={"gpus": 0.6}), nodes, roles=("actors",) * 5)
 
 
 def test_policy_gradient_learns_to_balance_and_its_model_is_scored_again():
@@ -154,11 +162,13 @@ def test_policy_gradient_learns_to_balance_and_its_model_is_scored_again():
     assert orchestration.evaluate("balance").metrics == pytest.approx(result.best.metrics)
 
 
-def test_a_pruned_sweep_with_ray_actors_equals_one_in_a_single_process(toy, head):
+def test_a_pruned_sweep_with_ray_actors_equals_one_in_a_single_process(toy):
     search = {"space": {"optimizer.lr": [1e-2, 1e-7, 3e-2]}, "scheduler": "asha"}
-    overrides = ACTING | {"search": search, "trainer.epochs": 9}
+    overrides = ACTING | {"actors.count": 2, "search": search, "trainer.epochs": 9}
     local = sweep(toy, overrides | {"storage": "local"})
-    result = on(head, "sweep", toy, overrides)
+    with Head("--num-cpus=2", dashboard=False) as head:
+        result = on_ray("sweep", toy, overrides, "--address", head.address)
+        wait_until(head.is_idle)
 
     assert [trial["state"] for trial in trials(result)] == [trial["state"] for trial in trials(local)]
     assert result.trials.pruned
@@ -166,12 +176,11 @@ def test_a_pruned_sweep_with_ray_actors_equals_one_in_a_single_process(toy, head
     scored = {key: value for key, value in history(result).items() if key[2] == "val/loss"}
     assert scored.items() <= history(local).items()
     assert len({event["started"]["process"] for event in starts()}) == 1
-    wait_until(head.is_idle)
 
 
-def test_a_dead_actor_is_replaced_with_its_buffer_while_the_learner_goes_on(toy, head, tmp_path):
+def test_a_dead_actor_is_replaced_with_its_buffer_while_the_learner_goes_on(toy, tmp_path):
     free = {"dies_at": 21, "marker": f"{tmp_path}/died"}
-    result = on(head, "run", toy, ACTING | {"model.free": free, "model.pause": 0.05, "trainer.epochs": 40})
+    result = on_ray("run", toy, ACTING | {"model.free": free, "model.pause": 0.05, "trainer.epochs": 40})
 
     assert Path(free["marker"]).exists()
     assert len(starts()) == 1
@@ -179,20 +188,20 @@ def test_a_dead_actor_is_replaced_with_its_buffer_while_the_learner_goes_on(toy,
         assert any(versions[0] < 21 and versions[-1] > 380 for versions in buffer.values())
 
 
-def test_a_mistake_in_act_and_an_actor_that_keeps_dying_each_fail_their_trial_with_the_reason(toy, head):
+def test_a_mistake_in_act_and_an_actor_that_keeps_dying_each_fail_their_trial_with_the_reason(toy):
     space = {"model.free": {"choice": [{"mistake": 1}, {"always_dies": 1}, {}]}}
     overrides = ACTING | {"actors.count": 1, "trainer.evaluator": False, "resources.retries": 1}
-    mistaken, dying, sound = trials(on(head, "sweep", toy, overrides | {"search.space": space}, status=1))
+    mistaken, dying, sound = trials(on_ray("sweep", toy, overrides | {"search.space": space}, status=1))
 
     assert "a mistake in act" in mistaken["error"]
     assert "Actor 0 has died 2 times in a row" in dying["error"]
     assert sound["state"] == "finished"
 
 
-def test_a_server_batches_the_actors_requests_and_is_replaced_when_it_dies(toy, head, tmp_path):
+def test_a_server_batches_the_actors_requests_and_is_replaced_when_it_dies(toy, tmp_path):
     overrides = ACTING | {"trainable": "project/acting.py:Served", "actors.server": "0", "trainer.evaluator": False}
     space = {"model.free": {"choice": [{}, {"server_marker": f"{tmp_path}/died"}]}}
-    result = on(head, "sweep", toy, overrides | {"search.space": space})
+    result = on_ray("sweep", toy, overrides | {"search.space": space})
 
     local = run(toy, overrides | {"storage": "local"})
     torch.testing.assert_close(last_state(result)["model"], last_state(local)["model"], rtol=1e-4, atol=1e-4)
@@ -201,11 +210,11 @@ def test_a_server_batches_the_actors_requests_and_is_replaced_when_it_dies(toy, 
     assert result.trials.finished == 2
 
 
-def test_an_evaluator_scores_ordinary_training_late_and_outlives_its_own_death(toy, head, tmp_path):
-    overrides = {"trainable": "project/acting.py:SlowlyScored", "trainer.epochs": 30, "model.pause": 0.02}
+def test_an_evaluator_scores_ordinary_training_late_and_outlives_its_own_death(toy, tmp_path):
+    overrides = {"trainable": "project/acting.py:SlowlyScored", "trainer.epochs": 12, "model.pause": 0.02}
     blocking = run(toy, overrides | {"storage": "blocking", "model.pause": 0})
-    free = {"slow": 0.1, "marker": f"{tmp_path}/died"}
-    result = on(head, "run", toy, overrides | {"trainer.evaluator": True, "model.free": free})
+    free = {"slow": 0.05, "marker": f"{tmp_path}/died"}
+    result = on_ray("run", toy, overrides | {"trainer.evaluator": True, "model.free": free})
 
     scored, every = series(result, "val/loss"), series(blocking, "val/loss")
     assert scored.items() < every.items()
@@ -217,15 +226,21 @@ def test_an_evaluator_scores_ordinary_training_late_and_outlives_its_own_death(t
     assert scorer != starts()[0]["started"]["process"]
 
 
-def test_with_an_evaluator_two_workers_keep_the_best_across_a_kill(toy, head, strike):
-    overrides = scripted([0.5, *[0.9] * 319], [0]) | {"search": None, "trainer.evaluator": True, "model.pause": 0.03}
-    overrides |= {"resources": {"workers": 2, "cpus": 0.5}, "checkpoint.numbered": "100 steps"}
-    strike(300, "SIGKILL", rank=0)
-    result = on(head, "run", toy, overrides | {"environment.env": ["TOY_STRIKE"]})
+def test_a_long_validation_by_the_evaluator_is_not_taken_for_a_hang(toy):
+    overrides = {"trainable": "project/acting.py:SlowlyScored", "trainer.epochs": 1, "model.free.slow": 0.8}
+    result = on_ray("run", toy, overrides | {"trainer.evaluator": True, "resources.timeout": "8s"})
+
+    assert (result.state, len(starts())) == ("finished", 1)
+
+
+def test_with_an_evaluator_two_workers_keep_the_best_across_a_kill(toy, strike):
+    overrides = scripted([0.5, *[0.9] * 59], [0]) | {"search": None, "trainer.evaluator": True, "model.pause": 0.03}
+    overrides |= {"resources": {"workers": 2, "cpus": 0.5}, "checkpoint.numbered": "20 steps"}
+    strike(50, "SIGKILL", rank=0)
+    result = on_ray("run", toy, overrides | {"environment.env": ["TOY_STRIKE"]})
 
     assert len(starts()) == 2
     assert starts()[1]["step"] > 0
     assert result.best.checkpoint.endswith("step-0000001.pt")
     assert last_state(result)["progress"]["best_cost"] == pytest.approx(0.5)
-    assert [event["validation"] for event in journal() if "validation" in event][-1] == 320
-    wait_until(head.is_idle)
+    assert [event["validation"] for event in journal() if "validation" in event][-1] == 60

@@ -96,7 +96,7 @@ def predicted(folder, data, **options):
 
 
 def test_evaluate_reproduces_the_leaderboard_for_a_peak_in_mid_run_and_over_replicates(table_project):
-    overrides = search({"optimizer.lr": [0.3, 1e-4]}, fuse=4) | {"replicates.folds": 2, "trainer.epochs": 10}
+    overrides = search({"optimizer.lr": [0.3, 1e-4]}, fuse=4) | {"replicates.folds": 2, "trainer.epochs": 30}
     result = sweep(table_project, overrides)
     val, test = (orchestration.evaluate("flowers", split=split) for split in ("val", "test"))
 

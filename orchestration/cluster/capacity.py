@@ -129,11 +129,18 @@ def _total(nodes: Nodes) -> NodeKind:
 
 
 def _can_place(demands: list[NodeKind], nodes: Nodes) -> bool:
-    """The largest first, each on the first node with room."""
-    free = sorted(kind for kind, count in nodes.items() for _ in range(min(count, len(demands))))
+    """The largest first, each on the first node with room. A share of a GPU can't span two cards."""
+    kinds = sorted(kind for kind, count in nodes.items() for _ in range(min(count, len(demands))))
+    cores, cards = [kind.cpus for kind in kinds], [[1.0] * int(kind.gpus) for kind in kinds]
     for cpus, gpus in sorted(demands, key=lambda demand: demand[::-1], reverse=True):
-        roomy = (index for index, left in enumerate(free) if left.cpus + _SLACK > cpus and left.gpus + _SLACK > gpus)
-        if (index := next(roomy, None)) is None:
+        wanted = math.ceil(gpus)
+        for node, own in enumerate(cards):
+            roomy = [card for card, left in enumerate(own) if left + _SLACK > min(1, gpus)][:wanted]
+            if cores[node] + _SLACK > cpus and len(roomy) == wanted:
+                cores[node] -= cpus
+                for card in roomy:
+                    own[card] -= min(1, gpus)
+                break
+        else:
             return False
-        free[index] = NodeKind(free[index].cpus - cpus, free[index].gpus - gpus)
     return True

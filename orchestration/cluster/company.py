@@ -1,5 +1,6 @@
 """The Ray actors that work beside one learner: their reservation, and replacing those that die."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +18,15 @@ from orchestration.errors import InputError
 from orchestration.training.acting.crew import Crew
 from orchestration.training.acting.player import Harvest, Ticket
 from orchestration.training.artifacts import log_artifact
+from orchestration.training.profiling import pulse
 
-_ROLES: dict[str, type] = {"actors": ActorRole, "server": ServerRole, "evaluator": EvaluatorRole}
+_ROLES: dict[str, Any] = {
+    "actors": ray.remote(ActorRole),
+    "server": ray.remote(ServerRole),
+    "evaluator": ray.remote(concurrency_groups={"pulse": 1})(EvaluatorRole),
+}
 _RESERVE_SECONDS = 60
+_LOOK_SECONDS = 1.0
 
 
 class Lost(Exception):
@@ -35,7 +42,14 @@ class Seat:
         self.begun: Any = None  # the reply to `begin`, until it has been read
 
     def begin(self, *arguments: Any) -> None:
-        self.begun = self.handle.begin.remote(*arguments)
+        self.arguments, self.begun = arguments, self.handle.begin.remote(*arguments)
+
+    def await_beginning(self) -> None:
+        while self.begun:
+            try:
+                self.get()
+            except Lost as why:
+                self.replace(why, *self.arguments)
 
     def get(self, reference: Any = None) -> Any:
         """An error in the user's code is raised as it was there."""
@@ -79,7 +93,7 @@ class Company:
         def starter(index: int) -> Callable[[], Any]:
             role, cpus, gpus = needs.helpers[index]
             place = PlacementGroupSchedulingStrategy(self.reservation, index)
-            kind = ray.remote(_ROLES[role]).options(num_cpus=cpus, num_gpus=gpus, memory=1, scheduling_strategy=place)
+            kind = _ROLES[role].options(num_cpus=cpus, num_gpus=gpus, memory=1, scheduling_strategy=place)
             return lambda: kind.remote(*arguments, cpus)
 
         self.seats: dict[str, list[Seat]] = {role: [] for role in _ROLES}
@@ -116,10 +130,19 @@ class RayEvaluator:
     def scores(self) -> dict[str, float]:
         while True:
             try:
+                self._await_answer()
                 return dict(self.seat.get(self.answer))
             except Lost as why:
                 self.seat.replace(why, self.settings)
                 self.submit(self.weights)
+
+    def _await_answer(self) -> None:
+        """The evaluator's batches count as the learner's, so that a long validation isn't taken for a hang."""
+        beats = None
+        while not ray.wait([self.answer], timeout=_LOOK_SECONDS)[0]:
+            with contextlib.suppress(RayError):
+                if beats != (beats := ray.get(self.seat.handle.beats.remote())):
+                    pulse.beat()
 
 
 class RayTroupe:
@@ -132,7 +155,10 @@ class RayTroupe:
         for seat, buffer in zip(actors, crew.buffers, strict=True):
             seat.begin(settings, buffer, crew.cache)
         if self.server:
-            self._begin_server(self.server)
+            for seat in actors:  # until they have begun, they may still be asking it about the trial before
+                seat.await_beginning()
+            self.server.begin(settings)
+            self.server.await_beginning()
 
     def is_up(self, actor: int) -> bool:
         begun = self.actors[actor].begun
@@ -161,22 +187,12 @@ class RayTroupe:
         except (Lost, RayError) as why:
             if self.server and isinstance(why, RayError) and server is self.server.handle:
                 self.server.replace(why, self.settings)
-                self._begin_server(self.server, has_been_told=True)
+                self.server.await_beginning()
             self._replace(ticket.actor, why)  # also if it lives, since it has changed its buffer by half a call
             return None
         if self.server and server is self.server.handle:
             self.server.losses = 0
         return harvest
-
-    def _begin_server(self, seat: Seat, has_been_told: bool = False) -> None:
-        """Waits, since its requests come from other processes and could overtake this."""
-        if not has_been_told:
-            seat.begin(self.settings)
-        while seat.begun:
-            try:
-                seat.get()
-            except Lost as why:
-                seat.replace(why, self.settings)
 
     def _replace(self, actor: int, why: Exception) -> None:
         cache = dict(self.crew.cache)

@@ -144,7 +144,9 @@ class Pool:
             ray.get(self.exchange.lose.remote(number, why[-500:]))
             self.look_at = 0.0
             if number not in ray.get(self.exchange.ready_groups.remote()):
-                self.failed_starts += "timed out" not in why  # then another job has taken the room, and we wait again
+                self.failed_starts += "timed out" not in why
+                if "timed out" in why:
+                    self.say(f"The room for {self.needs} was taken, or is spread over the wrong nodes. Trying again.")
                 if self.failed_starts >= _FAILED_STARTS:
                     raise ExperimentError(f"Workers failed to start {self.failed_starts} times:\n{group.error}")
 

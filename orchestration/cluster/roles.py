@@ -18,6 +18,7 @@ from orchestration.training.artifacts import collecting
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former
 from orchestration.training.modes import torch_settings
+from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
 from orchestration.training.workload import Job
 
@@ -67,6 +68,10 @@ class EvaluatorRole(Role):
         self.run.load_weights(weights)
         return evaluate(self.run, "val", self.run.experiment.trainer.val_batches)
 
+    @ray.method(concurrency_group="pulse")
+    def beats(self) -> int:
+        return pulse.beats
+
 
 class ActorRole(Role):
     @replying
@@ -77,6 +82,8 @@ class ActorRole(Role):
         if experiment.actors.server:  # without weights here, any use but a call is an error, and not stale
             served = self.player.model.get_submodule(experiment.actors.server).to("meta")
             served.forward = self._ask_server
+            for hooks in (served._forward_pre_hooks, served._forward_hooks):  # the server runs them
+                hooks.clear()
 
     @replying
     def play(self, ticket: Ticket, weights: list[Any], writes: dict[Any, Any], server: Any) -> Harvest:

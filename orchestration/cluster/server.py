@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import pickle
 from typing import Any, NamedTuple
 
 import torch
@@ -24,10 +25,12 @@ class Request(NamedTuple):
     answer: asyncio.Future[tuple[Any, int]]
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> tuple[Any, ...]:
         """Requests can be joined if they differ in nothing but their rows."""
-        shapes = [(leaf.shape[1:], leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        return repr((self.version, self.structure, shapes))
+        shapes = [
+            (leaf.shape[1:], leaf.dtype) if isinstance(leaf, Tensor) else pickle.dumps(leaf) for leaf in self.leaves
+        ]
+        return self.version, repr(self.structure), *shapes
 
     @property
     def rows(self) -> int:

@@ -1,4 +1,4 @@
-"""Modules of the model that a setting names, and one that trains on a device of its own."""
+"""Particular modules of a model: one that a setting names, batch norm, and one on a device of its own."""
 
 import torch
 from torch import nn
@@ -13,6 +13,10 @@ def named_module(key: str, model: nn.Module, name: str) -> nn.Module:
     if not name or name not in modules:
         raise SettingError(key, f"is not a module of the model. {suggest(name, filter(None, modules))}")
     return modules[name]
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
 def auxiliary_device(auxiliary: Auxiliary | None, main: torch.device) -> torch.device | None:

@@ -26,14 +26,13 @@ from orchestration.training.optimizers import (
     check_part_optimizers,
     load_optimizer_state,
 )
-from orchestration.training.parts import named_module, set_apart
+from orchestration.training.parts import has_batch_norm, named_module, set_apart
 from orchestration.training.ranks import Ranks
 from orchestration.training.rotation import forgetting
 from orchestration.training.schedules import Schedule
 from orchestration.training.trainable import Multitask, build_model
 from orchestration.training.workload import Workload
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
 WEIGHTS = ("model", "extra", "evaluation_model")  # the parts of a checkpoint that validation needs
 
 
@@ -87,7 +86,7 @@ class Run:
             randomness.seed_all(derive_seed("rank", experiment.seed, ranks.rank))
         self.random = randomness.capture(ranks.device)
 
-        self.has_batch_norm = any(isinstance(module, BatchNorm) for module in self.model.modules())
+        self.has_batch_norm = has_batch_norm(self.model)
         self.course = Course(experiment, workload, self.has_batch_norm)
         self.order = self.course.legs[0].order
         self.feed = workload, self.order  # without a curriculum, runs with the same feed see the same batches
@@ -210,6 +209,8 @@ class Run:
         for key, name in needed.items():
             if name and name not in available:
                 no_data = " There is no validation data; set data.val." * (not self.workload.sources_with("val"))
+                if self.crew and not no_data and "val/loss" not in available:
+                    no_data = " act() made no experience from the validation data; score that in an evaluate() method."
                 raise SettingError(key, f"'{name}' is not logged.{no_data} {suggest(name, available)}")
 
     @property

@@ -139,7 +139,8 @@ class Worker:
                     step == timeline.total or late.run.progress.validations in assignment.judged
                 )
                 may_go_on = not (is_needed or observing or step in timeline.numbered or step in timeline.saved)
-                if late.held and stopping and may_go_on and late.held.progress.validations not in assignment.judged:
+                is_wanted = is_scored or (late.held and late.held.progress.validations in assignment.judged)
+                if late.held and stopping and may_go_on and not is_wanted:
                     saved = late.abandon()
                 elif late.held and may_go_on and not (is_scored or stopping):
                     continue

@@ -5,7 +5,7 @@ doesn't depend on timing, or on whether the actors are processes of their own.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +20,7 @@ from orchestration.training.acting.player import Harvest, Player, Ticket, Weight
 from orchestration.training.acting.psi import CategoryWeights
 from orchestration.training.acting.shards import Shards
 from orchestration.training.means import Means
+from orchestration.training.parts import has_batch_norm
 from orchestration.training.profiling import pulse
 from orchestration.training.trainable import Trainable
 from orchestration.training.workload import Workload
@@ -47,7 +48,7 @@ class Crew:
         self.experiment, self.workload, self.settings = experiment, workload, experiment.actors
         self.max_lag = math.inf if self.settings.max_lag is None else self.settings.max_lag
         self.trainable, self.model, self.device = trainable, model, device
-        self.shards = Shards(experiment, workload.splits)
+        self.shards = Shards(experiment, workload.splits, has_batch_norm(model))
         self.psi = self.settings.psi and CategoryWeights(experiment, workload, self.shards.sizes, device)
         self.buffers: list[dict[Any, Any]] = [{} for _ in range(self.settings.count)]
         self.cache: dict[Any, Any] = {}  # without the writes that waiting tickets carry
@@ -57,7 +58,8 @@ class Crew:
         self.turn = 0
         self.category = ""  # of the latest experience
         self.troupe: Troupe = InTurn(self)
-        self.has_begun = self.is_checked = False
+        self.has_begun = False
+        self.unchecked: defaultdict[int, dict[Any, Any]] = defaultdict(dict)  # changes since the last checkpoint
 
     @property
     def chances(self) -> dict[str, float]:
@@ -111,13 +113,12 @@ class Crew:
         ticket = self.tickets.popleft()
         self.cache |= ticket.writes
         if harvest := self.troupe.receive(ticket):
-            if not self.is_checked and (harvest.changed or harvest.writes):
-                checkpoints.require_loadable([harvest.changed, harvest.writes], "An actor's buffer or cache")
-                self.is_checked = True
-            self.buffers[ticket.actor] |= harvest.changed
-            for key in harvest.removed:
+            for key in harvest.moved:
                 self.buffers[ticket.actor].pop(key, None)
-            self.writes = harvest.writes
+            self.buffers[ticket.actor] |= harvest.changed
+            self.writes |= harvest.writes
+            self.unchecked[ticket.actor] |= harvest.changed
+            self.unchecked[-1] |= harvest.writes
         oldest = self.tickets[0].version if self.tickets else max(self.weights)
         self.weights = {version: one for version, one in self.weights.items() if version >= oldest}
         return ticket, harvest
@@ -140,6 +141,10 @@ class Crew:
         self.troupe.send(self.tickets[-1])
 
     def state_dict(self) -> dict[str, Any]:
+        checkpoints.require_loadable(
+            [*self.unchecked.values(), self.psi and self.psi.buffer], "An actor's buffer or cache"
+        )
+        self.unchecked.clear()
         return {
             "buffers": self.buffers,
             "cache": self.cache,

@@ -1,6 +1,5 @@
 """An actor's side: it takes a ticket, calls `act`, and hands back the experience with what it has changed."""
 
-import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +31,7 @@ class Ticket(NamedTuple):
 class Harvest(NamedTuple):
     experience: Any
     changed: dict[Any, Any]  # in the actor's buffer
-    removed: list[Any]
+    moved: set[Any]
     writes: dict[Any, Any]
     logged: list[tuple[str, float]]
 
@@ -56,6 +55,5 @@ class Player:
         randomness.seed_all(ticket.seed ^ 1 << 31)  # the samples' own seeds count up from the ticket's
         with torch.no_grad(), self.precision():
             experience = self.trainable.act(self.model, batch, actor)
-        changed = {key: buffer[key] for key in actor.buffer.used if key in buffer}
-        removed = [key for key in actor.buffer.used if key not in buffer]
-        return Harvest(experience, changed, removed, copy.deepcopy(actor.cache.maps[0]), actor.logged)
+        changed = {key: buffer[key] for key in actor.buffer.used}
+        return Harvest(experience, changed, actor.buffer.moved, actor.cache.writes(), actor.logged)

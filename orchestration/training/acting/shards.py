@@ -11,7 +11,8 @@ from orchestration.data.order import ENDLESS, Draw, Order, derive_seed
 
 
 class Shards:
-    def __init__(self, experiment: Experiment, splits: Splits) -> None:
+    def __init__(self, experiment: Experiment, splits: Splits, has_batch_norm: bool) -> None:
+        self.has_batch_norm = has_batch_norm
         self.seed, self.trainer, count = experiment.seed, experiment.trainer, experiment.actors.count
         categories = splits.categories if experiment.actors.psi else np.full(len(splits.train), "")
         names, codes, sizes = np.unique(categories, return_inverse=True, return_counts=True)
@@ -32,7 +33,9 @@ class Shards:
         if (actor, name) not in self._draws:
             size = -(-self.trainer.batch_size // self.trainer.micro_batches)
             order_seed = derive_seed("shard", self.seed, actor, name)
-            order = Order(len(own[name]), size, order_seed, self.trainer.shuffle, self.trainer.drop_last)
+            order = Order(
+                len(own[name]), size, order_seed, self.trainer.shuffle, self.trainer.drop_last, self.has_batch_norm
+            )
             self._draws[actor, name] = order.draws(drawn[name], ENDLESS)
         drawn[name] += 1
         return name, own[name][next(self._draws[actor, name]).rows.numpy()].tolist(), seed

@@ -37,9 +37,14 @@ class Remembering(Steered):
         for row in rows.tolist():
             actor.buffer.setdefault(row, []).append(actor.version)
         visits = torch.tensor([len(actor.buffer[row]) for row in rows.tolist()])
-        actor.cache[actor.number] = float(model(inputs).mean())
-        actor.log(others=len(actor.cache) - 1, visits=visits.float().mean())
-        return inputs + 0.1 * (torch.randn_like(inputs) + sum(actor.cache.values()) + visits[:, None]), labels, rows
+        actor.buffer[row] = actor.buffer.pop(row)
+        actor.cache.setdefault(actor.number, []).append(float(model(inputs).mean()))
+        if actor.version >= free.get("unsafe_from", 1e9):
+            actor.buffer[row].append(Path())
+        actor.log(others=sum(number in actor.cache for number in range(3)) - 1, visits=visits.float().mean())
+        heard = sum(means[-1] for means in actor.cache.values()) + next(iter(actor.buffer)) / 100
+        actor.cache[f"{actor.number} {actor.version} {row}"] = [0]
+        return inputs + 0.1 * (torch.randn_like(inputs) + heard + visits[:, None]), labels, rows
 
     def evaluate(self, model, batch):
         return self.loss(model, batch)
