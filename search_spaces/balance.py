@@ -21,7 +21,8 @@ def moved(states: Tensor, pushes_right: Tensor) -> Tensor:
 
 def play(model: nn.Module, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The inputs, the actions, and whether the pole was still up, by tick and episode."""
-    ticks, is_up = [], torch.ones_like(states[:, 0], dtype=torch.bool)
+    ticks: list[tuple[Tensor, ...]] = []
+    is_up = torch.ones_like(states[:, 0], dtype=torch.bool)
     while len(ticks) < LONGEST and is_up.any():
         inputs = states / LIMITS.to(states)
         actions = model(inputs).softmax(1).multinomial(1)[:, 0]

@@ -23,7 +23,7 @@ from orchestration.training.profiling import pulse
 _ROLES: dict[str, Any] = {
     "actors": ray.remote(ActorRole),
     "server": ray.remote(ServerRole),
-    "evaluator": ray.remote(concurrency_groups={"pulse": 1})(EvaluatorRole),
+    "evaluator": ray.remote(concurrency_groups={"pulse": 1})(EvaluatorRole),  # type: ignore[call-overload]
 }
 _RESERVE_SECONDS = 60
 _LOOK_SECONDS = 1.0
@@ -108,7 +108,7 @@ class Company:
         return RayTroupe(self._seats("actors", settings), self._seats("server", settings), crew, settings)
 
     def evaluator(self, settings: dict[str, Any]) -> "RayEvaluator":
-        return RayEvaluator(*self._seats("evaluator", settings), settings)
+        return RayEvaluator(self._seats("evaluator", settings)[0], settings)
 
     def _seats(self, role: str, settings: dict[str, Any]) -> list[Seat]:
         for seat in self.seats[role]:

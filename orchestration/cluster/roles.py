@@ -91,7 +91,8 @@ class ActorRole(Role):
         if self.player.version != ticket.version:
             self.player.load(ticket.version, ray.get(weights[0]))
         self.cache |= writes
-        self.server, self.served_weights, self.server_batches = server, weights[1:], []
+        self.server, self.served_weights = server, weights[1:]
+        self.server_batches: list[int] = []
         harvest = self.player.play(ticket, self.buffer, self.cache)
         logged = harvest.logged + [("server_batch", float(size)) for size in self.server_batches]
         return harvest._replace(experience=to_device(harvest.experience, CPU), logged=logged)

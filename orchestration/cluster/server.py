@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import pickle
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +86,9 @@ class ServerRole(Role):
             output = self.module(*arguments, **keywords)
         if any(leaf.shape[:1] != (sum(rows),) for leaf in tree_flatten(output)[0] if isinstance(leaf, Tensor)):
             raise SettingError("actors.server", "names a module whose outputs don't have a row for each input row.")
-        # Copies, since a view would be sent with the whole batch.
-        return [
-            tree_map_only(Tensor, lambda leaf, index=index: leaf.split(rows)[index].to(CPU, copy=True), output)
-            for index in range(len(requests))
-        ]
+        return [_rows_of(output, end - count, end) for count, end in zip(rows, accumulate(rows), strict=True)]
+
+
+def _rows_of(output: Any, start: int, end: int) -> Any:
+    """Copies, since a view would be sent with the whole batch."""
+    return tree_map_only(Tensor, lambda leaf: leaf[start:end].to(CPU, copy=True), output)

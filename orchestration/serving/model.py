@@ -153,14 +153,17 @@ class TrainedModel:
         return list(dict.fromkeys(found)) or list(parts)[:1]
 
     def as_module(self) -> torch.nn.Module:
-        """From the input tensors, by name, to the prediction."""
-        return _FromTensors(DefaultPrediction(self.trainable, self.module), self.layout)
+        """From the input tensors, by name, to the prediction: the trainable's own, if that is all tensors."""
+        columns = self.predict(layout.joined(self.layout, layout.made_up(self.layout, 8)))
+        is_own = self.has("predict") and all(map(torch.is_tensor, columns.values()))
+        prediction = self._predict if is_own else DefaultPrediction(self.trainable, self.module)
+        return _FromTensors(self.module, prediction, self.layout)
 
 
 class _FromTensors(torch.nn.Module):
-    def __init__(self, prediction: DefaultPrediction, shapes: layout.Layout) -> None:
+    def __init__(self, model: torch.nn.Module, prediction: Callable[[Any], Any], shapes: layout.Layout) -> None:
         super().__init__()
-        self.prediction, self.shapes = prediction, shapes
+        self.model, self.prediction, self.shapes = model, prediction, shapes
 
     def forward(self, **inputs: torch.Tensor) -> Any:
         return self.prediction(layout.joined(self.shapes, inputs))

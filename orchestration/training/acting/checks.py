@@ -20,7 +20,7 @@ def roles_of(experiment: Experiment, workload: Workload) -> tuple[str, ...]:
 def require_fit_for_roles(experiment: Experiment, workload: Workload) -> None:
     actors, trainer, splits = experiment.actors, experiment.trainer, workload.splits
     several_workers = experiment.resources.workers > 1
-    problems = [
+    problems: list[tuple[str, object, str]] = [
         ("actors", actors != Actors() and not workload.acts, "is for a trainable that has an act() method."),
         ("trainer.evaluator", trainer.evaluator and workload.tasks, "can't go with tasks, whose heads come and go."),
         ("resources.auxiliary", experiment.resources.auxiliary and several_workers, "can't go with several workers."),
