@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestration.api import run, sweep
     from orchestration.config.source import resolve
-    from orchestration.config.values import DataSettings, Fold, Location, Named, Settings, ShareOrFile
+    from orchestration.config.values import Argument, DataSettings, Fold, Location, Named, Settings, ShareOrFile
     from orchestration.contract import check_all
     from orchestration.data import files
     from orchestration.data.datasets import Splits, Tasks
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from orchestration.data.streams.blocks import Block
     from orchestration.data.streams.stream import Stream, stream
     from orchestration.data.tables import find_column, is_table, read_table
-    from orchestration.errors import InputError, SettingError, suggest
+    from orchestration.errors import InputError, SettingError, how_to_install, suggest
     from orchestration.figures import Figure, Heatmap, Picture, confusion_matrix
     from orchestration.records.summary import Result
     from orchestration.reporting.comparison import compare
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Actor",
+    "Argument",
     "Block",
     "ClassWeights",
     "DataSettings",
@@ -68,6 +69,7 @@ __all__ = [
     "files",
     "find_column",
     "fingerprint",
+    "how_to_install",
     "is_table",
     "locate",
     "log_artifact",

@@ -1,6 +1,8 @@
 """Errors that are shown to users as a message, and how their own tracebacks are shown."""
 
 import difflib
+import shlex
+import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -33,6 +35,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return f"Did you mean '{by_lower_case[close[0]]}'?"
     names = list(by_lower_case.values())
     return f"Choose from: {', '.join(names[:30])}{', ...' * (len(names) > 30)}." if names else ""
+
+
+def how_to_install(extra: str) -> str:
+    """Names the extra's own packages, so that the command works wherever we were installed from."""
+    import importlib.metadata  # slow to import
+
+    listed = (line.partition(";") for line in importlib.metadata.requires("orchestration") or ())
+    packages = [package.strip() for package, _, marker in listed if f'"{extra}"' in marker]
+    return f"needs the {extra} extra. Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *packages])}"
 
 
 def describe(error: BaseException) -> str:

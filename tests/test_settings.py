@@ -130,3 +130,14 @@ def test_bad_input_has_status_2_and_no_traceback():
     assert "has no column 'lable'. Did you mean 'label'?" in done.stderr
     assert "Traceback" not in done.stderr
     assert not Path("runs").exists()
+
+
+def test_a_missing_extra_gets_a_command_that_needs_no_checkout(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith(("trainables.imaging", "monai"))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "monai", None)
+    Path("scans.yaml").write_text("trainable: imaging")
+    with pytest.raises(
+        InputError, match=r"trainable: needs the imaging extra\. Run: .* -m pip install .*'monai>=[^\n]*$"
+    ):
+        run("scans.yaml")

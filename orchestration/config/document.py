@@ -104,12 +104,14 @@ def _find(experiment: str) -> Path:
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return {key: _plain(value) for key, value in overrides.items()}
-    parsed = {}
+    parsed: dict[str, Any] = {}
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals or not all(key.strip().split(".")):
             raise InputError(f"'{override}' is not an override. Write KEY=VALUE, such as optimizer.lr=1e-3.")
-        parsed[key.strip()] = yaml_text.parse(text, f"the override of {key}")[0]
+        keeps_its_hash = "#" in text and not text.lstrip().startswith(tuple("[{\"'"))  # as in tags.note="run #2"
+        parsed.pop(key.strip(), None)  # so that it comes after an override of its whole section
+        parsed[key.strip()] = text.strip() if keeps_its_hash else yaml_text.parse(text, f"the override of {key}")[0]
     return parsed
 
 

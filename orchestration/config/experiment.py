@@ -21,7 +21,7 @@ from pydantic import (
 from orchestration.config.curriculum import MOST_STAGES, Stage
 from orchestration.config.roles import Actors, Auxiliary, Role
 from orchestration.config.search import Replicates, Search
-from orchestration.config.values import AnySpan, Duration, Interval, Location, Named, Settings, Span
+from orchestration.config.values import AnySpan, Argument, Duration, Interval, Location, Named, Settings, Span
 
 DEFAULT_EPOCHS = 10
 
@@ -66,6 +66,7 @@ def known_mode(metric: str) -> Mode | None:
 
 class ParameterGroup(Settings):
     model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Argument]
     match: Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 
 

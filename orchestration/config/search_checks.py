@@ -1,14 +1,16 @@
 """What a search has to satisfy as a whole, beyond the type of each key."""
 
 import graphlib
+import itertools
 
 from orchestration.config.experiment import Experiment
 from orchestration.config.roles import RESERVING_KEYS
 from orchestration.config.search import MAX_TRIALS, Search
-from orchestration.config.space import Space, applicable, in_order, meets
+from orchestration.config.space import Space, applicable, branches, in_order, meets
 from orchestration.config.validation import OTHER_NAMES, dotted_keys, elsewhere
 from orchestration.errors import SettingError, suggest
 
+MAX_BRANCHES = 10_000
 SEARCHABLE = (
     "seed",
     "data",
@@ -79,6 +81,8 @@ def _check_conditions(space: Space) -> None:
         in_order(space)
     except graphlib.CycleError as error:
         raise SettingError("search.space", f"has conditions in a circle: {' -> '.join(error.args[1])}.") from None
+    if len(list(itertools.islice(branches(space), MAX_BRANCHES + 1))) > MAX_BRANCHES:
+        raise SettingError("search.space", f"has conditions on over {MAX_BRANCHES:,} combinations of choices.")
 
 
 def _check_starts(search: Search) -> None:

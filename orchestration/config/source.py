@@ -16,10 +16,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from orchestration.errors import InputError, SettingError, describe, suggest
+from orchestration.errors import InputError, SettingError, describe, how_to_install, suggest
 
 MAX_BYTES = 100 * 2**20
 _OURS = ("orchestration", "trainables")
+_EXTRAS = {"monai": "imaging", "nibabel": "imaging", "torch_geometric": "graphs", "transformers": "huggingface"}
 
 
 @dataclass
@@ -159,19 +160,15 @@ def resolve(key: str, reference: str) -> Any:
     try:
         found = importlib.import_module(module) if ":" in reference else pkgutil.resolve_name(module)
     except Exception as error:
-        fix = f" {_how_to_install(module)}" * isinstance(error, ModuleNotFoundError)
+        missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
+        if extra := _EXTRAS.get(missing.partition(".")[0]):
+            raise SettingError(key, f"{how_to_install(extra)}") from None
+        fix = " Install what it needs, or name that in environment.pip." * bool(missing)
         raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
     if not hasattr(found, attribute):
         classes = [name for name, value in vars(found).items() if isinstance(value, type)]
         raise SettingError(key, f"{module} has no '{attribute}'. {suggest(attribute, classes)}")
     return getattr(found, attribute)
-
-
-def _how_to_install(module: str) -> str:
-    package, _, extra = module.partition(".")
-    if package == "trainables":  # a shipped workload's extra has its name
-        return f"In a checkout of orchestration, run: pip install '.[{extra.partition('.')[0]}]'"
-    return "Install what it needs, or name that in environment.pip."
 
 
 def module_name(file: str) -> str:

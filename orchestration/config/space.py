@@ -58,6 +58,11 @@ class Range(Settings):
         return self.choice and list({point_key({"": value}): value for value in self.choice}.values())
 
     @property
+    def count(self) -> float:
+        values = self.values  # len() overflows on a vast range
+        return values.stop - values.start if isinstance(values, range) else len(values or ()) or math.inf
+
+    @property
     def extremes(self) -> Sequence[Any]:
         """Values that stand for the whole range when settings are validated."""
         return self.choice or self.bounds
@@ -146,10 +151,6 @@ def branches(space: Space) -> Iterator[dict[str, Any]]:
 
 def count_points(space: Space) -> float:
     return sum(
-        math.prod(
-            len(values.values or ()) or math.inf
-            for key, values in space.items()
-            if key not in branch and values.applies(branch)
-        )
+        math.prod(values.count for key, values in space.items() if key not in branch and values.applies(branch))
         for branch in branches(space)
     )

@@ -1,5 +1,6 @@
 """Raw values to typed settings, with errors in a researcher's words."""
 
+import re
 import typing
 from collections.abc import Iterator
 from pathlib import Path
@@ -158,6 +159,10 @@ def _nearest_key(schema: type[BaseModel], path: list[str]) -> str:
     for part in path[:-1]:
         if (field := schema.model_fields.get(part)) and (inner := _settings_in(field.annotation)):
             schema = inner
+    if path[-1].isdigit():
+        return "Write a number with a decimal point, and not a comma."
+    if re.search("[:=]", path[-1]):
+        return "Write a key, a colon and a space, and then its value."
     if "." in path[-1]:
         return "In a file, nest it: 'a: {b: 1}' in place of 'a.b: 1'."
     siblings = [field.alias or name for name, field in schema.model_fields.items()]

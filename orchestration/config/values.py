@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, model_validator
 from pydantic_core import core_schema
 
 
@@ -18,10 +18,20 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", by_alias=True, **options)
 
 
+def _truth_of_a_word(value: Any) -> Any:
+    words = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
+# A value that goes unchecked to someone else's code, where the text "no" would count as true.
+Argument = Annotated[Any, BeforeValidator(_truth_of_a_word)]
+
+
 class Named(Settings):
     """Something chosen by name. Keys that aren't declared are its own arguments."""
 
     model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Argument]
     name: str
 
     @model_validator(mode="before")

@@ -3,10 +3,12 @@
 import functools
 import io
 import json
+import re
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq, TaggedScalar
+from ruamel.yaml.constructor import RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.scalarbool import ScalarBoolean
 
@@ -15,6 +17,15 @@ from orchestration.errors import InputError
 MAX_CHARACTERS = 200_000
 MAX_VALUES = 100_000  # counted with aliases expanded
 MAX_DEPTH = 32
+
+
+class _Constructor(RoundTripConstructor):
+    def construct_whole_number(self, node: Any) -> Any:
+        """007 is a name or an id. Where a setting is a number, it still counts as 7."""
+        return node.value if re.fullmatch(r"0\d+", node.value) else self.construct_yaml_int(node)
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_whole_number)
 
 
 def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
@@ -45,8 +56,12 @@ def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
         kind = next((kind for kind in (int, float) if isinstance(node, kind)), str)
         return None if node is None else kind(node)
 
+    reader = YAML()
+    reader.Constructor = _Constructor
+    # Text copied from a web page is laid out with no-break spaces, which YAML takes for letters.
+    text = re.sub(r"(?m)(^|(?<=[:,-]))[ \xa0]+", lambda gap: " " * len(gap[0]), text)
     try:
-        return plain(YAML().load(text), ()), lines
+        return plain(reader.load(text), ()), lines
     except RecursionError:
         raise InputError(f"{source}: is nested more than {MAX_DEPTH} levels deep.") from None
     except MarkedYAMLError as error:

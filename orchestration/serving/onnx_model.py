@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from orchestration.data import layout
-from orchestration.errors import InputError
+from orchestration.errors import InputError, how_to_install
 from orchestration.serving.model import TrainedModel
 from orchestration.training.trainable import Graph
 
@@ -26,7 +26,7 @@ class _Positional(torch.nn.Module):
 
 def save_onnx(model: TrainedModel, path: Path, facts: dict[str, str]) -> None:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise InputError("ONNX needs an extra. In a checkout of orchestration, run: pip install '.[onnx]'")
+        raise InputError(f"ONNX {how_to_install('onnx')}")
     import onnxruntime
 
     graph = _graph(model)

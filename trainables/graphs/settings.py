@@ -1,10 +1,11 @@
 """The keys of `data:` and `model:`."""
 
+import importlib.util
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from orchestration import DataSettings, Location, Named, Settings, suggest
+from orchestration import Argument, DataSettings, Location, Named, SettingError, Settings, how_to_install, suggest
 
 NETWORKS = ("gcn", "gat", "gin", "sage", "appnp", "connectome")
 
@@ -54,7 +55,7 @@ class NetworkSettings(Settings):
     hops: PositiveInt = 10
     teleport: float = Field(0.1, ge=0, le=1)
     divide_by: Literal["variance", "deviation"] = "variance"
-    args: dict[str, Any] = Field({})  # for a network of the user's own
+    args: dict[str, Argument] = Field({})  # for a network of the user's own
     loss: Named | None = None
 
     @model_validator(mode="before")
@@ -70,6 +71,8 @@ class NetworkSettings(Settings):
             raise ValueError(f"has network '{self.network}'. {hint} For your own, write my_file.py:MyClass")
         if self.args and self.network in NETWORKS:
             raise ValueError(f"has args, which are for a network of your own, and not for {self.network}")
+        if self.network == "gat" and not importlib.util.find_spec("torch_geometric"):
+            raise SettingError("model.network", f"gat {how_to_install('graphs')}")
         if self.network == "gat" and any(width % self.heads for width in self.hidden):
             raise ValueError(f"shares each width of hidden among {self.heads} heads, so make them multiples of that")
         if self.network == "connectome" and len(self.hidden) != 2:

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from orchestration import DataSettings, Location, Settings, suggest
+from orchestration import Argument, DataSettings, Location, Settings, suggest
 
 Task = Literal["segmentation", "classification", "regression"]
 Normalisation = Literal["dataset", "zscore", "zscore_nonzero", "zscore_positive", "rescale", "none"]
@@ -86,6 +86,7 @@ class Augmentation(Settings):
     """Its further keys go to MONAI's transform."""
 
     model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Argument]
     prob: float = Field(0.5, ge=0, le=1)
 
     @model_validator(mode="before")
@@ -129,9 +130,9 @@ class NetworkSettings(Settings):
     depth: int = Field(4, ge=3, le=8)  # the levels of a U-Net
     norm: Literal["auto", "instance", "batch", "group"] = "auto"
     dropout: float = Field(0.0, ge=0, lt=1)
-    network_args: dict[str, Any] = Field({})
+    network_args: dict[str, Argument] = Field({})
     loss: str = "auto"
-    loss_args: dict[str, Any] = Field({})
+    loss_args: dict[str, Argument] = Field({})
     window: Size | None = None
     overlap: float = Field(0.25, ge=0, lt=1)
     blend: Literal["gaussian", "constant"] = "gaussian"

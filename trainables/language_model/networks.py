@@ -7,8 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from orchestration import SettingError, Settings
-from trainables.language_model.tokenizers import EXTRA
+from orchestration import SettingError, Settings, how_to_install
 
 
 class NetworkSettings(Settings):
@@ -74,7 +73,7 @@ class HuggingFace(nn.Module):
         try:
             from transformers import AutoModelForCausalLM
         except ImportError:
-            raise SettingError("model.name", f"needs an extra. {EXTRA}") from None
+            raise SettingError("model.name", how_to_install("huggingface")) from None
         try:
             self.network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
         except (OSError, ValueError) as error:

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestration import SettingError
+from orchestration import SettingError, how_to_install
 
 BYTES = "bytes"
-EXTRA = "In a checkout of orchestration, run: pip install '.[huggingface]'"
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[SEP]")
 _LINES_AT_ONCE = 1000
 
@@ -21,7 +20,7 @@ def describe_tokenizer(name: str, file: str | None, separator: str | None) -> di
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise SettingError(key, f"needs an extra. {EXTRA}") from None
+        raise SettingError(key, how_to_install("huggingface")) from None
     try:
         tokenizer = Tokenizer.from_file(file) if file else Tokenizer.from_pretrained(name)
     except Exception as error:  # the library raises nothing narrower
