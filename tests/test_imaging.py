@@ -219,3 +219,13 @@ def test_a_misspelt_name_is_refused_before_any_training(key, typed, meant):
 @pytest.mark.parametrize(("name", "metric"), [("phantoms", "val/dice"), ("digit_images", "val/accuracy")])
 def test_the_examples_learn_with_no_download(name, metric):
     assert run(name, {"trainer.epochs": 1, "mlflow.enabled": False}).best.metrics[metric] > 0.7
+
+
+def test_the_default_batch_suits_the_patches_and_is_recorded():
+    segmentation_set(count=3)
+    path, _ = experiment()
+    Path(path).write_text(Path(path).read_text().replace("epochs: 2, batch_size: 4", "steps: 1"))
+    for changes, expected in [({}, 2), ({"data.patch_size": 8}, 64), ({"trainer.batch_size": 64}, 64)]:
+        result = run(path, {"data.patch_size": 56} | changes)
+        assert last_state(result)["stages"][0]["batch_size"] == expected
+        assert f"batch_size: {expected}," in Path(result.folder, "experiment.yaml").read_text().replace("\n", ",")

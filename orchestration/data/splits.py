@@ -1,7 +1,7 @@
 """Seeded splits of rows into training, validation and test."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -22,24 +22,28 @@ class SplitRows(NamedTuple):
 
 
 class Population(NamedTuple):
-    """All that a split depends on, besides the settings."""
+    """All that a split depends on."""
 
     size: int
     classes: NDArray[Any] | None
     groups: NDArray[Any] | None
+    settings: DataSettings
+    given: SplitRows | None
 
-    def split(self, settings: DataSettings) -> SplitRows:
-        rows = np.arange(self.size)
-        held_out = {"val": rows[:0], "test": rows[:0]}
-        for name in ("test", "val"):
-            part, seed = getattr(settings, name), settings.split_seed % 2**32
+    def split(self, **folds: Fold) -> SplitRows:
+        none = np.arange(0)
+        held_out = (self.given or SplitRows(np.arange(self.size), none, none))._asdict()
+        rows, seed = held_out.pop("train"), self.settings.split_seed % 2**32
+        size = len(rows)
+        for name in [name for name in ("test", "val") if not len(held_out[name])]:
+            part = folds.get(name, getattr(self.settings, name))
             if isinstance(part, Fold):
                 held_out[name] = self._fold(rows, part, seed, f"data.{name}")
             elif isinstance(part, float) and part:
-                held_out[name] = self._share(rows, max(1, round(part * self.size)), seed)
+                held_out[name] = self._share(rows, max(1, round(part * size)), seed)
             rows = np.setdiff1d(rows, held_out[name], assume_unique=True)
-            if self.size and not len(rows):
-                raise SettingError(f"data.{name}", f"leaves none of the {self.size} rows to train on.")
+            if size and not len(rows):
+                raise SettingError(f"data.{name}", f"leaves none of the {size} rows to train on.")
         return SplitRows(rows, **held_out)
 
     def _share(self, rows: Indices, size: int, seed: int) -> Indices:
@@ -74,19 +78,27 @@ _populations: ContextVar[list[Population]] = ContextVar("populations")
 
 
 def split_rows(
-    count: int, settings: DataSettings, classes: ArrayLike | None = None, groups: ArrayLike | None = None
+    count: int,
+    settings: DataSettings,
+    classes: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    given: Mapping[str, ArrayLike] | None = None,
 ) -> SplitRows:
     """Holds out the shares or folds in `settings.val` and `settings.test`; a split given as a file stays empty.
 
     With a class for each row, the splits are stratified. With a group for each, such as its subject, no group is
     in two splits. The test rows don't depend on the validation setting.
+
+    `given` has the rows of a split that comes with the data. Its `val` and `test` stay as they are, and one that
+    it lacks is drawn from its `train`.
     """
     columns = [None if column is None else np.asarray(column) for column in (classes, groups)]
     if any(column is not None and column.shape != (count,) for column in columns):
         raise ValueError(f"Classes and groups need one entry for each of the {count} rows.")
-    population = Population(count, *columns)
+    own = SplitRows(*(np.asarray(given.get(name, ()), np.int64) for name in SplitRows._fields)) if given else None
+    population = Population(count, columns[0], columns[1], settings, own)
     _populations.get([]).append(population)
-    return population.split(settings)
+    return population.split()
 
 
 @contextmanager

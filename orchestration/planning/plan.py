@@ -83,12 +83,12 @@ class Plan:
     @cached_property
     def folds(self) -> list[SplitRows]:
         """Each fold's rows, if the splits were drawn by our code."""
-        design, population, data = self.experiment.replicates, self.workload.population, self.workload.settings
+        design, population = self.experiment.replicates, self.workload.population
         held_out = (
             {key.removeprefix("data."): Fold(**fold) for key, fold in design.changes(index, 0).items()}
             for index in range(design.splits)
         )
-        return [population.split(data.model_copy(update=own)) for own in held_out] if population else []
+        return [population.split(**own) for own in held_out] if population else []
 
     @property
     def validations(self) -> int:
@@ -110,6 +110,9 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
             inbox_for(project.source)(),
         ):
             workload = assemble(project.trainable, first, [])
+            if "batch_size" not in first.trainer.model_fields_set and (size := workload.default_batch_size):
+                project.document = project.document.with_value("trainer.batch_size", size, document.origin("trainable"))
+                experiment, first = project.configure({})[1], project.first_replicate()
             sources = workload.sources or {PLAIN: workload}
             sampled = {name: "" if project.is_shipped else sample_digest(own.splits) for name, own in sources.items()}
             samples = None if None in sampled.values() else "".join(filter(None, sampled.values()))

@@ -114,6 +114,10 @@ class Trainable(ABC):
         """Metrics by name, for the prediction and target in each validation batch's Output."""
         return {}
 
+    def default_batch_size(self, data: Splits) -> int | None:
+        """For a file without `trainer.batch_size`, where the usual 64 won't do."""
+        return None
+
     def collate(self, samples: list[Any]) -> Any:
         """Joins samples into a batch; by default, as torch's DataLoader does."""
         from torch.utils.data import default_collate

@@ -132,6 +132,10 @@ class Workload:
         return {name: part.splits.train for name, part in parts.items() if isinstance(part.splits.train, Sequential)}
 
     @property
+    def default_batch_size(self) -> int | None:
+        return self._prototype.default_batch_size(self.splits)
+
+    @property
     def nbytes(self) -> float:
         """Infinite unless all of the data is whole columns in memory."""
         if self.sources:

@@ -35,13 +35,9 @@ def split_examples(
         names = some(found.names.filter(lacking).to_pylist())
         raise InputError(f"{found.source}: {found.level} {names} has no label. Set data.skip_incomplete to go on.")
     rows = {name: np.flatnonzero((split == name) & has_label) for name in SPLITS}
-    if not len(pool := rows["train"]):
+    if not len(rows["train"]):
         raise InputError(f"{found.source}: has no labelled {found.level} left to train on.")
-    remaining = settings.model_copy(update={name: 0.0 for name in ("val", "test") if len(rows[name])})
-    if remaining.val or remaining.test:
-        columns = (None if column is None else column[pool] for column in (classes, found.groups))
-        carved = split_rows(len(pool), remaining, *columns)
-        rows |= {name: pool[own] for name, own in carved._asdict().items() if len(own)}
+    rows = split_rows(len(split), settings, classes, found.groups, given=rows)._asdict()
     _require_groups_apart(found, rows)
     return {name: own for name, own in rows.items() if len(own)}
 

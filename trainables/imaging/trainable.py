@@ -20,6 +20,7 @@ from trainables.imaging.settings import ImageSettings, ManifestSettings, Network
 from trainables.tabular.metrics import classification_metrics
 
 _VOXELS_FOR_LOSS = 2**22
+_VOXELS_IN_A_BATCH = 2**19
 
 
 class Imaging(Trainable):
@@ -36,6 +37,10 @@ class Imaging(Trainable):
         # Small images are scored many at a time, and large ones singly.
         self.val_batch_size = max(1, min(256, VOXELS_AT_ONCE // math.prod(data.info["usual_shape"])))  # type: ignore[misc]
         return Network(settings, data.info)
+
+    def default_batch_size(self, data: Splits) -> int:
+        fitting = min(64, max(2, _VOXELS_IN_A_BATCH // math.prod(data.info["patch_size"])))
+        return 2 ** int(math.log2(fitting))
 
     def collate(self, samples: list[Any]) -> Any:
         return samples if isinstance(samples[0], Whole) else default_collate(samples)
