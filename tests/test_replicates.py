@@ -11,8 +11,10 @@ import torch
 from support import as_arguments, command, history, result_of, run, scripted, search, series, starts, sweep, trials
 from tracking import runs_of
 
+import orchestration
 from orchestration import DataSettings, InputError, split_rows
 from orchestration.config.search import Replicates
+from orchestration.console.text import with_interval
 from orchestration.records.intervals import Sample
 
 
@@ -111,6 +113,13 @@ def test_folds_are_stratified_keep_subjects_together_and_are_saved(patients):
     torch.testing.assert_close(history(result, 0, 3), history(alone, 0), rtol=0, atol=1e-5)
 
 
+def test_the_intervals_of_a_result_and_of_evaluate_are_bounded(patients):
+    result = run(patients, {"replicates.folds": 2})
+    intervals = result.best.intervals
+    assert intervals["val/auroc"][1] == orchestration.evaluate(result.folder).intervals["val/auroc"][1] == 1
+    assert all(0 <= low <= high <= 1 for name, (low, high) in intervals.items() if "loss" not in name)
+
+
 def test_folds_of_one_size_are_fused(patients):
     overrides = {"replicates.folds": 4, "data.group": None} | search({"optimizer.lr": [0.01, 0.1]})
     fused, single = sweep(patients, overrides | {"search.fuse": 8}), sweep(patients, overrides, fresh=True)
@@ -157,6 +166,18 @@ def test_any_folds_share_out_every_row_and_no_group(seed):
 def test_replicates_that_cannot_be_made_are_refused(toy, overrides, expected):
     with pytest.raises(InputError, match=expected):
         sweep(toy, {"search.space.optimizer.lr": [0.1]} | overrides)
+
+
+def test_an_interval_stays_within_its_metrics_bounds():
+    shares = Sample([0.92, 0.99, 1.0], False)
+    low, high = shares.interval
+    assert high > 1
+    assert shares.interval_of("val/accuracy") == shares.interval_of("test/dice/2") == (low, 1)
+    assert shares.interval_of("val/dice_loss") == shares.interval_of("val/score") == (low, high)
+    assert Sample([92, 99, 100], False).interval_of("val/accuracy") == pytest.approx((100 * low, 100 * high))
+    assert Sample([0.1, 0.9], False).interval_of("val/rmse")[0] == 0
+    assert with_interval(shares.mean, (low, 1)) == "0.97 (0.8617 to 1)"
+    assert with_interval(shares.mean, (low, high)) == "0.97 ± 0.11"
 
 
 @pytest.mark.parametrize(("design", "count"), [({"seeds": 3}, 3), ({"seeds": 10}, 10), ({"folds": 5}, 5)])

@@ -105,6 +105,8 @@ def test_other_kinds_of_experiment_have_their_charts(toy, browser):
     rates = {"optimizer.lr": {"loguniform": [1e-4, 1e-1]}, "model.width": [2, 8]}
     overrides = search(rates, trials=4, scheduler="pbt") | {"objective": ["val/loss", "parameter_count"]}
     assert {"Pareto front", "optimizer.lr over time"} <= set(opened(browser, sweep(toy, overrides).folder))
+    assert "optimizer.lr over time" in texts(browser, ".third h3")
+    assert "1e-3" in texts(browser, ".third .ytick text")
     assert "train/loss" in opened(browser, run(toy, {"replicates.seeds": 2}).folder)
     opened(browser, run(toy, {"model.fail_at": 0}).folder)
     assert "No trial has been validated yet." in texts(browser, ".warning")
@@ -150,3 +152,9 @@ def test_compare_names_the_better_only_when_replicates_show_it(toy):
     ]
     assert "can't be told apart" in orchestration.compare(*folders[:2]).verdict
     assert "B is better" in orchestration.compare(folders[2], folders[0]).verdict
+
+
+def test_compare_leaves_out_the_defaults_of_a_search_that_only_one_side_has(toy):
+    folders = run(toy, {"trainer.steps": 1}).folder, sweep(toy, {"trainer.steps": 1} | search({"seed": [0]})).folder
+    differing = {"search.algorithm", "search.fuse", "search.space.seed.choice"}
+    assert set(orchestration.compare(*folders).settings) == differing

@@ -1,6 +1,7 @@
 """Results as text."""
 
 import json
+import math
 import shlex
 import sys
 import time
@@ -52,6 +53,8 @@ def show(grid: Table) -> None:
 
 
 def with_interval(mean: Any, interval: tuple[float, float] | None) -> str:
+    if interval and not math.isclose(mean - interval[0], interval[1] - mean, rel_tol=1e-3, abs_tol=1e-9):
+        return f"{value(mean)} ({interval[0]:.4g} to {interval[1]:.4g})"  # cut at one of the metric's bounds
     return value(mean) + (f" ± {(interval[1] - interval[0]) / 2:.2g}" if interval else "")
 
 

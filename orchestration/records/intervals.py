@@ -1,6 +1,7 @@
 """How sure a mean over replicates is, and whether two such means differ."""
 
 import math
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -8,6 +9,14 @@ from typing import NamedTuple
 from orchestration.config.search import Replicates
 
 LEVEL = 0.95
+_ANY = (-math.inf, math.inf)
+_BOUNDS = {  # by the last word of a metric's name
+    **dict.fromkeys(["accuracy", "acc", "f1", "auroc", "auc", "precision", "recall", "dice", "iou"], (0.0, 1.0)),
+    **dict.fromkeys(["mse", "rmse", "mae", "mape", "wer", "hausdorff", "hausdorff95"], (0.0, math.inf)),
+    "perplexity": (1.0, math.inf),
+    "r2": (-math.inf, 1.0),
+    "loss": _ANY,
+}
 
 
 class Sample(NamedTuple):
@@ -44,6 +53,16 @@ class Sample(NamedTuple):
             return None
         reach = _quantile((1 + LEVEL) / 2, len(self.scores) - 1) * math.sqrt(self.squared_error)
         return self.mean - reach, self.mean + reach
+
+    def interval_of(self, metric: str) -> tuple[float, float] | None:
+        """Cut to the values that the metric can have, if its name tells and its scores agree."""
+        if not (interval := self.interval):
+            return None
+        words = (re.split(r"[^a-z0-9]+", part)[-1] for part in reversed(metric.lower().split("/")))
+        low, high = next((_BOUNDS[word] for word in words if word in _BOUNDS), _ANY)
+        low = low if low <= min(self.scores) else -math.inf
+        high = high if max(self.scores) <= high else math.inf  # a share may be in per cent
+        return max(low, interval[0]), min(high, interval[1])
 
     def is_above(self, other: "Sample", comparisons: int) -> bool:
         """One-sided, and corrected for `other` having been picked as the lowest among that many rivals."""

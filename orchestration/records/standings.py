@@ -20,7 +20,8 @@ class Estimate(BaseModel):
 
 def estimate(ledger: Ledger, replicates: Sequence[Replicate]) -> Estimate:
     scores = [replicate.best.metrics[ledger.objective.metric] for replicate in replicates if replicate.best]
-    return Estimate(mean=fmean(scores), interval=Sample.of(scores, ledger.design).interval, replicates=len(scores))
+    interval = Sample.of(scores, ledger.design).interval_of(ledger.objective.metric)
+    return Estimate(mean=fmean(scores), interval=interval, replicates=len(scores))
 
 
 def confirmed(ledger: Ledger, trial: Trial) -> Estimate | None:
@@ -77,7 +78,7 @@ def winning_metrics(ledger: Ledger, best: Trial) -> tuple[dict[str, float], dict
     for each in ([one.best.metrics for one in best.replicates if one.best], tested(ledger)):
         for name, mean in mean_metrics(each).items():
             means[name] = mean
-            if interval := Sample.of([own[name] for own in each], ledger.design).interval:
+            if interval := Sample.of([own[name] for own in each], ledger.design).interval_of(name):
                 intervals[name] = interval
     return means, intervals
 

@@ -65,11 +65,7 @@ def curves(ranked: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
     if not data[-1].get("x"):
         return None
     scores = [score for trace in data for score in trace["y"] if score is not None and math.isfinite(score)]
-    axis = (
-        _scale(True, min(scores), max(scores))
-        if "loss" in metric and scores and 0 < 20 * min(scores) < max(scores)
-        else {}
-    )
+    axis = _scale(True, scores) if "loss" in metric and scores and 0 < 20 * min(scores) < max(scores) else {}
     return Chart(
         metric,
         data,
@@ -159,7 +155,11 @@ def intervals(ledger: Ledger, ranked: list[Trial]) -> Chart:
             "y": [f"trial {trial.number}" for trial in shown],
             "mode": "markers",
             "marker": {"size": 9, "color": [ORANGE, *(BLUE if trial.number in tied else GREY for trial in shown[1:])]},
-            "error_x": {"array": [own.interval and own.interval[1] - own.mean for own in estimates], "color": GREY},
+            "error_x": {
+                "array": [own.interval and own.interval[1] - own.mean for own in estimates],
+                "arrayminus": [own.interval and own.mean - own.interval[0] for own in estimates],
+                "color": GREY,
+            },
         }
     ]
     layout = {"xaxis": _axis(ledger.objective.metric), "yaxis": {"autorange": "reversed"}, "showlegend": False}
@@ -229,7 +229,7 @@ def one_setting(ledger: Ledger, key: str, values: Range, ranked: list[Trial]) ->
     chosen = [plain(trial.best_params[key]) if values.choice else trial.best_params[key] for trial in trials]
     dots = _dots(chosen, [trial.best_metrics[ledger.objective.metric] for trial in trials], trials)
     dots["marker"] |= {"color": [ORANGE if trial is ranked[0] else BLUE for trial in trials]}
-    axis: dict[str, Any] = _scale(values.is_log, *values.bounds)
+    axis: dict[str, Any] = _scale(values.is_log, chosen)
     if values.choice:
         axis = {"type": "category", "categoryarray": list(map(plain, values.choice))}
     return Chart(
@@ -255,7 +255,8 @@ def lineage(ledger: Ledger, key: str, values: Range, best: Trial) -> Chart:
     ]
     for trace, width in zip(data, (1, 3), strict=True):
         trace["line"] |= {"shape": "hv", "width": width}
-    return Chart(f"{key} over time", data, {"xaxis": _axis("step"), "yaxis": _scale(values.is_log, *values.bounds)})
+    layout = {"xaxis": _axis("step"), "yaxis": _scale(values.is_log, data[0]["y"])}
+    return Chart(f"{key} over time", data, layout, size="third")
 
 
 def workers(ledger: Ledger) -> Chart | None:
@@ -319,12 +320,17 @@ def _axis(title: str) -> dict[str, Any]:
     return {"title": {"text": plain(title)}}
 
 
-def _scale(is_log: bool, low: Any, high: Any) -> dict[str, Any]:
-    if not is_log:
+def _scale(is_log: bool, drawn: Iterable[Any]) -> dict[str, Any]:
+    numbers = [number for number in drawn if number is not None] if is_log else []
+    if not numbers or (high := max(numbers)) < 3 * (low := min(numbers)):
         return {"type": "linear"}
-    return {"type": "log", "tickformat": "~g"} | (
-        {"dtick": math.ceil(math.log10(high / low) / 6)} if high > 20 * low else {}
-    )
+    # Plotly's own labels are long, such as 0.00001, or are bare digits between the powers.
+    decades = math.log10(high / low)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    digits = (1,) if decades > 2.5 else (1, 3) if decades > 1.5 else (1, 2, 5)
+    ticks = [(digit, power) for power in powers if power % math.ceil(decades / 6) == 0 for digit in digits]
+    labels = [f"{digit * 10**power:g}" if -3 < power < 4 else f"{digit}e{power}" for digit, power in ticks]
+    return {"type": "log", "tickvals": list(map(float, labels)), "ticktext": labels}
 
 
 def _score_axis(ledger: Ledger, scores: list[float]) -> dict[str, Any]:

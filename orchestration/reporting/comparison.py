@@ -8,6 +8,7 @@ import pyarrow.parquet
 from pydantic import BaseModel
 
 from orchestration.config import keys
+from orchestration.config.search import Search
 from orchestration.console import text
 from orchestration.data import files
 from orchestration.records.folder import Folder, find_folder, storage_root
@@ -38,7 +39,8 @@ def compare(first: str | os.PathLike[str], second: str | os.PathLike[str], *, st
     folders = [find_folder(os.fspath(given), storage_root(storage)) for given in (first, second)]
     ledgers = list(map(inspect, folders))
     results = list(map(summarise, folders, ledgers))
-    settings = _differing(*(keys.flatten(folder.read_settings()) for folder in folders))
+    written = [folder.read_settings() for folder in folders]
+    settings = _differing(*(_flat_settings(own, other) for own, other in (written, written[::-1])))
     data = _differing(*map(_data, folders))
     same_splits = _have_same_splits(folders, settings, data)
     return Comparison(
@@ -81,6 +83,15 @@ def show(comparison: Comparison) -> None:
 def _differing(*sides: dict[str, Any]) -> Pairs:
     first, second = sides
     return {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
+
+
+def _flat_settings(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Where only one side has a search, its defaults are no news."""
+    flat = keys.flatten(own)
+    if own.get("search") and not other.get("search"):
+        defaults = keys.flatten(Search().dump() | {"algorithm": None}, "search.")
+        return {key: value for key, value in flat.items() if value != defaults.get(key)}
+    return flat
 
 
 def _data(folder: Folder) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def evaluate(
         )
     has_all = len(each) == saved.ledger.design.count
     intervals = {
-        name: Sample.of([own[name] for own in each], saved.ledger.design).interval for name in means if has_all
+        name: Sample.of([own[name] for own in each], saved.ledger.design).interval_of(name) for name in means if has_all
     }
     return Evaluation(
         trial=saved.trial.number,
