@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import torch
-from graph_files import brains, citations, molecules, write_npz, write_subjects, write_tables, write_tu
+from graph_files import brains, citations, molecules, train, write_npz, write_subjects, write_tables, write_tu
 
 from orchestration import InputError, read_table
 from trainables.graphs import Graphs
@@ -267,3 +267,21 @@ def test_a_workbook_reads_as_its_csv_would():
     Path("cohort.xlsx").write_text("id,age\n")
     with pytest.raises(InputError, match="can't be read as an Excel workbook"):
         read_table("cohort.xlsx")
+
+
+@pytest.mark.parametrize("changes", [{"data.test": 0.2}, {"replicates.folds": 2}, {}])
+def test_the_saved_split_numbers_all_nodes_and_is_the_one_that_was_trained_on(changes):
+    unlabelled = np.where(np.arange(60) < 10, -1, citations()["y"])
+    path = write_npz(y=unlabelled, train_idx=np.arange(25, 60), val_idx=np.arange(10, 25), test_idx=None)
+    saved = pd.read_parquet(f"{train(path, changes | {'trainer.epochs': 1}).folder}/splits.parquet")
+    settings = {"val": {"fold": 0, "of": 2}} if "replicates.folds" in changes else {"test": changes.get("data.test")}
+    used = {name: rows for name, rows in rows_of(path, **settings).items() if name != "train"}
+    assert saved[saved.fold == 0].groupby("split").row.apply(list).to_dict() == used
+
+
+def test_a_row_of_totals_is_no_node():
+    nodes = Path(write_tables(), "nodes.csv")
+    table = pd.read_csv(nodes, dtype={"id": str})
+    expected = loaded("tables")
+    pd.concat([table, pd.DataFrame([{"id": "Total", **table.filter(like="w").sum()}])]).to_csv(nodes, index=False)
+    torch.testing.assert_close(loaded("tables"), expected)

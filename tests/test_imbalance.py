@@ -110,3 +110,9 @@ def test_a_class_that_is_only_in_validation_leaves_everything_finite(skewed):
 def test_a_switch_without_classes_is_refused(skewed):
     with pytest.raises(InputError, match=r"data\.balanced_sampling: needs classes"):
         run(skewed, {"data.target": "x", "data.balanced_sampling": True})
+
+
+def test_a_weighted_loss_with_no_validation_class_in_training_is_refused(skewed):
+    pd.DataFrame({"x": range(6), "y": [0, 0, 1, 1, 2, 2], "site": [*"aabbcc"]}).to_csv("train.csv", index=False)
+    with pytest.raises(InputError, match=r"data\.weighted_loss: leaves no validation loss"):
+        run(skewed, {"data.weighted_loss": True, "data.group": "site", "data.val": 0.3})

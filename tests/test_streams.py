@@ -159,7 +159,7 @@ def test_what_cannot_be_streamed_is_named():
         "a.jsonl.gz": "isn't compressed",
     }
     for name, expected in (
-        problems | {"empty.txt": "no rows", "broken.jsonl": "can't be read", ".": "several kinds"}
+        problems | {"empty.txt": "no rows", "broken.jsonl": "line 2: is not valid JSON", ".": "several kinds"}
     ).items():
         with pytest.raises(InputError, match=expected):
             stream(name)[0]

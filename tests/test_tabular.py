@@ -65,6 +65,10 @@ def train(content, **overrides):
         ("a,label\n1,0\n2x,1\n3,1\n", "column 'a', row 2: '2x' is not a plain number"),
         ("a,label\n$1,0\n$2,1\n$3,1\n", "'\\$1' is not a plain number"),
         ("a,label\n01/02/2024,0\n03/04/2024,1\n", "holds dates"),
+        ("a,label\n1.5 kg,0\n2.5 kg,1\n3 kg,1\n", "'1.5 kg' is not a plain number"),
+        ("a,label\n-,0\n-,1\n-,0\n2,1\n3,1\n", "'-' is not a plain number"),
+        ('a,label\n"Jan 3, 2024",0\n"Feb 1, 2024",1\n', "holds dates"),
+        ("a,label\nred,0\nRed,1\nblue,1\n", "column 'a': has both 'Red' and 'red'"),
         ("a,label\n1,0\ninf,1\n3,1\n", "row 2: is infinite"),
         ("a,label\n1,0\n2,\n3,1\n", "row 2: has no target"),
         ("a,label\n1,yes\n2,Yes\n3,no\n", "both 'Yes' and 'yes'"),
@@ -169,6 +173,9 @@ def test_preprocessing_is_fitted_on_training_rows_only_and_saved():
 def test_iso_dates_are_numbers():
     result = train("day,label\n2024-01-01,0\n2024-01-03,1\n", **{"data.val": "table.csv"})
     assert last_state(result)["info"]["numeric"]["day"]["scale"] == 86_400e6
+    with pytest.raises(InputError, match="should hold dates"):
+        Path("serial.csv").write_text("day,label\n45292,0\n")
+        run("table.yaml", {"data.val": "serial.csv"})
 
 
 def test_splits_are_stratified_disjoint_and_seeded():

@@ -2,32 +2,65 @@
 
 import codecs
 import csv
+import functools
 import io
-from collections import Counter
+import itertools
+import math
+import re
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from orchestration.data.cells import decimal_marks, typed
 from orchestration.errors import InputError
 
-MISSING = ["", "?", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null"]
 _SEPARATORS = ",;\t|"
 _SAMPLE_BYTES = 2**20
-_COMMA_NUMBER = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
-_GROUPED = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"  # 1,234 may be a thousand or one
 _BLOCK_BYTES = 2**23
+_SUMMARY = r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|average|mean):?"
+_NUMBER = r"[-+(]?[\d\s.,']+([eE][-+]?\d+)?\)?"
+
+Opener = Callable[[], pa.NativeFile]
 
 
-def read_delimited(
-    open_stream: Callable[[], pa.NativeFile], shown: str, is_text: Callable[[str], bool], whole: bool
-) -> Iterator[pa.Table]:
+class Layout(NamedTuple):
+    separator: str
+    lines_above: int  # with the header
+    names: list[str]
+    decimal_marks: set[str]
+
+
+def read_delimited(open_stream: Opener, shown: str, is_text: Callable[[str], bool], whole: bool) -> Iterator[pa.Table]:
     """One table, or a table for each block of the file."""
     with open_stream() as stream:
-        sample = codecs.getincrementaldecoder("utf-8-sig")().decode(stream.read(_SAMPLE_BYTES))
-    separator, lines_above, header = _layout(sample, shown)
-    names = [name.strip() for name in header]
+        sample = codecs.getincrementaldecoder("utf-8-sig")().decode(head := stream.read(_SAMPLE_BYTES))
+    if len(head) == _SAMPLE_BYTES and not re.search(rb"[\r\n]", head):
+        raise InputError(f"{shown}: has a header of over {_SAMPLE_BYTES >> 20} MiB. Save it as Parquet.")
+    layout = _layout(sample, shown)
+    _require_header(layout, shown)
+    for written, following in itertools.pairwise(itertools.chain(_blocks(open_stream, layout, shown, whole), [None])):
+        assert written is not None
+        cells = _trimmed(written)
+        if following is None and len(cells):
+            _require_closed_quote(written, open_stream, shown)
+            cells = _without_totals(cells, layout, shown)
+        names, columns = [], []
+        for index, (name, column) in enumerate(zip(layout.names, cells.columns, strict=True)):
+            if name:
+                names.append(name)
+                where = f"{shown}, column '{name}'"
+                columns.append(column if is_text(name) else typed(column, layout.decimal_marks, where))
+            elif index and column.null_count < len(column):  # a nameless first column is a row index
+                problem = f"column {index + 1} has values but no name in the header, on line {layout.lines_above}"
+                raise InputError(f"{shown}: {problem}. Name it, or if that line is a title, remove the line.")
+        yield pa.table(columns, names=names)
+
+
+def _blocks(open_stream: Opener, layout: Layout, shown: str, whole: bool) -> Iterator[pa.Table]:
     misfits: list[pa.csv.InvalidRow] = []
 
     def skip_blank(row: pa.csv.InvalidRow) -> str:
@@ -35,6 +68,7 @@ def read_delimited(
             misfits.append(row)
         return "error" if misfits else "skip"
 
+    separator, lines_above, names, _ = layout
     options = (
         pa.csv.ReadOptions(skip_rows=lines_above, column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
         pa.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_blank),
@@ -42,52 +76,78 @@ def read_delimited(
     )
     try:
         with open_stream() as stream:
-            blocks = [pa.csv.read_csv(stream, *options)] if whole else pa.csv.open_csv(stream, *options)
-            for cells in blocks:
-                yield _cleaned(pa.table(cells), separator, shown, is_text)
+            yield from (
+                [pa.csv.read_csv(stream, *options)] if whole else map(pa.table, pa.csv.open_csv(stream, *options))
+            )
     except pa.ArrowInvalid as error:
-        if not misfits:
-            raise (
-                InputError(f"{shown}: is not UTF-8 text. Save the file as UTF-8.") if "UTF8" in str(error) else error
+        causes = {
+            "UTF8": "is not UTF-8 text. Save the file as UTF-8.",
+            "straddl": f"has a quote that is never closed, or a row of over {_BLOCK_BYTES >> 20} MiB.",
+            "Could not skip": "has no rows.",
+        }
+        for row in misfits:
+            raise InputError(
+                f"{shown}, line {row.number}: has {row.actual_columns} cells where the header, on line {lines_above}, "
+                f"has {row.expected_columns}: {row.text!r:.80}. Complete or remove the line, and quote any cell "
+                f"that holds {separator!r}."
             ) from None
-        row = misfits[0]
-        raise InputError(
-            f"{shown}, line {row.number}: has {row.actual_columns} cells where the header has "
-            f"{row.expected_columns}: {row.text!r:.80}. Complete or remove the line, and quote any cell "
-            f"that holds {separator!r}."
-        ) from None
+        for sign in filter(str(error).__contains__, causes):
+            raise InputError(f"{shown}: {causes[sign]}") from None
+        raise
 
 
-def _cleaned(cells: pa.Table, separator: str, shown: str, is_text: Callable[[str], bool]) -> pa.Table:
-    kept_names, columns = [], []
-    filled = pa.repeat(False, cells.num_rows)
-    for index, (name, column) in enumerate(zip(cells.column_names, cells.columns, strict=True)):
-        column = pc.utf8_trim_whitespace(column)
+def _trimmed(written: pa.Table) -> pa.Table:
+    """With nulls for empty cells, and without empty rows."""
+    columns = []
+    for column in map(pc.utf8_trim_whitespace, written.columns):
         # Quotes after a space are not quotes to a CSV parser, though people type them so.
         if pc.any(pc.starts_with(column, '"')).as_py():
             column = pc.replace_substring_regex(column, '^"([^"]*)"$', r"\1")
-        filled = pc.or_(filled, pc.not_equal(column, ""))
-        column = pc.if_else(pc.is_in(column, pa.array([""] if is_text(name) else MISSING)), None, column)
-        if name:
-            kept_names.append(name)
-            columns.append(column if is_text(name) else _typed(column, separator, f"{shown}, column '{name}'"))
-        elif index and column.null_count < len(column):  # a nameless first column is a row index
-            raise InputError(f"{shown}: column {index + 1} has values but no name in the header.")
-    return pa.table(columns, names=kept_names).filter(filled)
+        is_empty = pc.equal(column, "")
+        columns.append(pc.if_else(is_empty, None, column) if pc.any(is_empty).as_py() else column)
+    cells = pa.table(columns, names=written.column_names)
+    is_full = any(not column.null_count for column in columns)
+    return cells if is_full else cells.filter(functools.reduce(pc.or_, map(pc.is_valid, columns)))
 
 
-def _layout(sample: str, shown: str) -> tuple[str, int, list[str]]:
-    """The separator, the number of lines up to and including the header, and the header."""
+def _require_closed_quote(last_block: pa.Table, open_stream: Opener, shown: str) -> None:
+    """The parser lets a quote in the last column swallow the rest of the file."""
+    if len(lines := last_block.columns[-1][-1].as_py().strip().splitlines()) > 1:
+        with open_stream() as stream:
+            end = b"".join(deque(iter(lambda: stream.read(_SAMPLE_BYTES), b""), maxlen=2))
+        if not end.rstrip().endswith(b'"'):
+            raise InputError(f"{shown}: the quote before {lines[0]!r:.60} is never closed.")
+
+
+def _without_totals(cells: pa.Table, layout: Layout, shown: str) -> pa.Table:
+    """A last row of totals is left out. Other summaries, and notes, can't be told from data for sure."""
+    filled = [(column, cell) for column in cells.columns if (cell := column[-1].as_py())]
+    words = [(column, cell) for column, cell in filled if not re.fullmatch(_NUMBER, cell)]
+    if len(cells) < 3 or len(words) != 1 or pc.index(words[0][0], label := words[0][1]).as_py() < len(cells) - 1:
+        return cells
+    is_summary = re.fullmatch(_SUMMARY, label)
+    if is_summary and any(_adds_up(column, layout) for column, cell in filled if cell != label):
+        return cells[:-1]
+    is_note = len(filled) == 1 and " " in label and sum(column.null_count == 1 for column in cells.columns) > 1
+    if is_note or (is_summary and label == filled[0][1]):
+        problem = f"its last row, {label!r:.60}, looks like a {'note' if is_note else 'summary'}"
+        raise InputError(f"{shown}: {problem}. Remove it, or if it is data, move it up.")
+    return cells
+
+
+def _adds_up(column: pa.ChunkedArray, layout: Layout) -> bool:
+    numbers = typed(column, layout.decimal_marks | {".", ","}, "")
+    if not (pa.types.is_integer(numbers.type) or pa.types.is_floating(numbers.type)):
+        return False
+    return math.isclose(pc.sum(numbers[:-1]).as_py() or math.nan, numbers[-1].as_py(), rel_tol=1e-3)
+
+
+def _layout(sample: str, shown: str) -> Layout:
     layouts = []
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)
-        rows = []
         try:
-            for row in reader:
-                if any(cell.strip() for cell in row):
-                    rows.append((reader.line_num, row))
-                if len(rows) == 50:
-                    break
+            rows = list(itertools.islice(((reader.line_num, row) for row in reader if "".join(row).strip()), 50))
         except csv.Error:
             continue
         if not rows:
@@ -98,38 +158,23 @@ def _layout(sample: str, shown: str) -> tuple[str, int, list[str]]:
         fullest = max(count for _, _, count in named)
         line, header, _ = next(entry for entry in named if 2 * entry[2] > min(width, fullest))
         fitting = sum(len(row) == len(header) for _, row in rows)
-        layouts.append(((len(header) > 1, fitting, len(header)), separator, line, header))
+        layouts.append(((len(header) > 1, fitting, len(header)), separator, line, header, rows))
     if not layouts:
         raise InputError(f"{shown}: has a quote that is never closed, or a cell of over 131,072 characters.")
-    _, separator, line, header = max(layouts, key=lambda layout: layout[0])
-    return separator, line, header
+    _, separator, line, header, rows = max(layouts, key=lambda layout: layout[0])
+    marks = decimal_marks({cell for place, row in rows if place > line for cell in row[:200]})
+    # Semicolons, and decimal commas anywhere, come from countries where a point may divide thousands.
+    is_point_sure = separator != ";" and "," not in marks
+    return Layout(separator, line, [name.strip() for name in header], marks | set("." * is_point_sure))
 
 
-def _typed(cells: pa.ChunkedArray, separator: str, where: str) -> pa.ChunkedArray:
-    def every(pattern: str) -> bool:
-        return bool(pc.all(pc.match_substring_regex(cells, pattern)).as_py())
-
-    def refuse_if_grouped(mark: str) -> None:
-        marked = cells.filter(pc.match_substring(cells, mark))
-        grouped = pc.match_substring_regex(marked, _GROUPED % f"[{mark}]")
-        short_whole_numbers = every(rf"^[+-]?\d{{1,3}}$|[{mark}]")
-        if pc.all(grouped).as_py() and short_whole_numbers:
-            raise InputError(
-                f"{where}: '{marked[0]}' may have a decimal mark or a thousands separator. "
-                "Save the file with commas between cells, decimal points, and no thousands separators."
-            )
-
+def _require_header(layout: Layout, shown: str) -> None:
+    """Numbers are names only if they count in even steps, as years or pandas' own names do."""
     try:
-        numbers = pc.cast(cells, pa.float64())
-    except pa.ArrowInvalid:
-        if every(r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?$"):
-            return pc.cast(cells, pa.timestamp("s"))
-        if not every(rf"{_COMMA_NUMBER}|^[+-]?\d+([eE][+-]?\d+)?$"):
-            return cells
-        refuse_if_grouped(",")
-        return pc.cast(pc.replace_substring(cells, ",", "."), pa.float64())
-    if every(r"^-?\d{1,18}$"):
-        return pc.cast(cells, pa.int64())
-    if separator == ";":
-        refuse_if_grouped(".")
-    return numbers
+        numbers = [float(name.replace(",", ".")) for name in layout.names if name]
+    except ValueError:
+        return
+    steps = {round(later - earlier, 6) for earlier, later in itertools.pairwise(numbers)}
+    if layout.names not in (["0"], ["0", "1"]) and (len(numbers) < 3 or len(steps) > 1 or steps == {0}):
+        problem = "holds only numbers, so the file seems to have no header"
+        raise InputError(f"{shown}, line {layout.lines_above}: {problem}. Put a line with the columns' names above it.")

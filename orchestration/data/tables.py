@@ -2,27 +2,32 @@
 
 import csv
 import functools
-import io
 import os
-import warnings
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import Literal
 
+import psutil
 import pyarrow as pa
-import pyarrow.json
 import pyarrow.parquet
 
 from orchestration.data import files
 from orchestration.data.delimited import read_delimited
+from orchestration.data.json_lines import read_json_lines
+from orchestration.data.workbooks import first_sheet_as_csv
 from orchestration.errors import InputError, suggest
 
+ENDINGS = ".csv, .tsv, .xlsx, .parquet, .arrow or .jsonl"  # for messages
+MOST_OF_MEMORY = 0.5
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _PARQUET, _ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc")
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt")
 _EXCEL = (".xlsx", ".xlsm")
+_FROM_A_WORKBOOK = {b"source": b"workbook"}
 _PIECE_ROWS = 2**16
+_ROW_NUMBERS = ("__index_level_", "Unnamed: 0")  # what pandas leaves of its index
 
 
 def read_table(location: str | os.PathLike[str], text: Collection[str] | Literal[True] = ()) -> pa.Table:
@@ -30,17 +35,17 @@ def read_table(location: str | os.PathLike[str], text: Collection[str] | Literal
 
     Names and cells lose their surrounding spaces, empty rows are dropped, and the usual marks of a missing
     value become nulls. A column becomes numeric only if all of its cells are numbers, and
-    timestamps if all are ISO dates.
+    likewise for ISO dates and for true and false.
     """
-    as_text = () if text is True else {name.strip().casefold() for name in text}
-    [table] = _read(os.fspath(location), lambda name: text is True or name.casefold() in as_text, whole=True)
+    as_text = () if text is True else set(map(_folded, text))
+    [table] = _read(os.fspath(location), lambda name: text is True or _folded(name) in as_text, whole=True)
     return table
 
 
 def stream_table(location: str, typed: Collection[str] | None = None) -> Iterator[pa.Table]:
     """Like `read_table`, in pieces. In CSV and TSV, only the columns in `typed` (by default, all) may be numbers."""
-    numeric = {name.casefold() for name in typed or ()}
-    return _read(location, lambda name: typed is not None and name.casefold() not in numeric, whole=False)
+    numeric = set(map(_folded, typed or ()))
+    return _read(location, lambda name: typed is not None and _folded(name) not in numeric, whole=False)
 
 
 def is_table(location: str) -> bool:
@@ -50,10 +55,18 @@ def is_table(location: str) -> bool:
 def find_column(table: pa.Table, name: str) -> str:
     """The table's own spelling of a column's name. Raises LookupError with a suggestion."""
     exact = [column for column in table.column_names if column == name]
-    found = exact or [column for column in table.column_names if column.casefold() == name.strip().casefold()]
-    if len(found) != 1:
-        raise LookupError(f"has no column '{name}'. {suggest(name, table.column_names)}")
+    found = exact or [column for column in table.column_names if _folded(column) == _folded(name)]
+    if len(found) > 1:
+        raise LookupError(f"has both '{found[0]}' and '{found[1]}', and either could be '{name}'.")
+    if not found:
+        note = " Only a workbook's first sheet is read." * (table.schema.metadata == _FROM_A_WORKBOOK)
+        raise LookupError(f"has no column '{name}'. {suggest(name, table.column_names)}{note}")
     return found[0]
+
+
+def _folded(name: str) -> str:
+    """The same in any letter case, and however its accents and spaces are encoded."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _ending(location: str) -> tuple[str, str | None]:
@@ -66,15 +79,19 @@ def _ending(location: str) -> tuple[str, str | None]:
 def _read(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterator[pa.Table]:
     shown, rows = files.without_credentials(location), 0
     if not is_table(location):
-        raise InputError(f"{shown}: should end in .csv, .tsv, .parquet, .arrow, .jsonl or .xlsx.")
+        raise InputError(f"{shown}: should end in {ENDINGS}.")
     try:
+        if whole:
+            _require_room(location)
         for table in map(pa.table, _pieces(location, is_text, whole)):
             table = table.rename_columns([column.strip() for column in table.column_names])
             if repeated := [column for column, count in Counter(table.column_names).items() if count > 1]:
                 raise InputError(f"{shown}: has two columns named '{repeated[0]}'. Rename one.")
+            if _ending(location)[0] in _EXCEL:
+                table = table.replace_schema_metadata(_FROM_A_WORKBOOK)
             rows += table.num_rows
             if table.num_rows:
-                yield table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
+                yield table.drop_columns([name for name in table.column_names if name.startswith(_ROW_NUMBERS)])
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{shown}, line {line}: is not UTF-8 text. Save the file as UTF-8.") from None
@@ -89,13 +106,13 @@ def _pieces(location: str, is_text: Callable[[str], bool], whole: bool) -> Itera
     open_stream = functools.partial(filesystem.open_input_stream, path, compression)
     if ending in _EXCEL:
         with open_stream() as stream:
-            text = _first_sheet_as_csv(stream.read(), files.without_credentials(location))
+            text = first_sheet_as_csv(stream.read(), files.without_credentials(location))
         open_stream = functools.partial(pa.BufferReader, text)
     if ending in (*_DELIMITED, *_EXCEL):
         return read_delimited(open_stream, files.without_credentials(location), is_text, whole)
     if ending in _JSON:
-        blocks = pa.json.ReadOptions(block_size=2**23)
-        return [pa.json.read_json(open_stream())] if whole else pa.json.open_json(open_stream(), blocks)
+        pieces = read_json_lines(open_stream(), files.without_credentials(location))
+        return [pa.concat_tables(pieces, promote_options="permissive")] if whole else pieces
     if ending in _PARQUET and whole:
         return [pa.parquet.read_table(path, filesystem=filesystem)]
     file = filesystem.open_input_file(path)
@@ -107,19 +124,18 @@ def _pieces(location: str, is_text: Callable[[str], bool], whole: bool) -> Itera
     return [reader.read_all()] if whole else map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _first_sheet_as_csv(workbook: bytes, shown: str) -> bytes:
-    """So that a sheet reads as the CSV file saved from it would. A formula gives its last computed value."""
-    try:
-        import openpyxl
-    except ImportError:
-        raise InputError(f"{shown}: Excel files need openpyxl. Run: pip install openpyxl") from None
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and other parts that hold no values
-            sheet = openpyxl.load_workbook(io.BytesIO(workbook), read_only=True, data_only=True).worksheets[0]
-            sheet.reset_dimensions()  # some programs state them wrongly
-            rows = list(sheet.values)
-    except Exception as error:  # a damaged workbook raises errors of zip, XML and openpyxl's own
-        raise InputError(f"{shown}: can't be read as an Excel workbook: {error}") from None
-    text, width = io.StringIO(), max(map(len, rows), default=0)
-    csv.writer(text).writerows([*row, *[None] * (width - len(row))] for row in rows)
-    return text.getvalue().encode()
+def _require_room(location: str) -> None:
+    """For a table that is read whole."""
+    (ending, compression), (filesystem, path) = _ending(location), files.locate(location)
+    most, size = int(psutil.virtual_memory().total * MOST_OF_MEMORY), files.info(location).size or 0
+    if ending in _PARQUET and size:
+        metadata = pa.parquet.read_metadata(files.open_file(location))
+        size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    elif compression and size <= most:
+        with filesystem.open_input_stream(path, compression) as stream:
+            size = 0
+            while size <= most and (block := stream.read_buffer(2**20)).size:
+                size += block.size
+    if size > most:
+        problem = f"holds over {most / 2**30:.1f} GiB, half of this machine's memory, and would be read whole"
+        raise InputError(f"{files.without_credentials(location)}: {problem}. Use fewer rows, or orchestration.stream.")

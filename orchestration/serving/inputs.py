@@ -16,7 +16,7 @@ from orchestration.config.values import DataSettings, is_uri
 from orchestration.data import files, layout
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import as_dataset
-from orchestration.data.tables import find_column, is_table, stream_table
+from orchestration.data.tables import ENDINGS, find_column, is_table, stream_table
 from orchestration.errors import InputError
 from orchestration.serving.model import TrainedModel
 from orchestration.serving.rereading import path_key, read_as_in_training
@@ -46,7 +46,7 @@ class NewData:
         self.is_streamed = self.way in ("encode", "numbers")
         if self.is_streamed and not is_table(location):
             others = " Or give arrays in a .npy or .npz file." * (self.way == "numbers")
-            raise InputError(f"{self.shown}: should be a table: .csv, .tsv, .parquet, .arrow or .jsonl.{others}")
+            raise InputError(f"{self.shown}: should be a table: {ENDINGS}.{others}")
 
     def pieces(self) -> Iterator[pa.Table]:
         if self.way == "encode":

@@ -17,7 +17,7 @@ from trainables.graphs.settings import GraphSettings
 from trainables.graphs.splitting import split_examples
 from trainables.graphs.structure import Batch, WholeGraph
 from trainables.tabular import columns
-from trainables.tabular.targets import find_classes, is_classification
+from trainables.tabular.targets import find_classes, is_classification, require_weighted_rows
 
 
 class GraphRows(Dataset[Batch]):
@@ -72,6 +72,8 @@ def make_splits(found: Collection, settings: GraphSettings) -> tuple[Splits, Bat
     train = targets[rows["train"]]
     if "classes" not in info:
         info["target_fit"] = columns.fit_numeric(train.numpy())
+    elif "val" in rows:
+        require_weighted_rows(settings, train, targets[rows["val"]])
 
     # In one graph, a network sees every node's features, whatever the node's split.
     owners = np.repeat(np.arange(len(found.sizes)), found.sizes)

@@ -16,6 +16,7 @@ from trainables.imaging.images import Source
 from trainables.imaging.manifest import Case, Manifest, manifest_of_files, named, read_manifest
 from trainables.imaging.settings import Columns, ImageSettings, Preparation
 from trainables.imaging.survey import Facts, Surveyed, survey
+from trainables.tabular.targets import require_weighted_rows
 
 Info = dict[str, Any]
 _LARGEST_SIDE = {2: 256, 3: 96}  # of a patch or a resized image, where the file gives no size
@@ -43,6 +44,7 @@ def load_splits(train: str, settings: ImageSettings) -> Splits:
         sampling = weights.sampling if settings.balanced_sampling else None
     elif labels is not None:
         weights = ClassWeights.of_rows(torch.from_numpy(labels[rows.train]), len(info["classes"]))
+        require_weighted_rows(settings, labels[rows.train], labels[rows.val])
         drawn_by = labels[rows.train].repeat(settings.patches_per_image)
     held_out: dict[str, Any] = {name: Images(own, info) for name, own in entries.items() if name != "train"}
     return Splits(

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -63,7 +64,7 @@ def read_manifest(location: str, declared: Columns, trained: Columns | None = No
     cases = [
         Case(
             f"{name}, row {row + 1}" + (f" ({subject})" if subject else ""),
-            subject or "",
+            unicodedata.normalize("NFC", subject or ""),
             [source(column, row) for column in channels],
             source(columns.mask, row),
             [cells[column][row] for column in values],
@@ -97,7 +98,12 @@ def named(cases: list[Case]) -> list[Case]:
 
 
 def _joined(folder: str, cell: str) -> str:
-    return posixpath.join(folder, posixpath.expanduser(cell.replace("\\", "/")))
+    """macOS writes an accent apart from its letter, and other systems join them."""
+    path = posixpath.expanduser(cell.replace("\\", "/"))
+    forms = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+    return next(
+        filter(posixpath.exists, (posixpath.join(folder, form) for form in forms)), posixpath.join(folder, path)
+    )
 
 
 def _base_folder(filesystem: fs.FileSystem, own: str, cells: list[str]) -> str:

@@ -2,26 +2,31 @@
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 from orchestration import SettingError
 from trainables.imaging.manifest import Manifest
 from trainables.imaging.settings import ImageSettings, Task
 from trainables.imaging.survey import MOST_LABELS
+from trainables.tabular.columns import spelt_twice
 
 _MOST_INFERRED_CLASSES = 20
 
 
 def is_number(value: Any) -> bool:
     try:
-        return math.isfinite(float(value))
+        return not isinstance(value, bool) and math.isfinite(float(value))
     except (TypeError, ValueError):
         return False
 
 
 def class_name(value: Any) -> str:
-    """So that 1 in one file is 1.0 in another."""
-    return f"{float(value):.15g}" if is_number(value) else str(value)
+    """So that 1 in one file is 1.0 in another, and true is TRUE."""
+    if is_number(value):
+        return f"{float(value):.15g}"
+    name = unicodedata.normalize("NFC", str(value))
+    return name.lower() if name.lower() in ("true", "false") else name
 
 
 def infer_task(manifest: Manifest, settings: ImageSettings) -> Task:
@@ -62,10 +67,8 @@ def classes_of_values(manifest: Manifest, declared: list[str] | None) -> list[st
         found = set(filter(is_number, found))  # a stray word among numbers is a mistake, and no class
     in_order = sorted(found, key=float if all(map(is_number, found)) else str)
     classes = list(dict.fromkeys(map(class_name, declared or in_order)))
-    spellings: dict[str, str] = {}
-    for name in classes:
-        if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
-            raise SettingError("data.train", f"has both '{other}' and '{name}'. Spell each class in one way.")
+    if twins := spelt_twice(classes):
+        raise SettingError("data.train", f"has both '{twins[0]}' and '{twins[1]}'. Spell each class in one way.")
     return classes
 
 

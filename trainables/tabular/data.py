@@ -22,7 +22,7 @@ from orchestration import (
     split_rows,
 )
 from trainables.tabular import columns
-from trainables.tabular.targets import find_classes, is_classification
+from trainables.tabular.targets import find_classes, is_classification, require_weighted_rows
 
 _KINDS = {
     "timestamp[us]": pa.types.is_temporal,
@@ -44,6 +44,10 @@ class TableSettings(DataSettings):
     @classmethod
     def _one_or_many(cls, names: Any) -> Any:
         return [names] if isinstance(names, str) else names
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [*self.categorical, *self.drop]
 
 
 class FileSettings(TableSettings):
@@ -104,6 +108,8 @@ def encode_splits(
         splits = {name: tensors for name, part in parts.items() if len((tensors := _labelled(*part, info))[-1])}
         datasets: dict[str, Any] = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
         labels = splits["train"][-1] if classes[target] else None
+        if labels is not None and "val" in splits and not fitted:
+            require_weighted_rows(settings, labels, splits["val"][-1])
         tasks[target] = Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
     return Tasks(tasks, shared) if has_several else tasks[targets[0]]
 
@@ -174,7 +180,7 @@ def _require_targets(column: pa.ChunkedArray, where: str) -> None:
 
 
 def _read_like(location: str, names: list[str], settings: TableSettings, may_lack_targets: bool) -> pa.Table:
-    table = read_table(location, text=settings.categorical)
+    table = read_table(location, text=settings.text_columns)
     try:
         table = pa.table({name: table[find_column(table, name)] for name in names})
     except LookupError as error:

@@ -3,8 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
-from orchestration import SettingError
+from orchestration import DataSettings, SettingError
 from trainables.tabular import columns
 
 _MOST_INFERRED_CLASSES = 20
@@ -15,7 +16,7 @@ def is_classification(column: pa.ChunkedArray, task: str, is_declared: bool, whe
         return task == "classification"
     if not columns.is_numeric(column) or is_declared:
         if not is_declared:
-            columns.require_categories(column, where)
+            columns.require_categories(column, where, is_target=True)
         return True
     values = np.unique(columns.as_numbers(column, where))
     if (values != values.round()).any():
@@ -33,8 +34,13 @@ def find_classes(column: pa.ChunkedArray) -> list[str]:
     if len(distinct) < 2:
         raise SettingError("data.target", f"has only one class, '{distinct[0]}'.")
     classes = columns.as_text(distinct.sort()).to_pylist()
-    spellings: dict[str, str] = {}
-    for label in classes:
-        if (other := spellings.setdefault(label.casefold(), label)) != label and len(label) > 1:
-            raise SettingError("data.target", f"has both '{other}' and '{label}'. Spell each class in one way.")
+    if twins := columns.spelt_twice(classes):
+        raise SettingError("data.target", f"has both '{twins[0]}' and '{twins[1]}'. Spell each class in one way.")
     return classes
+
+
+def require_weighted_rows(settings: DataSettings, train: ArrayLike, val: ArrayLike) -> None:
+    """From the class of each row. One that training lacks has no weight."""
+    if settings.weighted_loss and np.size(val) and not np.isin(val, train).any():
+        problem = "leaves no validation loss, since none of the validation rows' classes is among the training rows"
+        raise SettingError("data.weighted_loss", f"{problem}. Split the data so that they share classes.")

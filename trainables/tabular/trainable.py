@@ -30,7 +30,8 @@ class Tabular(Trainable):
     loss_is_per_sample = True
 
     def data(self, settings: Any) -> Splits | Tasks:
-        return encode_splits(read_table(settings.path, text=settings.categorical), settings.path, settings, self.fitted)
+        table = read_table(settings.path, text=settings.text_columns)
+        return encode_splits(table, settings.path, settings, self.fitted)
 
     def model(self, settings: MlpSettings, data: Splits) -> nn.Module:
         self.target = Target(data)

@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.json
 import pyarrow.parquet
 
 from orchestration.data import files
+from orchestration.data.json_lines import LONGEST_LINE, parse_json_lines
 from orchestration.data.streams import mds
 from orchestration.errors import InputError, suggest
 
@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 TEXT_BLOCK_BYTES = 2**22
 MOST_BLOCK_BYTES = 2**31
-_LONGEST_LINE = 2**28
 
 
 class Block(NamedTuple):
@@ -154,19 +153,15 @@ def _mds(index: str, columns: Columns) -> list[Block]:
 
 
 def _json(file: str, columns: Columns) -> list[Block]:
-    def parse(content: bytes) -> pa.Table:
-        if not content.strip():
-            return pa.table({})
-        table = pa.json.read_json(
-            pa.BufferReader(content), pa.json.ReadOptions(block_size=len(content), use_threads=False)
-        )
-        return table.select(_chosen(table.column_names, columns))
+    def parse(content: bytes, is_first: bool) -> pa.Table:
+        shown, line = files.without_credentials(file), 1 if is_first else None
+        return parse_json_lines(content, shown, line, lambda names: _chosen(names, columns))
 
     return _by_lines(file, parse)
 
 
 def _text(file: str, columns: Columns) -> list[Block]:
-    def parse(content: bytes) -> pa.Table:
+    def parse(content: bytes, _: bool) -> pa.Table:
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         ends = np.flatnonzero(np.frombuffer(content, np.uint8)[:-1] == ord("\n")) + 1
         offsets = np.concatenate([[0], ends, [len(content)] * bool(content)]).astype(np.int32)
@@ -178,23 +173,23 @@ def _text(file: str, columns: Columns) -> list[Block]:
     return [block._replace(is_running_text=True) for block in _by_lines(file, parse)]
 
 
-def _by_lines(file: str, parse: Callable[[bytes], pa.Table]) -> list[Block]:
+def _by_lines(file: str, parse: Callable[[bytes, bool], pa.Table]) -> list[Block]:
     """A block has the lines that begin within its stretch of bytes."""
     size = files.info(file).size
 
     def line_start(source: pa.NativeFile, offset: int) -> int:
-        for place in range(offset - 1, min(size, offset + _LONGEST_LINE), 2**16) if offset else ():
+        for place in range(offset - 1, min(size, offset + LONGEST_LINE), 2**16) if offset else ():
             if (found := source.read_at(2**16, place).find(b"\n")) >= 0:
                 return place + found + 1
-        if offset and size > offset + _LONGEST_LINE:
-            raise ValueError(f"it has a line of over {_LONGEST_LINE >> 20} MiB")
+        if offset and size > offset + LONGEST_LINE:
+            raise ValueError(f"it has a line of over {LONGEST_LINE >> 20} MiB")
         return size if offset else 0
 
     def read(offset: int) -> pa.Table:
         with files.open_file(file) as source:
             start, end = line_start(source, offset), line_start(source, offset + TEXT_BLOCK_BYTES)
             content = source.read_at(end - start, start) if end > start else b""
-        return parse(content if offset else content.removeprefix(codecs.BOM_UTF8))
+        return parse(content if offset else content.removeprefix(codecs.BOM_UTF8), not offset)
 
     offsets = range(0, size, TEXT_BLOCK_BYTES)
     return [

@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def read_lines(location: str) -> list[str]:
 
 
 def read_ids(location: str) -> list[str]:
-    ids = (line.strip(' \t\xa0",;') for line in read_lines(location))
+    ids = (unicodedata.normalize("NFC", line).strip(' \t\xa0",;') for line in read_lines(location))
     return [name for name in ids if name and name[0] != "#"]
 
 

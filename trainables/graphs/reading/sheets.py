@@ -26,7 +26,7 @@ class Sheet:
         self.shown, self.settings = files.without_credentials(location), settings
         usual = (name for role in roles for name in USUAL_NAMES[role])
         named = filter(None, [settings.id, settings.graph, settings.group, *(settings.ends or ())])
-        self.table = read_table(location, [*usual, *named, *settings.categorical])
+        self.table = read_table(location, [*usual, *named, *settings.categorical, *settings.drop])
 
     def find(self, key: str, chosen: str | None, role: str = "") -> str | None:
         """The column that the setting names, or else the one with a usual name for the role."""

@@ -1,0 +1,64 @@
+"""What a column of written cells holds: numbers in some country's notation, ISO dates, truth values or text."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestration.errors import InputError
+
+_MISSING = ["", "?", "NA", "na", "N/A", "n/a", "N.A.", "n.a.", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null"]
+_SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
+_BETWEEN_THOUSANDS = {".": "," + _SPACES, ",": "." + _SPACES}  # by the decimal mark
+_MINUS = "\N{MINUS SIGN}"
+_NUMBERS = {
+    mark: rf"^[-+{_MINUS}]?((\d+|[1-9]\d{{0,2}}([{between}]\d{{3}})+)([{mark}]\d+)?|[{mark}]\d+)([eE][+-]?\d+)?$"
+    for mark, between in _BETWEEN_THOUSANDS.items()
+}
+_ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?$"
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """Those that some cell proves, as 0,5 does and 1,234 doesn't."""
+    readings = ([mark for mark, pattern in _NUMBERS.items() if re.match(pattern, cell.strip())] for cell in cells)
+    return {marks[0] for marks in readings if len(marks) == 1}
+
+
+def typed(cells: pa.ChunkedArray, trusted: Collection[str], where: str) -> pa.ChunkedArray:
+    """Where a whole column is like 1,234 or like 1.234, its mark has to be a `trusted` decimal mark."""
+    cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING)), None, cells)
+    if "." in trusted:  # the usual case, and far quicker than matching patterns
+        with contextlib.suppress(pa.ArrowInvalid):
+            return _plain_numbers(cells)
+    if marks := [mark for mark, pattern in _NUMBERS.items() if _all_match(cells, pattern)]:
+        if len(marks) > 1 and len(marked := cells.filter(pc.match_substring_regex(cells, "[.,]"))):
+            marks = [mark for mark in trusted if pc.all(pc.match_substring(marked, mark)).as_py()]
+            if not marks:
+                raise InputError(
+                    f"{where}: '{marked[0]}' may have a decimal mark or a thousands separator. "
+                    "Save the file with commas between cells, decimal points, and no thousands separators."
+                )
+        bare = pc.replace_substring_regex(cells, f"[{_BETWEEN_THOUSANDS[marks[0]]}]", "")
+        return _plain_numbers(pc.replace_substring(pc.replace_substring(bare, ",", "."), _MINUS, "-"))
+    if _all_match(cells, "(?i)^(true|false)$"):
+        return pc.equal(pc.ascii_lower(cells), "true")
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")) if _all_match(cells, _ISO_DATE) else ():
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pc.cast(pc.replace_substring_regex(cells, r"(\.\d{6})\d+", r"\1"), kind)
+    with contextlib.suppress(pa.ArrowInvalid):  # such as inf
+        return _plain_numbers(cells)
+    return cells
+
+
+def _plain_numbers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    numbers = pc.cast(cells, pa.float64())
+    return pc.cast(cells, pa.int64()) if _all_match(cells, r"^-?\d{1,18}$") else numbers
+
+
+def _all_match(cells: pa.ChunkedArray, pattern: str) -> bool:
+    def match(some: pa.ChunkedArray, least: int) -> bool:
+        return bool(pc.all(pc.match_substring_regex(some, pattern), min_count=least).as_py())
+
+    return match(cells[:100], 0) and match(cells, 1)
