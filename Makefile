@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup sweep test lint
+.PHONY: setup sweep test lint schema install-check
 
 setup: .venv/installed
 
@@ -23,3 +23,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# After any change to the keys of the experiment file.
+schema: setup
+	$(BIN)/python -m orchestration.config.schema
+
+# Installs the last commit from a wheel and from a git URL, and uses each as a newcomer would.
+install-check:
+	PYTHON=$(PYTHON) tests/install_check.sh

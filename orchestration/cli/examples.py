@@ -5,6 +5,7 @@ from pathlib import Path
 
 from orchestration.config import gandlf, yaml_text
 from orchestration.config.document import read_document, read_yaml, shipped_files
+from orchestration.config.schema import SCHEMA_FILE
 from orchestration.errors import InputError, suggest
 
 CONVERTED = "experiment.yaml"
@@ -20,7 +21,8 @@ def copy_example(name: str) -> list[str]:
     if Path(code).is_file() and Path(code).read_bytes() == experiment.with_name(code).read_bytes():
         names.remove(code)  # another example has brought it
     _require_free(names)
-    for name in names:
+    _write_experiment(experiment.name, experiment.read_text("utf-8"))
+    for name in names[1:]:
         shutil.copyfile(experiment.with_name(name), name)
     return names
 
@@ -35,8 +37,17 @@ def convert_gandlf(config: Path) -> list[str]:
     _require_free([CONVERTED])
     comments = ["Converted from a GaNDLF configuration. data.train names the manifest.", "Not carried over:"]
     comments = comments[: 1 + bool(left_out)] + [f"  {' '.join(line.split())}" for line in left_out]
-    Path(CONVERTED).write_text("".join(f"# {line}\n" for line in comments) + yaml_text.dump(settings), "utf-8")
+    _write_experiment(CONVERTED, "".join(f"# {line}\n" for line in comments) + yaml_text.dump(settings))
     return left_out
+
+
+def _write_experiment(name: str, text: str) -> None:
+    """With this release's schema beside it, from which editors complete and check its keys."""
+    try:
+        shutil.copyfile(SCHEMA_FILE, SCHEMA_FILE.name)
+        Path(name).write_text(f"# yaml-language-server: $schema=./{SCHEMA_FILE.name}\n{text}", "utf-8")
+    except OSError as error:
+        raise InputError(f"Can't write {error.filename}: {error.strerror}.") from None
 
 
 def _require_free(names: list[str]) -> None:
