@@ -86,6 +86,9 @@ class Timeline:
     def logs(self, step: int) -> bool:
         return step in self.logged or self.validates(step)
 
+    def observes(self, step: int) -> bool:
+        return step in self.predictions or step in self.histograms
+
     def saves(self, step: int) -> bool:
         return self.validates(step) or step in self.numbered or step in self.saved
 

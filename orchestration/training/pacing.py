@@ -1,0 +1,66 @@
+"""What happens between two steps: checkpoints, reports, the scheduler's verdict, and stopping."""
+
+import math
+import time
+from collections.abc import Container
+from typing import NamedTuple
+
+from orchestration.data import randomness
+from orchestration.training.cohort import Cohort
+from orchestration.training.outbox import Files, Outbox
+from orchestration.training.profiling import stopwatch
+
+_PROGRESS_SECONDS = 1.0
+
+
+class Due(NamedTuple):
+    """By the first rank's clock, so that all ranks agree."""
+
+    stop: bool
+    save: bool
+    report: bool
+
+
+class Pacer:
+    def __init__(self, cohort: Cohort, outbox: Outbox, judged: Container[int]) -> None:
+        self.cohort, self.outbox, self.judged = cohort, outbox, judged
+        self.timeline, self.ranks = cohort.timeline, outbox.ranks
+        every = cohort.runs[0].experiment.checkpoint.every
+        self.save_seconds = every.amount if every.unit == "seconds" else math.inf
+        self.saved_at = self.sent_at = time.monotonic()
+
+    def ends_after(self, step: int) -> bool:
+        """Does what is due. If that ends the assignment, its last report has been sent."""
+        return self.catch_up(step, self.due(), {})
+
+    def due(self) -> Due:
+        now = time.monotonic()
+        flags = self.outbox.link.stop_requested, now - self.saved_at > self.save_seconds
+        return Due(*self.ranks.flags_from_first(*flags, now - self.sent_at > _PROGRESS_SECONDS))
+
+    def catch_up(self, step: int, due: Due, saved: Files) -> bool:
+        saving, observing = due.stop or due.save or self.timeline.saves(step), self.timeline.observes(step)
+        if not (saving or observing or due.report):
+            return False
+        saved |= self.outbox.checkpoints_of(self.cohort) if saving else {}
+        saved |= self.outbox.observations_of(self.cohort) if observing else {}
+        return self.report(saved, saving, due.stop)
+
+    def report(self, saved: Files, saving: bool, stopping: bool) -> bool:
+        stopwatch.lap("checkpoints")
+        runs = self.cohort.runs
+        ended = [run.id for run in runs if run.news.ended]
+        last = stopping or len(ended) == len(runs)
+        judged = not last and any(run.news.validation in self.judged for run in runs if run.news.validation)
+        with randomness.preserved(self.ranks.device):
+            self.outbox.send(runs, saved, last=last, awaits_verdict=judged)
+            if last:
+                return True
+            pruned = self.ranks.from_first([] if self.ranks.rank else self.outbox.link.verdict()) if judged else []
+        stopwatch.lap("waiting")
+        self.cohort.drop([*ended, *pruned])
+        self.sent_at = time.monotonic()
+        self.saved_at = self.sent_at if saving else self.saved_at
+        if not self.cohort.runs:
+            self.outbox.send([], last=True)
+        return not self.cohort.runs
