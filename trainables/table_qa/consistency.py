@@ -1,6 +1,6 @@
 """Similar questions should have similar programs, which tells a true program from one that is right by chance."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -39,7 +39,7 @@ def shares_of(programs: Sequence[bytes], chances: Sequence[float]) -> Shares:
 def support(
     programs: Sequence[bytes], neighbours: Sequence[tuple[str, float]], cache: Mapping[str, Shares]
 ) -> list[float]:
-    votes: dict[bytes, float] = Counter()
+    votes: dict[bytes, float] = defaultdict(float)
     for other, similarity in neighbours:
         for signature, share in cache.get(other, ()):
             votes[signature] += similarity * share

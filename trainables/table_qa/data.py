@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestration import InputError, SettingError, Splits, cache_folder, digest, files, split_rows
+from orchestration import InputError, SettingError, Splits, cache_folder, digest, files, is_table, split_rows
 from trainables.table_qa import warm_start
 from trainables.table_qa.consistency import similar_questions
 from trainables.table_qa.cursors import follow
@@ -35,7 +35,7 @@ class Preparation(NamedTuple):
 
 
 def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
-    reader = reader_for(settings)
+    reader = Reader([settings.tables] if settings.tables else [], _folders(settings))
     if settings.path:
         training, development = _files_of(settings.path, settings.train)
         questions = [question for file in training for question in reader.questions(file)]
@@ -50,11 +50,11 @@ def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
     numbers: dict[Table, int] = {}
     tables = [numbers.setdefault(question.table, len(numbers)) for question in questions]
     rows = split_rows(len(questions), settings.model_copy(update={"val": val}), groups=tables)
-    train, *held_out = (
+    train, validation, test = (
         reader.questions(given) if isinstance(given, str) else [questions[row] for row in own]
         for given, own in zip((None, val, settings.test), rows, strict=True)
     )
-    _require_distinct(train, [question for own in held_out for question in own])
+    _require_distinct(train, validation + test)
 
     code = [Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _PREPARING_CODE.split()]
     key = digest([code, of_training, [(own.id, own.text) for own in train], settings.search, settings.keep])
@@ -66,7 +66,8 @@ def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
     has_categories = any(question.category for question in train)
     return Splits(
         train,
-        *held_out,
+        validation,
+        test,
         info={"vocabulary": prepared.vocabulary},
         description=f"The warm start has programs for {covered:.1%} of the training questions.",
         contents=digest([reader.digests, settings.generate]),
@@ -74,9 +75,15 @@ def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
     ), prepared
 
 
-def reader_for(settings: QuestionSettings) -> Reader:
-    places = [settings.tables] if settings.tables else []
-    return Reader(places + ([settings.path] if settings.path and not files.info(settings.path).is_file else []))
+def new_questions(location: str, settings: QuestionSettings, labelled: bool) -> list[Question]:
+    """Their own tables come before the experiment's, which may have the same names."""
+    if not files.info(location).is_file:
+        raise InputError(f"{files.without_credentials(location)}: should be one file of questions.")
+    return Reader(last=[*filter(None, [settings.tables]), *_folders(settings)]).questions(location, labelled)
+
+
+def _folders(settings: QuestionSettings) -> list[str]:
+    return [settings.path] if settings.path and not is_table(settings.path) else []
 
 
 def _files_of(path: str, pattern: str | None) -> tuple[list[str], str | None]:

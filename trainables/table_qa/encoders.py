@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestration import SettingError
-from trainables.table_qa.features import SLOT_FEATURES, WORD_FEATURES
+from trainables.table_qa.features import BY_NAME, BY_VALUE, IN_ENTITY, SLOT_FEATURES, WORD_FEATURES
 from trainables.table_qa.inputs import FIRST_WORD, UNKNOWN, Vocabulary, WordPieces
 
 
@@ -47,6 +47,7 @@ class Pretrained(nn.Module):
         self.train()
 
     def forward(self, pieces: Tensor) -> Tensor:
+        pieces = pieces[:, : int((pieces > 0).sum(1).max())]
         return self.pretrained(input_ids=(pieces - 1).clamp(min=0), attention_mask=pieces > 0).last_hidden_state
 
 
@@ -69,9 +70,9 @@ class Encoder(nn.Module):
         embedded = self.dropout(self.word(self.embedding(pieces)))
         names = _mean(_at(embedded, name_places.flatten(1)).unflatten(1, name_places.shape[1:]), name_places > 0)
         # A word is linked to a column by its name or by a value, and to an entity by being in it.
-        by_name, by_value = (_shares(links & bits > 0, 1).mT for bits in (0b1110011, 0b0001000))
+        by_name, by_value = (_shares(links & bits > 0, 1).mT for bits in (BY_NAME | IN_ENTITY, BY_VALUE))
         inputs = _at(embedded, word_places) + self.word_features(words)
-        inputs = inputs + self.linked_columns(_shares(links & 0b0001011 > 0, 2) @ slots)
+        inputs = inputs + self.linked_columns(_shares(links & (BY_NAME | BY_VALUE) > 0, 2) @ slots)
         lengths = (word_places > 0).sum(1, keepdim=True)
         backwards = (lengths - 1 - torch.arange(inputs.shape[1], device=inputs.device)) % inputs.shape[1]
         ahead, behind = self.readers[0](inputs)[0], self.readers[1](_at(inputs, backwards))[0]

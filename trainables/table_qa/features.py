@@ -1,6 +1,5 @@
 """What the network is told about a question, its table's columns and its entities, and about how they are linked."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,10 @@ from trainables.table_qa.questions import Question
 from trainables.table_qa.tables import Column, Table
 from trainables.table_qa.text import STOP_WORDS, stem
 
-LINKS = 7  # a word is in a column's name, like a word of it, or in its cells; in an entity that it has; in an entity
+# A word may be in a column's name, like a word of its name, in one of its cells, or part of an entity that it holds;
+# or be part of an entity of each of the three kinds.
+LINKS = 7
+BY_NAME, BY_VALUE, IN_ENTITY = 0b0000011, 0b0001000, 0b1110000
 WORD_FEATURES, SLOT_FEATURES = LINKS + 4, 32
 _OF_COLUMNS = 24
 _KINDS = ("string", "number", "date")
@@ -37,17 +39,18 @@ def features_of(question: Question) -> Features:
 def _features(question: Question) -> Features:
     words, table, entities = question.words, question.table, question.entities
     columns, stems = table.columns, list(map(stem, words))
-    links = np.zeros((len(words), len(columns) + len(entities), LINKS), bool)
-    slots = np.zeros((len(columns) + len(entities), SLOT_FEATURES), np.float32)
+    links: Any = np.zeros((len(words), len(columns) + len(entities), LINKS), bool)
+    slots: Any = np.zeros((len(columns) + len(entities), SLOT_FEATURES), np.float32)
     content = [place for place, word in enumerate(words) if word not in STOP_WORDS]
     texts = {column.source: column.text for column in columns if column.kind == "string"}
+    table.features = table.features or [_profile(table, place) for place in range(len(columns))]
     for slot, column in enumerate(columns):
         names, text = set(map(stem, column.name_words)), texts.get(column.source, "")
         for place in content:
             is_like = stems[place] not in names and any(_are_alike(words[place], name) for name in column.name_words)
             links[place, slot, :3] = stems[place] in names, is_like, f" {words[place]} " in text
         share = len(names.intersection(stems)) / max(1, len(names))
-        slots[slot, :_OF_COLUMNS] = (*_profile(table, slot), share, share == 1, *links[:, slot, :3].any(0))
+        slots[slot, :_OF_COLUMNS] = (*table.features[slot], share, share == 1, *np.max(links[:, slot, :3], axis=0))
     for slot, (entity, operand) in enumerate(zip(entities, question.operands, strict=True), len(columns)):
         span = slice(entity.start, entity.end)
         links[span, slot, 4 + _KINDS.index(operand.kind)] = True
@@ -78,7 +81,6 @@ def _are_alike(word: str, name: str) -> bool:
     return (len(word) > 4 and word[:5] == name[:5]) or (len(name) > 2 and word.startswith(name))
 
 
-@functools.lru_cache(2**16)
 def _profile(table: Table, place: int) -> NDArray[np.float32]:
     column = table.columns[place]
     family = [other for other in table.columns if other.source == column.source]

@@ -37,7 +37,7 @@ def generate(count: int) -> Iterator[tuple[list[list[str]], list[Row]]]:
         thing, group = generator.choice(_THINGS), generator.choice(list(_GROUPS))
         measures, height = generator.sample(_MEASURES, 2), generator.randint(6, 12)
         names = generator.sample(range(len(_SYLLABLES) ** 3), height)
-        columns = {
+        columns: dict[str, list[Any]] = {
             thing: ["".join(_SYLLABLES[name // 50**place % 50] for place in range(3)).title() for name in names],
             group: generator.choices(_GROUPS[group], k=height),
             "year": generator.sample(range(1980, 2020), height),

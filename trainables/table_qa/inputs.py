@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from trainables.table_qa.features import features_of
 from trainables.table_qa.questions import Question
@@ -81,10 +82,24 @@ def inputs_of(questions: Sequence[Question], spelling: Vocabulary | WordPieces, 
     return Inputs(*(_padded(part, device) for part in zip(*rows, strict=True)))
 
 
+def in_common_sizes(inputs: Inputs) -> Inputs:
+    """A server can join only batches of one shape."""
+    pieces, words, slots = (
+        -size % step
+        for size, step in zip((inputs.pieces.shape[1], *inputs.links.shape[1:]), (256, 48, 64), strict=True)
+    )
+    names = _NAME_WORDS - inputs.name_places.shape[2]
+    last_axis_first = ([pieces], [words], [names, slots], [0, words], [0, slots], [slots, words], [slots])
+    pads = ([side for size in sizes for side in (0, size)] for sizes in last_axis_first)
+    return Inputs(*map(F.pad, inputs, pads))
+
+
 def _padded(arrays: Iterable[Any], device: torch.device) -> Tensor:
     """Stacked, with zeros at the end of each axis."""
     arrays = list(map(np.asarray, arrays))
-    whole = np.zeros((len(arrays), *map(max, zip(*(array.shape for array in arrays), strict=True))), arrays[0].dtype)
+    whole: Any = np.zeros(
+        (len(arrays), *map(max, zip(*(array.shape for array in arrays), strict=True))), arrays[0].dtype
+    )
     for row, array in enumerate(arrays):
         whole[row, *map(slice, array.shape)] = array
     return torch.from_numpy(whole).to(device)

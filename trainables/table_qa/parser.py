@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from trainables.table_qa.cursors import MASK_BYTES, OUTCOMES
 from trainables.table_qa.encoders import Encoder, Pretrained, Words
 from trainables.table_qa.features import LINKS
-from trainables.table_qa.inputs import Inputs, Vocabulary, inputs_of
+from trainables.table_qa.inputs import Inputs, Vocabulary, in_common_sizes, inputs_of
 from trainables.table_qa.operators import END, FIRST_COLUMN, FIRST_RESULT, MOST_EXPRESSIONS
 from trainables.table_qa.questions import Question
 from trainables.table_qa.settings import SMALL, ParserSettings
@@ -69,7 +69,9 @@ class Parser(nn.Module):
         return inputs_of(questions, self.sketch_spelling, self.builtins.device) if self.sketch_spelling else inputs
 
     def encode(self, inputs: Inputs) -> Encoded:
-        states, slots = self.encoder(*inputs[:-1])
+        is_served = self.encoder.slot.weight.is_meta
+        states, slots = self.encoder(*(in_common_sizes(inputs) if is_served else inputs)[:-1])
+        states, slots = states[:, : inputs.words.shape[1]], slots[:, : inputs.slots.shape[1]]
         count = len(states)
         return Encoded(
             states,

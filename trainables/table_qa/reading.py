@@ -27,14 +27,14 @@ _KINDS = {"string_list": "string", "num_list": "number", "datetime_list": "date"
 class Reader:
     """Reads each table once, and keeps a digest of all that it has read."""
 
-    def __init__(self, places: Sequence[str]) -> None:
-        self.places = places  # where tables may be, before the folder of the questions and its parent
+    def __init__(self, first: Sequence[str] = (), last: Sequence[str] = ()) -> None:
+        self.first, self.last = first, last  # where tables may be: before, and after, beside or above the questions
         self.tables: dict[str, Table] = {}
         self.listed: dict[str, dict[str, Table]] = {}
         self.digests: list[str] = []
 
     def questions(self, location: str, labelled: bool = True) -> list[Question]:
-        places = [*self.places, folder := files.parent(location), files.parent(folder)]
+        places = [*self.first, folder := files.parent(location), files.parent(folder), *self.last]
         questions = []
         for line, record in self._records(location):
             with naming(f"{files.without_credentials(location)}, {line}"):
@@ -139,8 +139,8 @@ def question_of(record: Record, default_id: str, table: Table, labelled: bool) -
                 raise InputError('"answer" should be the pair of targetValue and targetCanon.')
     elif labelled:
         given = record.get("answer")
-        texts = list(map(str, given)) if given and isinstance(given, list) else _items(_text(record, "answer"))
-        answer = _answer(texts, record.get("canonical"))
+        items = list(map(str, given)) if given and isinstance(given, list) else _items(_text(record, "answer"))
+        answer = _answer(items, record.get("canonical"))
     name, category = ("" if record.get(key) is None else str(record[key]) for key in ("id", "category"))
     return Question(name or default_id, text, words, table, answer, category or None, entities)
 

@@ -10,7 +10,8 @@ SMALL = "small"
 class QuestionSettings(DataSettings):
     path: Location | None = None  # a file of questions, or a data set's folder
     train: str | None = None  # in a folder: a pattern for the training files
-    val: ShareOrFile | None = None  # by default the folder's development set, or else a fifth of the tables
+    # By default, the folder's development set, or else a fifth of the tables.
+    val: ShareOrFile | None = None  # type: ignore[assignment]
     tables: Location | None = None  # the folder that the questions' paths start from, or a tables.jsonl
     programs: Location | None = None  # a saved_programs.json
     generate: int | None = Field(None, ge=100, le=1_000_000)  # made-up questions, in place of a path

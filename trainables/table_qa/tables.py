@@ -96,6 +96,7 @@ class Table:
             raise InputError(f"{shown}: has {height:,} rows below its header, and should have 1 to {MOST_ROWS:,}.")
         self.height, self.all_rows, self._parse = height, (1 << height) - 1, parse
         self._operands: dict[tuple[Value, ...], Operand] = {}
+        self.features: Any = None  # the network's, once it has met this table
 
     @cached_property
     def columns(self) -> list[Column]:

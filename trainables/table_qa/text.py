@@ -120,7 +120,7 @@ def dates_in(cells: Sequence[str], words: Sequence[Sequence[str]]) -> list[Date 
     """Of one column. 01/02/2024 is a date only if other cells show which part is the day."""
     numeric = [found and tuple(map(int, found.groups())) for found in map(_NUMERIC_DATE.match, cells)]
     is_day = [any(parts[place] > 12 for parts in numeric if parts) for place in (0, 1)]
-    dates = []
+    dates: list[Date | None] = []
     for cell, own, parts in zip(cells, words, numeric, strict=True):
         if parts and is_day[0] != is_day[1]:
             dates.append(Date(parts[2], parts[is_day[0]], parts[is_day[1]]))

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from orchestration import Actor, Graph, InputError, Output, Splits, Trainable, Update, files
+from orchestration import Actor, Graph, InputError, Output, Splits, Trainable, Update
 from trainables.table_qa import acting
 from trainables.table_qa.acting import Experience
 from trainables.table_qa.answers import written
-from trainables.table_qa.data import load, reader_for
+from trainables.table_qa.data import load, new_questions
 from trainables.table_qa.decoding import Found, decode
 from trainables.table_qa.encoders import Pretrained
 from trainables.table_qa.parser import Parser
@@ -74,19 +74,18 @@ class TableQa(Trainable):
     def predict(self, model: Parser, batch: list[Question]) -> Mapping[str, Any]:
         best = [beam[0] if beam else None for beam in self._beams(model, batch)]
         answers = [list(map(written, found.cursor.values)) if found else [] for found in best]
-        programs = [found.cursor.program if found else None for found in best]
         return {
             "id": [question.id for question in batch],
             "question": [question.text for question in batch],
             "answer": ["|".join(item.replace("\\", "\\\\").replace("|", r"\p") for item in own) for own in answers],
-            "program": [readable(*pair) if pair[1] else "" for pair in zip(batch, programs, strict=True)],  # type: ignore[arg-type]
+            "program": [
+                readable(found.cursor.state.question, found.cursor.program or b"") if found else "" for found in best
+            ],
             "probability": [math.exp(found.log_probability) if found else 0.0 for found in best],
         }
 
     def read(self, location: str, settings: QuestionSettings, info: dict[str, Any], labelled: bool) -> list[Question]:
-        if not files.info(location).is_file:
-            raise InputError(f"{files.without_credentials(location)}: should be one file of questions.")
-        return reader_for(settings).questions(location, labelled)
+        return new_questions(location, settings, labelled)
 
     def schema(self, info: dict[str, Any], labelled: bool) -> pa.Schema:
         """A request carries its table as CSV text, since a served model reads no files."""
