@@ -12,6 +12,8 @@ from orchestration.errors import InputError
 
 FORMAT = 1
 
+torch.serialization.add_safe_globals([bytes])  # or only empty bytes wouldn't load
+
 
 class DamagedCheckpoint(InputError):
     pass
