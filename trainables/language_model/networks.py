@@ -75,7 +75,9 @@ class HuggingFace(nn.Module):
         except ImportError:
             raise SettingError("model.name", how_to_install("huggingface")) from None
         try:
-            self.network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
+            self.network = AutoModelForCausalLM.from_pretrained(
+                name, dtype=torch.float32, use_safetensors=True, use_kernels=False
+            )
         except (OSError, ValueError) as error:
             raise SettingError("model.name", f"can't be loaded: {str(error).splitlines()[0]}") from None
         known = self.network.get_input_embeddings().num_embeddings
