@@ -5,14 +5,14 @@ python benchmarks/table_qa.py FOLDER --options [NAME ...] --seeds 3   short runs
 """
 
 import argparse
+import contextlib
 import os
-import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 
+import psutil
 import pyarrow.parquet as pq
 
 import orchestration
@@ -29,16 +29,23 @@ OPTIONS = {
 }
 
 
-def cpu_seconds() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+def cpu_seconds(process: psutil.Popen) -> float:
+    """Until it ends. Ray's workers are no one's to wait for, so each process is watched."""
+    used = {}
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            used |= {own.pid: sum(own.cpu_times()[:2]) for own in [process, *process.children(recursive=True)]}
+        time.sleep(1)
+    return sum(used.values())
 
 
 def against_time(path: str, overrides: list[str], scratch: str) -> bool:
     command = [sys.executable, "-m", "orchestration", "run", "wikitablequestions", "--json", f"data.path={path}"]
     began, environment = time.time(), os.environ | {"XDG_CACHE_HOME": scratch}
-    printed = subprocess.check_output([*command, f"storage={scratch}", *overrides], env=environment)
-    seconds, result = time.time() - began, orchestration.Result.model_validate_json(printed)
+    with tempfile.TemporaryFile() as printed:
+        used = cpu_seconds(psutil.Popen([*command, f"storage={scratch}", *overrides], env=environment, stdout=printed))
+        printed.seek(0)
+        seconds, result = time.time() - began, orchestration.Result.model_validate_json(printed.read())
     points = pq.read_table(f"{result.folder}/metrics.parquet").to_pylist()
     oracle = {point["step"]: point["value"] for point in points if point["metric"] == "val/oracle_accuracy"}
     for point in points:
@@ -46,7 +53,7 @@ def against_time(path: str, overrides: list[str], scratch: str) -> bool:
             step, since = point["step"], point["time"] - began
             print(f"step {step}, {since:.0f} s: accuracy {point['value']:.4f}, oracle {oracle[step]:.4f}")
     best = result.best.metrics["val/accuracy"]
-    print(f"best {best:.4f}, target {TARGET}; {seconds:.0f} s in all, {cpu_seconds():.0f} s of CPU")
+    print(f"best {best:.4f}, target {TARGET}; {seconds:.0f} s in all, {used:.0f} s of CPU")
     return best >= TARGET and seconds <= 60 * MINUTES
 
 
@@ -54,14 +61,14 @@ def option_by_option(path: str, names: list[str], seeds: int, steps: int, scratc
     common = {"data.path": path, "storage": scratch, "mlflow.enabled": False, "trainer.steps": steps}
     common |= {"trainer.validate_every": f"{steps} steps", "trainer.log_every": f"{steps} steps"}
     for name in names:
-        began = cpu_seconds()
+        began = time.process_time()
         runs = (common | OPTIONS[name] | {"seed": seed} for seed in range(seeds))
         scores = [orchestration.run("wikitablequestions", own, local=True).best.metrics for own in runs]
         each = [own["val/accuracy"] for own in scores]
         oracle = statistics.mean(own["val/oracle_accuracy"] for own in scores)
         print(
             f"{name}: accuracy {statistics.mean(each):.4f} ({', '.join(f'{own:.4f}' for own in each)}), "
-            f"oracle {oracle:.4f}, {(cpu_seconds() - began) / seeds:.0f} s of CPU a run",
+            f"oracle {oracle:.4f}, {(time.process_time() - began) / seeds:.0f} s of CPU a run",
             flush=True,
         )
 

@@ -15,11 +15,11 @@ from trainables.table_qa.cursors import Cursor, follow, trace
 from trainables.table_qa.data import Preparation
 from trainables.table_qa.decoding import decode
 from trainables.table_qa.inputs import Inputs
-from trainables.table_qa.operators import END, MOST_EXPRESSIONS, SEPARATOR
+from trainables.table_qa.operators import END, MOST_EXPRESSIONS
 from trainables.table_qa.parser import Encoded, Parser, stacked
 from trainables.table_qa.programs import sketch_of
 from trainables.table_qa.questions import Question
-from trainables.table_qa.replay import Entry, Replay
+from trainables.table_qa.replay import Replay
 from trainables.table_qa.settings import ParserSettings
 from trainables.table_qa.tables import union
 
@@ -42,7 +42,12 @@ def act(
     sketch_inputs = parser.sketch_inputs(questions, inputs)
     if actor.number < 0:  # held-out questions, for psi, have no warm start and no neighbours
         prepared = Preparation([], {}, {})
-    replays = [Replay(actor.buffer.get(own.id) or _first_entry(prepared.programs.get(own.id, []))) for own in questions]
+    replays = [
+        Replay.unpacked(actor.buffer[own.id])
+        if own.id in actor.buffer
+        else Replay(list(map(bytes.fromhex, prepared.programs.get(own.id, ()))))
+        for own in questions
+    ]
     if settings.explore:
         _explore(parser, encoded, questions, replays, settings, sketch_inputs)
 
@@ -69,7 +74,7 @@ def act(
             if replays[owner].add(cursor) and cursor.program:
                 chosen[owner][cursor.program] = rest[owner] / settings.policy_samples
     for question, replay in zip(questions, replays, strict=True):
-        actor.buffer[question.id] = replay.entry()
+        actor.buffer[question.id] = replay.packed()
     is_clipped = [has and mass < settings.least_replay_weight for has, mass in zip(is_covered, masses, strict=True)]
     actor.log(
         reward=float(np.mean(rewards or masses)),
@@ -104,10 +109,6 @@ def replayed(
         counts = np.random.multinomial(settings.replay_samples, weights)
         weights = max(mass, settings.least_replay_weight) * counts / settings.replay_samples
     return {programs[place]: float(weight) for place, weight in zip(best, weights, strict=True) if weight}
-
-
-def _first_entry(programs: list[str]) -> Entry:
-    return SEPARATOR.join(map(bytes.fromhex, programs)), b""
 
 
 def _explore(

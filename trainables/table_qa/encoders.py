@@ -36,7 +36,9 @@ class Pretrained(nn.Module):
             raise SettingError("model.encoder", f"needs an extra. {fix}") from None
         try:
             tokenizer = AutoTokenizer.from_pretrained(name)
-            self.pretrained = AutoModel.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
+            self.pretrained = AutoModel.from_pretrained(
+                name, dtype=torch.float32, use_safetensors=True, use_kernels=False
+            )
         except (OSError, ValueError) as error:
             raise SettingError("model.encoder", f"can't be loaded: {str(error).splitlines()[0]}") from None
         if tokenizer.cls_token_id is None or tokenizer.sep_token_id is None:

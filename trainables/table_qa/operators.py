@@ -94,7 +94,6 @@ END = len(OPERATORS)
 ALL_ROWS = END + 1
 FIRST_RESULT = ALL_ROWS + 1
 FIRST_COLUMN = FIRST_RESULT + MOST_EXPRESSIONS - 1  # nothing can refer to the last result
-SEPARATOR = b"\xff"  # in no program
 
 
 def named(names: str) -> int:

@@ -1,20 +1,26 @@
 """What an actor remembers of one question: programs that gave its answer, and what has been tried."""
 
-from trainables.table_qa.cursors import Cursor
-from trainables.table_qa.operators import SEPARATOR
+from collections.abc import Iterable
+from typing import Self
 
-Entry = tuple[bytes, bytes]
+from trainables.table_qa.cursors import Cursor
+
+_BETWEEN_PARTS, _BETWEEN_ITEMS = b"\xfe", b"\xff"  # the limits on columns and entities keep tokens below these
 
 
 class Replay:
-    def __init__(self, entry: Entry) -> None:
-        self.programs, self._tried = (part.split(SEPARATOR) if part else [] for part in entry)
+    def __init__(self, programs: list[bytes], tried: Iterable[bytes] = ()) -> None:
+        self.programs, self._tried = programs, list(tried)
         self._closed: dict[bytes, int] = {}  # for a path of decisions, the next ones with nothing left to try
         for path in self._tried:
             self._closed[path[:-1]] = self._closed.get(path[:-1], 0) | 1 << path[-1]
 
-    def entry(self) -> Entry:
-        return SEPARATOR.join(self.programs), SEPARATOR.join(self._tried)
+    @classmethod
+    def unpacked(cls, entry: bytes) -> Self:
+        return cls(*(part.split(_BETWEEN_ITEMS) if part else [] for part in entry.split(_BETWEEN_PARTS)))
+
+    def packed(self) -> bytes:
+        return _BETWEEN_PARTS.join(map(_BETWEEN_ITEMS.join, (self.programs, self._tried)))
 
     def untried(self, cursor: Cursor) -> int:
         return cursor.choices & ~self._closed.get(cursor.path, 0)
