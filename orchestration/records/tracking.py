@@ -25,7 +25,7 @@ _START_MIRROR = """
 import gc, signal
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 gc.set_threshold(500_000)
-from orchestration.records.mirror import main
+from orchestration.records.mirror_process import main
 main()
 """
 
