@@ -20,6 +20,7 @@ from support import (
     history,
     is_alive,
     journal,
+    last_state,
     result_of,
     run,
     series,
@@ -92,7 +93,7 @@ def test_a_sweep_on_warm_workers_equals_one_in_process_and_stays_private(toy, tm
 def test_several_workers_match_one_and_count_each_row_once(toy):
     """The last batch has one row and one validation set has one, so some ranks get none."""
     overrides = {
-        "trainable": "project/toy.py:Measured",
+        "trainable": "project/routed.py:Routed",
         "data": {"rows": 41, "augment": True},
         "trainer.val_batch_size": 8,
         "search.space": {"data.val_rows": [101, 1], "trainer.micro_batches": [1, 2]},
@@ -101,6 +102,8 @@ def test_several_workers_match_one_and_count_each_row_once(toy):
     torch.testing.assert_close(history(three), history(sweep(toy, overrides, fresh=True)), rtol=1e-5, atol=1e-5)
     assert set(series(three, "val/counts/4").values()) == {101}
     assert {trial["workers"] for trial in trials(three)} == {3}
+    assert set(last_state(three)["model"]["idle"].tolist()) == {1}
+    assert 1 not in last_state(three)["model"]["rare"]
 
 
 def test_two_workers_from_python_match_one_on_several_files_and_on_two_optimizers(toy, sequences):

@@ -182,3 +182,17 @@ def test_state_that_would_need_unpickling_is_refused(toy):
     code.write_text(code.read_text().replace("test_rows, 2))", "test_rows, 2), info={'mean': np.zeros(2)})"))
     with pytest.raises(InputError, match=r"Splits\.info can't go in a checkpoint"):
         run(toy)
+
+
+@pytest.mark.parametrize(
+    ("trainable", "optimizer"), [("Routed", {"name": "SGD", "momentum": 0.9}), ("Sliced", {"name": "AdamW"})]
+)
+def test_the_default_kernels_equal_the_plain_ones_for_late_gradients_and_sliced_weights(toy, trainable, optimizer):
+    overrides = {"trainable": f"project/routed.py:{trainable}", "trainer.epochs": 1}
+    plain = run(toy, overrides | {"optimizer": optimizer | {"fused": False}})
+    assert_same_training(run(toy, overrides | {"optimizer": optimizer}), plain)
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused(toy):
+    with pytest.raises(InputError, match="can't be LBFGS"):
+        run(toy, {"optimizer.name": "LBFGS"})

@@ -12,11 +12,14 @@ from orchestration.config import experiment as settings
 from orchestration.errors import SettingError, suggest
 from orchestration.training.factories import check_arguments, find_class
 
-_HAVE_FUSED_KERNELS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+# Fused SGD leaves its momentum uninitialised when fp16 skips the first step, and fails if a gradient first comes later.
+_SOUND_WHEN_FUSED = (torch.optim.Adam, torch.optim.AdamW)
 
 
 def optimizer_class(key: str, chosen: settings.Optimizer) -> Any:
     factory = find_class(key, chosen.name, torch.optim, Optimizer)
+    if factory is torch.optim.LBFGS:
+        raise SettingError(key, "can't be LBFGS, which computes the loss again and again within one step.")
     check_arguments(key, factory, chosen.arguments, ("name", "groups"))
     for index, group in enumerate(chosen.groups):
         check_arguments(f"{key}.groups.{index}", factory, group.model_extra or {}, ("match",))
@@ -61,13 +64,18 @@ def check_part_optimizers(experiment: settings.Experiment, model: nn.Module) -> 
 
 def _can_fuse(model: nn.Module, parameters: Iterable[nn.Parameter]) -> bool:
     has_sparse_gradients = any(getattr(module, "sparse", False) is True for module in model.modules())
-    return not has_sparse_gradients and all(parameter.is_floating_point() for parameter in parameters)
+    return not has_sparse_gradients and all(one.is_floating_point() and _is_dense(one) for one in parameters)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Fused kernels walk through memory, and so would silently update the wrong numbers of a slice."""
+    return tensor.layout == torch.strided and tensor.stride() == torch.empty_like(tensor, device="meta").stride()
 
 
 def build_optimizer(key: str, chosen: settings.Optimizer, groups: Any, can_fuse: bool = False) -> Optimizer:
     factory = optimizer_class(key, chosen)
     arguments = {name: tuple(value) if name == "betas" else value for name, value in chosen.arguments.items()}
-    if can_fuse and factory in _HAVE_FUSED_KERNELS and not {"fused", "foreach", "differentiable"} & set(arguments):
+    if can_fuse and factory in _SOUND_WHEN_FUSED and not {"fused", "foreach", "differentiable"} & set(arguments):
         arguments["fused"] = True
     try:
         return factory(groups, **arguments)
