@@ -13,7 +13,7 @@ from orchestration.messages import Assignment, Report, RunId
 
 Order = list[RunId] | Literal["stop"]  # a verdict is the list of members to drop
 
-_IDLE_SECONDS = 30  # the other ranks wait for the first in a collective, which must not time out
+_IDLE_SECONDS = 30  # the other ranks wait for the first in a collective, which has a time limit
 
 
 @dataclass

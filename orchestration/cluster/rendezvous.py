@@ -10,6 +10,8 @@ import torch.distributed as dist
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
 
+from orchestration.training.ranks import LONGEST_WAIT
+
 
 @dataclass
 class FileRendezvous(TorchConfig):
@@ -31,4 +33,4 @@ def _join(backend: str, path: str) -> None:
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    dist.init_process_group(backend, f"file://{path}", rank=rank, world_size=size)
+    dist.init_process_group(backend, f"file://{path}", rank=rank, world_size=size, timeout=LONGEST_WAIT)

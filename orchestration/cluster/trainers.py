@@ -13,6 +13,7 @@ from orchestration.cluster.group import serve
 from orchestration.cluster.rendezvous import FileRendezvous
 from orchestration.cluster.site import KEEP_FREED_MEMORY
 from orchestration.data.order import derive_seed
+from orchestration.training.ranks import LONGEST_WAIT
 from orchestration.training.workload import Job, Workload
 
 _MOST_SHARED_BYTES = 4 * 2**30
@@ -40,6 +41,7 @@ class Trainers:
         needs, name = self.needs, f"group-{group}"
         backend = "nccl" if needs.gpus == 1 and needs.workers > 1 else "gloo"  # NCCL ranks can't share a card
         through_file = FileRendezvous(backend, path=f"{self.scratch}/{name}.ranks")
+        over_tcp = TorchConfig(backend, timeout_s=int(LONGEST_WAIT.total_seconds()))
         # A lost group's trials go to whichever group is free, so Train itself retries nothing.
         no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0}
         environment: dict[str, Any] = {
@@ -64,7 +66,7 @@ class Trainers:
                 use_gpu=needs.gpus > 0,
                 resources_per_worker=needs.bundle | {"memory": self._mark(group)},
             ),
-            torch_config=through_file if self.is_private else TorchConfig(backend),
+            torch_config=through_file if self.is_private else over_tcp,
             run_config=RunConfig(name, self.scratch, failure_config=FailureConfig(**no_retries), **environment),
         )
 

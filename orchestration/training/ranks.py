@@ -1,12 +1,16 @@
 """This process's place among the workers of one trial."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+# The driver ends a group that hangs. Torch's own limit, 30 minutes, would also end one whose first rank is only busy.
+LONGEST_WAIT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Ranks:
     def of_process_group(cls, device: torch.device) -> "Ranks":
         if dist.get_world_size() == 1:
             return cls(device)
-        return cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+        return cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
