@@ -15,7 +15,9 @@ import orchestration
 from orchestration import DataSettings, InputError, split_rows
 from orchestration.config.search import Replicates
 from orchestration.console.text import with_interval
+from orchestration.messages import Row, RunId
 from orchestration.records.intervals import Sample
+from orchestration.records.trials import Replicate, Trial, Validation
 
 
 @pytest.fixture
@@ -222,3 +224,13 @@ def test_replicates_on_ray_equal_those_in_process_and_are_one_mlflow_run(toy):
     assert points["replicate-2/val/loss"] == series(result, "val/loss", 0, 2)
     assert points["val/loss"][60] == pytest.approx(np.mean([series(result, "val/loss", 0, n)[60] for n in range(3)]))
     assert "fresh trainings" in command("status", "toy").stdout
+
+
+def test_a_mean_curve_has_only_the_validations_that_no_replicates_evaluator_skipped():
+    def replicate(numbers):
+        rows = [Row(10 * number, number, 0.0, {"val/loss": number}) for number in numbers]
+        validations = [Validation(row.epoch, row.step, row.metrics, "") for row in rows]
+        return Replicate(RunId(0), rows=rows, validations=validations)
+
+    trial = Trial(0, {}, [replicate([1, 3, 4, 6]), replicate([1, 2, 4, 5, 6])])
+    assert {row.step: row.metrics["val/loss"] for row in trial.curve} == {10: 1, 40: 4, 60: 6}

@@ -72,6 +72,12 @@ class Replicate:
         return self.validations[-1].number if self.validations else 0
 
     @property
+    def validated_rows(self) -> dict[int, Row]:
+        """By the validation's number, since an evaluator may skip some."""
+        numbers = {0: 0} | {validation.step: validation.number for validation in self.validations}
+        return {numbers[row.step]: row for row in self.rows if row.step in numbers}
+
+    @property
     def all_rows(self) -> list[Row]:
         return [*self.rows, *([self.test] if self.test else [])]
 
@@ -141,15 +147,12 @@ class Trial:
 
     @property
     def curve(self) -> list[Row]:
-        """Each metric's mean over the replicates, for as long as all have it. Folds may differ by a step or so."""
+        """Each metric's mean over the replicates, at the validations that all have. Folds may differ by a step."""
         if len(self.replicates) == 1:
             return self.lead.rows
-        validated = (
-            [row for row in replicate.rows if row.step in steps]
-            for replicate in self.replicates
-            for steps in [{0, *(validation.step for validation in replicate.validations)}]
-        )
+        each = [replicate.validated_rows for replicate in self.replicates]
+        shared = ([own[number] for own in each] for number in each[0] if all(number in own for own in each))
         return [
             rows[0]._replace(time=max(row.time for row in rows), metrics=mean_metrics([row.metrics for row in rows]))
-            for rows in zip(*validated, strict=False)
+            for rows in shared
         ]
