@@ -48,6 +48,18 @@ def test_a_kill_between_checkpoints_repeats_no_point(toy, strike):
     assert starting_steps() == [0, 30]
 
 
+def test_a_kill_in_the_middle_of_saving_leaves_nothing_that_is_used_or_kept(toy, strike):
+    unbroken = run(toy, NOISY | {"storage": "unbroken"})
+    strike(39, "interrupt")
+    interrupted(toy, NOISY)
+    [saved] = Path("runs").rglob("step-0000020.pt")
+    saved.with_name(".0123.draft").write_bytes(saved.read_bytes()[:1000])
+    saved.with_name("step-0000040.pt").write_bytes(saved.read_bytes())  # whole, but not yet in the journal
+    assert_same_training(run(toy, NOISY), unbroken)
+    assert starting_steps() == [0, 20]
+    assert not list(Path("runs").rglob("*.draft"))
+
+
 def test_sigterm_checkpoints_and_exits_with_143(toy, strike):
     strike(25, "SIGTERM")
     assert "The same command carries on" in command("run", toy, "--local", status=143).stdout

@@ -1,11 +1,14 @@
 """Searching, pruning and ranking, in one process."""
 
 import itertools
+import json
 import math
 from pathlib import Path
 
 import pytest
 from support import command, history, journal, run, scripted, search, series, sweep, trials
+
+from orchestration.data import files
 
 RATES = {"optimizer.lr": {"loguniform": [1e-4, 1e-1]}}
 
@@ -33,6 +36,27 @@ def test_ranges_give_values_of_their_kind_over_their_whole_span(toy, algorithm):
     assert {math.floor(math.log10(trial["optimizer.lr"])) for trial in found} == {-4, -3, -2}
 
 
+def test_random_search_draws_the_same_settings_however_many_trials_run_at_once(toy):
+    def drawn(**more):
+        overrides = search(RATES, algorithm="random", trials=6) | {
+            "trainable": "project/toy.py:Toy",
+            "trainer.steps": 1,
+        }
+        found = trials(sweep(toy, overrides | more, fresh=True))
+        return [trial["optimizer.lr"] for trial in found], max(trial["cohort_width"] for trial in found)
+
+    rates, _ = drawn()
+    assert drawn(**{"search.fuse": 3}) == (rates, 3)
+    assert not set(drawn(seed=1)[0]) & set(rates)
+
+
+def test_the_table_of_trials_holds_any_searched_value_as_it_was(toy):
+    space = {"model.free.layers": {"choice": [[{}], [{"a": 1}, {"b": 2}]]}, "model.free.gate": [0.5, True]}
+    found = trials(sweep(toy, search(space) | {"trainer.steps": 1}))
+    assert [json.loads(trial["model.free.layers"]) for trial in found[:2]] == space["model.free.layers"]["choice"]
+    assert [trial["model.free.gate"] for trial in found[::2]] == ["0.5", "true"]
+
+
 def test_each_trial_equals_its_own_run(toy):
     noisy = {"data.augment": True, "model.dropout": 0.2}
     result = sweep(toy, noisy | search(RATES | {"data.rows": [40, 48]}, trials=4, algorithm="random"))
@@ -55,6 +79,12 @@ def test_asha_prunes_at_its_rungs(toy):
     assert [trial["steps"] for trial in trials(result)] == [6, 2, 6, 4, 6]
     assert result.trials.pruned == 2
     assert result.best.trial == 4
+
+
+@pytest.mark.parametrize("promote", [False, True])
+def test_no_trial_goes_beyond_ashas_max_t(toy, promote):
+    result = sweep(toy, scripted([0] * 6, [3, 2, 1], scheduler={"name": "asha", "max_t": 4, "promote": promote}))
+    assert max(trial["steps"] for trial in trials(result)) == 4
 
 
 def test_the_median_rule_prunes_what_is_below_the_median(toy):
@@ -113,13 +143,20 @@ def test_when_all_fail_the_sweep_stops_early_with_one_traceback(toy):
     assert "Gave up, since the first 5 trials all failed" in done.stdout
 
 
-def test_only_the_best_trials_and_earlier_winners_keep_checkpoints(toy):
+def test_only_the_best_trials_and_earlier_winners_keep_checkpoints(toy, monkeypatch):
+    def write(location, *arguments, original=files.write, **options):
+        original(location, *arguments, **options)
+        counts.append(len(list(Path("runs").rglob("*.pt"))))
+
+    counts = []
+    monkeypatch.setattr(files, "write", write)
     overrides = scripted([2, 1, 3], list(range(50, 0, -1))) | {"checkpoint.keep": 3}
     early = sweep(toy, overrides | {"search.trials": 10, "search.algorithm": "grid"})
     result = sweep(toy, overrides)
     kept = {str(path.relative_to(result.folder)) for path in Path(result.folder).rglob("*.pt")}
     expected = {f"checkpoints/trial-00{trial}/step-000000{step}.pt" for trial in (47, 48, 49) for step in (2, 3)}
     assert kept == expected | {str(Path(early.best.checkpoint).relative_to(result.folder))}
+    assert max(counts) == len(kept) + 3  # and the running trial's last two, with the one that is being written
 
 
 def test_test_data_is_scored_for_the_winner_only_at_its_best_checkpoint(toy):

@@ -35,7 +35,7 @@ class JournalReader:
                 self.lines_read += 1
                 try:
                     yield json.loads(line)
-                except json.JSONDecodeError:
+                except ValueError:
                     place = f"{files.without_credentials(location)}, line {self.lines_read}"
                     raise InputError(f"{place}: is damaged. Restore the file, or use --fresh.") from None
             if not is_final:

@@ -96,8 +96,12 @@ def metrics_table(ledger: Ledger) -> pa.Table:
 def _column(values: list[Any]) -> pa.Array:
     """Values of mixed kinds, and whole sections, are stored as JSON text."""
     try:
-        if not any(isinstance(value, dict) for value in values):
+        if not _has_sections(values) and not {bool, float} <= set(map(type, values)):  # Arrow would make True 1.0
             return pa.array(values)
     except (pa.ArrowException, OverflowError):
         pass
     return pa.array([json.dumps(value) for value in values])
+
+
+def _has_sections(value: Any) -> bool:
+    return any(map(_has_sections, value)) if isinstance(value, list) else isinstance(value, dict)

@@ -51,7 +51,7 @@ def make_scheduler(plan: Plan) -> Any:
 
     is_hyperband = issubclass(factory, schedulers.HyperBandScheduler)
     defaults = chosen.dump(exclude={"name"}) if chosen.name in _CLASSES else {}
-    defaults |= {"time_attr": "validation", "stop_last_trials": False}
+    defaults |= {"time_attr": "validation", "stop_last_trials": not is_hyperband}
     defaults |= {"max_t": plan.validations if is_hyperband else _ENDLESS}
     if issubclass(factory, schedulers.PopulationBasedTraining):
         defaults |= _population_arguments(search.space)
