@@ -6,12 +6,31 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import mlflow
 import pytest
 import torch
 from mlflow import MlflowClient
 from ruamel.yaml import YAML
-from support import answers, command, end, free_port, history, journal, result_of, run, start, sweep, wait_until
+from support import (
+    answers,
+    command,
+    end,
+    free_port,
+    history,
+    journal,
+    result_of,
+    run,
+    scripted,
+    start,
+    sweep,
+    wait_until,
+)
 from tracking import assert_mirrored, runs_of
+
+from orchestration.records.folder import Folder
+from orchestration.records.mirror import Mirror
+from orchestration.records.summary import MlflowRun
+from orchestration.records.tracking import tracking_uri
 
 ON = {"mlflow.enabled": True}
 
@@ -172,3 +191,46 @@ def test_a_folder_from_someone_else_cannot_have_files_outside_it_uploaded(toy):
         Path(result.folder, name).symlink_to(Path("secret").absolute())
     command("sync", "toy")
     assert [path.name for path in Path("runs/mlflow-artifacts").rglob("*") if path.is_file()] == ["experiment.yaml"]
+
+
+def test_runs_follow_a_failure_its_retry_a_new_winner_and_a_deletion(toy):
+    def synced(result):
+        mirror.sync(writer_is_gone=True)
+        result.mlflow = MlflowRun(uri=mirror.uri, run_id=mirror.parent.id)
+        assert_mirrored(result)
+        return runs_of(result)
+
+    code, flaw = toy.with_suffix(".py"), "update.step == 1 and self.settings.free['offset'] == 1"
+    sound = code.read_text()
+    code.write_text(sound.replace("update.step == self.settings.fail_at", flaw))
+    overrides = scripted([0, 0], [3, 1, 2]) | {"tags": {"mlflow.runName": "mine"}}
+    first, home = sweep(toy, overrides), Path("what? 50%41").absolute()
+    mirror = Mirror(Folder(first.folder), tracking_uri(None, Path(), str(home)))
+    for result in (first, None):
+        client, parent, children = synced(result or sweep(toy, overrides, retry_failed=True))
+        assert "the user's own mistake" in children[1].data.tags["orchestration.error"]
+    assert (parent.info.run_name, parent.data.metrics) == ("mine", {"val/loss": 2})
+    assert parent.data.params["actors.count"] == "2"
+
+    code.write_text(sound)
+    mended = sweep(toy, overrides, resume=first.folder)
+    for deleted in (1, 0):
+        client.delete_run(children[deleted].info.run_id)
+    with pytest.raises(mlflow.MlflowException, match="active"):
+        mirror.sync(writer_is_gone=False)
+    client.restore_run(children[1].info.run_id)
+    _, parent, children = synced(mended)
+    assert "orchestration.error" not in children[1].data.tags
+    assert (parent.data.tags["best.trial"], parent.data.metrics) == ("1", {"val/loss": 1})
+    assert sorted(path.name for path in Path().iterdir()) == ["project", "runs", home.name]
+    assert (home / "mlflow.db").exists()
+
+
+def test_a_trials_own_calls_work_whatever_experiment_the_caller_has_set(toy, monkeypatch):
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", "7")  # as `set_experiment` leaves it
+    code = toy.with_name("logging_toy.py")
+    nested = "            with mlflow.start_run(nested=True):\n                mlflow.log_text('deep', 'nested.txt')\n"
+    code.write_text(code.read_text() + nested)
+    artifacts = Path(run(toy, {"trainable": "project/logging_toy.py:Logging"}).folder, "artifacts/trial-0000")
+    assert (artifacts / "theirs.txt").read_text() == "theirs 16"
+    assert [path.read_text() for path in artifacts.glob("logged/**/nested.txt")] == ["deep"]

@@ -36,12 +36,13 @@ _RESULT_SECTIONS = (
     "trainer",
     "objective",
     "tasks",
+    "actors",
     "sources",
     "curriculum",
     "replicates",
 )
-_TRIAL, _STATE, _FOLDER_ID, _UPLOADED, _ARTIFACTS, _REPORT = (
-    f"orchestration.{tag}" for tag in ("trial", "state", "folder_id", "checkpoint", "artifacts", "report")
+_TRIAL, _STATE, _ERROR, _FOLDER_ID, _UPLOADED, _ARTIFACTS, _REPORT = (
+    f"orchestration.{tag}" for tag in ("trial", "state", "error", "folder_id", "checkpoint", "artifacts", "report")
 )
 
 
@@ -84,12 +85,16 @@ class Mirror:
                 self.parent.log(tags={_REPORT: written})
             if is_over and writer_is_gone:
                 self._conclude()
-            self._set_status(self.parent, self.ledger.state, self.ledger.error if self.is_sweep else None)
+            self._set_status(self.parent, self.ledger.state, self._overall_error())
             if writer_is_gone:
                 self._link(is_live=False)
         except Exception:
             self.connected = False  # a request may have got through unanswered, so look again
             raise
+
+    def _overall_error(self) -> str | None:
+        own = None if self.is_sweep else next((trial.error for trial in self.ledger.trials.values()), None)
+        return own or self.ledger.error
 
     def _connect(self) -> None:
         self.experiment = StoredExperiment(self.uri, self.folder.manifest["name"])
@@ -99,6 +104,7 @@ class Mirror:
             files.name_of(self.folder.location), {}, self.folder.manifest["created"]
         )
         self.children = {int(number): run for number, run in runs.items() if number}
+        self.changed = set(self.ledger.trials)  # someone may have deleted a run
         self._link(is_live=True)
         self.parent.log(self._params(self.settings), tags=self._tags())
         for name in filter(self.folder.holds, ("experiment.yaml", PACKAGES)):
@@ -120,7 +126,9 @@ class Mirror:
         if trial.clones:
             how["orchestration.donor"] = trial.clones[-1].donor
             how["orchestration.lineage"] = [clone._asdict() for clone in trial.clones]
-        tags = self._tags() | how | {_STATE: state, "orchestration.error": trial.error}
+        tags = self._tags() | how | {_STATE: state, _ERROR: trial.error}
+        if self.is_sweep:
+            tags.pop("mlflow.runName", None)  # it names the parent, and MLflow refuses a child with two names
         if self.is_sweep and trial.number not in self.children:
             family = {_TRIAL: trial.number, "mlflow.parentRunId": self.parent.id}
             started = trial.started or time.time()
@@ -145,12 +153,18 @@ class Mirror:
         for trial in ranked if self.is_sweep else ():
             self._upload(self.children[trial.number], trial)
         for best in ranked[:1]:
-            self._upload(self.parent, best)
             if self.is_sweep:
-                tags = {"best.trial": best.number} | {f"best.{key}": value for key, value in best.best_params.items()}
-                metrics = standings.winning_metrics(self.ledger, best)[0]
-                row = Row(len(self.ledger.trials), 0, best.updated or 0, metrics)
-                self.parent.log(rows=[row], tags=tags)
+                self._announce(best)
+            self._upload(self.parent, best)
+
+    def _announce(self, best: Trial) -> None:
+        """MLflow shows each metric at its highest step, so a new winner needs a higher one, even with no new trials."""
+        assert best.lead.best
+        is_new = self.parent.tags.get(_UPLOADED) != best.lead.best.checkpoint
+        step = max(len(self.ledger.trials), max(self.parent.last_steps.values(), default=0) + is_new)
+        tags = {"best.trial": best.number} | {f"best.{key}": value for key, value in best.best_params.items()}
+        metrics = standings.winning_metrics(self.ledger, best)[0]
+        self.parent.log(rows=[Row(step, 0, best.updated or 0, metrics)], tags=tags)
 
     def _upload(self, run: StoredRun, trial: Trial) -> None:
         assert trial.lead.best
@@ -183,7 +197,7 @@ class Mirror:
             run.log_file(named, os.path.dirname(artifact))
 
     def _params(self, settings: dict[str, Any]) -> dict[str, Any]:
-        flat = keys.flatten({name: settings[name] for name in (*_RESULT_SECTIONS, "search")})
+        flat = keys.flatten({name: settings.get(name) for name in (*_RESULT_SECTIONS, "search")})
         # These can change on a resume, and a parameter can't.
         return {
             key: value
@@ -203,8 +217,10 @@ class Mirror:
 
     def _set_status(self, run: StoredRun, state: str, error: str | None, ended: float | None = None) -> None:
         status = _STATUS.get(state, "RUNNING")
+        if _ERROR in run.tags and not error:
+            run.remove_tag(_ERROR)
         if status != run.status:
-            run.log(tags={_STATE: state, "orchestration.error": error})
+            run.log(tags={_STATE: state, _ERROR: error})
             run.set_status(status, ended)
 
 

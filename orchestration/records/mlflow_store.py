@@ -42,6 +42,10 @@ class StoredRun:
         self.params |= set(map(_key, params))
         self.tags |= wanted
 
+    def remove_tag(self, key: str) -> None:
+        self.client.delete_tag(self.id, key)
+        del self.tags[key]
+
     def log_text(self, text: str, name: str) -> None:
         self.client.log_text(self.id, text, name)
 

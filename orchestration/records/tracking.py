@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 import psutil
 
@@ -44,9 +45,10 @@ def tracking_uri(written: str | None, base: Path, storage: str) -> str:
     uri = written or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         home = storage if _is_local_disk(storage) else Path.home() / ".orchestration"
-        return f"{_SQLITE}{home}/mlflow.db"
+        return _sqlite_uri(f"{home}/mlflow.db")
     if database := sqlite_file(uri):
-        return f"{_SQLITE}{os.path.abspath((base if written else Path.cwd()) / database.expanduser())}"
+        options = "".join(uri.partition("?")[1:])
+        return _sqlite_uri(os.path.abspath((base if written else Path.cwd()) / database.expanduser())) + options
     return uri
 
 
@@ -63,7 +65,12 @@ def tracking_uri_of(folder: Folder) -> str:
 
 
 def sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])) if uri.startswith(_SQLITE) else None
+
+
+def _sqlite_uri(path: str) -> str:
+    """SQLAlchemy reads these two characters as a URI's."""
+    return _SQLITE + path.replace("%", "%25").replace("?", "%3F")
 
 
 def _is_local_disk(location: str) -> bool:

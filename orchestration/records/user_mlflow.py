@@ -7,6 +7,7 @@ outlast an outage, and need no server that the workers can reach.
 import functools
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -30,22 +31,27 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 @contextmanager
 def _scratch_run() -> Iterator[Take]:
-    home = Path(_scratch().name)
+    home = Path(_scratch().name, "files")
     with mock.patch.dict(os.environ, MLFLOW_DEFAULTS | {"MLFLOW_LOGGING_LEVEL": "WARNING"} | os.environ):
         import mlflow
 
         # The default would make a database in the current folder just to be asked for.
         earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
-        mlflow.set_tracking_uri(f"sqlite:///{home}/scratch.db")
+        mlflow.set_tracking_uri(f"sqlite:///{home.parent}/scratch.db")
         client = mlflow.MlflowClient()
         known = client.get_experiment_by_name("trials")
         experiment = known.experiment_id if known else client.create_experiment("trials", home.as_uri())
         run_id = client.create_run(experiment).info.run_id
         artifacts = home / run_id / "artifacts"
 
+        def name_of(path: Path) -> str:
+            """MLflow keeps logged models, and the files of nested runs, apart from the run's own."""
+            is_own = path.is_relative_to(artifacts)
+            return "logged/" * (not is_own) + path.relative_to(artifacts if is_own else home).as_posix()
+
         def take(is_saving: bool) -> dict[str, bytes]:
-            paths = [path for path in artifacts.rglob("*") if path.is_file()]
-            found = {path.relative_to(artifacts).as_posix(): path.read_bytes() for path in paths}
+            paths = [path for path in home.rglob("*") if path.is_file()]
+            found = {name_of(path): path.read_bytes() for path in paths}
             for path in paths:
                 path.unlink()
             if is_saving and ((data := client.get_run(run_id).data).params or data.metrics or len(data.tags) > 1):
@@ -55,8 +61,11 @@ def _scratch_run() -> Iterator[Take]:
                 found[f"logged/{run_id}.json"] = json.dumps(logged).encode()
             return found
 
+        # An experiment that the user has set is in another store, and MLflow has no public way to set it aside.
+        in_scratch = mock.patch("mlflow.tracking.fluent._active_experiment_id", experiment, create=True)
         try:
-            with mlflow.start_run(run_id, nested=True):
+            with in_scratch, mlflow.start_run(run_id, nested=True):
                 yield take
         finally:
+            shutil.rmtree(home, ignore_errors=True)
             mlflow.set_tracking_uri(earlier)  # type: ignore[arg-type]

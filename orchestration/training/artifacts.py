@@ -16,7 +16,7 @@ def log_artifact(source: str | os.PathLike[str] | bytes, name: str | None = None
     if not name and isinstance(source, bytes):
         raise TypeError("log_artifact needs a name for bytes.")
     path = PurePosixPath(name or Path(os.fsdecode(source)).name)
-    if path.is_absolute() or ".." in path.parts or not path.name or set("?#") & set(str(path)):
+    if str(path).startswith(("/", "..")) or ".." in path.parts or not path.name or set("?#") & set(str(path)):
         raise ValueError(f"An artifact's name is a relative path, such as plots/loss.png, and not {name!r}.")
     if _handed_in is not None:
         _handed_in[str(path)] = source if isinstance(source, bytes) else Path(source).read_bytes()
