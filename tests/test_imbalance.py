@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import assert_same_training, last_state, run, search, series, sweep
+from support import assert_same_training, command, last_state, run, search, series, sweep
 
 import orchestration
 from orchestration import ClassWeights, InputError
@@ -65,6 +65,12 @@ def test_weights_come_from_training_rows_and_are_saved_and_logged(skewed):
     assert json.loads(Path(logged).read_text()) == saved
     rescored = orchestration.evaluate(result.folder, data="val.csv").metrics
     assert rescored["data/loss"] == pytest.approx(result.best.metrics["val/loss"])
+
+
+def test_check_prints_the_rows_and_classes_of_each_split(skewed):
+    said = command("check", skewed).stdout
+    for line in ("400 train, 200 val", "train classes: 0: 360, 1: 40", "val classes: 0: 100, 1: 100"):
+        assert line in said
 
 
 def test_the_switches_are_separate_in_a_users_own_trainable():

@@ -120,6 +120,16 @@ def test_an_embedding_is_what_the_module_gave_even_if_changed_later_or_in_a_tupl
     assert [np.shape(ragged["embedding"][row].as_py()) for row in (0, 100)] == [(1, 3), (3, 3)]
 
 
+def test_batches_of_predictions_may_differ_in_their_inferred_types(toy):
+    (toy.parent / "sparse.py").write_text(
+        "from toy import Toy\nclass Sparse(Toy):\n  def predict(self, model, batch):\n"
+        "    return {'words': [['late'] * (row > 99) for row in batch[2].tolist()]}\n"
+    )
+    overrides = {"trainable": "project/sparse.py:Sparse", "trainer.epochs": 1, "inference.every": "1 epoch"}
+    [table] = written(run(toy, overrides)).values()
+    assert table["words"].to_pylist() == [[]] * 100 + [["late"]]
+
+
 def test_a_model_that_is_random_in_evaluation_is_shown_as_it_was_validated(toy, odd):
     result = run(toy, odd | {"inference.every": "1 epoch"})
     from toy import points

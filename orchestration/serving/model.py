@@ -19,7 +19,7 @@ from orchestration.data.imbalance import ClassWeights
 from orchestration.errors import InputError, describe
 from orchestration.training.evaluation import batches_of, score
 from orchestration.training.modes import autocast, evaluating
-from orchestration.training.prediction import DefaultPrediction, as_table, predictor
+from orchestration.training.prediction import DefaultPrediction, as_table, joined_batches, predictor
 from orchestration.training.ranks import Ranks
 from orchestration.training.trainable import File, Multitask, Trainable, build_model, overrides
 from orchestration.training.workload import Workload, import_trainable
@@ -126,7 +126,7 @@ class TrainedModel:
         return score(self.trainable, self.module, metrics, batches, self.ranks, self.autocast)
 
     def table(self, dataset: Any, keep: Callable[[File], Any]) -> pa.Table:
-        return pa.concat_tables(as_table(self.predict(batch), keep) for batch, _ in self.batches(dataset))
+        return joined_batches(as_table(self.predict(batch), keep) for batch, _ in self.batches(dataset))
 
     def predict(self, batch: Any) -> Mapping[str, Any]:
         try:

@@ -16,7 +16,7 @@ from orchestration.figures import FIGURES
 from orchestration.training.evaluation import batches_of
 from orchestration.training.modes import evaluating
 from orchestration.training.parts import named_module
-from orchestration.training.prediction import as_table, predictor
+from orchestration.training.prediction import as_table, joined_batches, predictor
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.step import precision
@@ -31,7 +31,7 @@ def observe(run: Run) -> dict[str, bytes]:
         saved[f"histograms/step-{step:07d}.parquet"] = as_parquet(pa.Table.from_pylist(list(_histograms(run))))
     if step in run.timeline.predictions:
         with randomness.preserved(run.ranks.device):
-            saved[f"predictions/step-{step:07d}.parquet"] = as_parquet(pa.concat_tables(list(predictions(run))))
+            saved[f"predictions/step-{step:07d}.parquet"] = as_parquet(joined_batches(predictions(run)))
     return saved
 
 

@@ -1,6 +1,6 @@
 """A model's predictions for a batch, as named columns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,6 +73,11 @@ def as_table(columns: Mapping[str, Any], keep: Callable[[File], Any]) -> pa.Tabl
     if len(lengths := {len(array) for array in arrays.values()}) > 1:
         raise InputError(f"The columns of a batch's predictions should be equally long, not {sorted(lengths)}.")
     return pa.table(arrays)
+
+
+def joined_batches(tables: Iterable[pa.Table]) -> pa.Table:
+    """Arrow infers each batch's types alone, and one batch may have only None, or be padded to another length."""
+    return pa.concat_tables(tables, promote_options="permissive")
 
 
 def _as_array(column: Any, keep: Callable[[File], Any]) -> pa.Array:
