@@ -7,7 +7,7 @@ from orchestration.messages import Assignment, Report, RunId
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.search.coordinator import Coordinator
 from orchestration.training.parts import auxiliary_device
-from orchestration.training.ranks import Ranks
+from orchestration.training.ranks import Ranks, best_device
 from orchestration.training.worker import Worker, failure_report
 from orchestration.training.workload import Job
 
@@ -37,10 +37,10 @@ class LocalLink:
 
 def drive_locally(coordinator: Coordinator, job: Job) -> None:
     resources = coordinator.plan.experiment.resources
-    on_gpu = resources.gpus != 0 and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = torch.device("cpu") if resources.gpus == 0 else best_device()
     one_worker = f", as one worker in place of {resources.workers}" * (resources.workers > 1)
-    coordinator.progress.say(f"Training in this process, on the {'GPU' if on_gpu else 'CPU'}{one_worker}.")
+    kind = "GPU" if device.type == "cuda" else "CPU"
+    coordinator.progress.say(f"Training in this process, on the {kind}{one_worker}.")
     ranks = Ranks(device, auxiliary=auxiliary_device(resources.auxiliary, device))
     worker = Worker(job, ranks, lambda: coordinator.plan.workload, inbox_for(job.source))
     with randomness.preserved(device):

@@ -14,9 +14,10 @@ from orchestration.records.intervals import Sample
 from orchestration.records.trials import Replicate
 from orchestration.serving.inputs import NewData
 from orchestration.serving.model import TrainedModel, trained_models
-from orchestration.serving.saved import Choice, Saved, best_device
+from orchestration.serving.saved import Choice, Saved
 from orchestration.training.evaluation import named_scores
 from orchestration.training.modes import torch_settings
+from orchestration.training.ranks import best_device
 
 
 class Evaluation(BaseModel):

@@ -17,7 +17,8 @@ from orchestration.data.outputs import is_csv, write_tables
 from orchestration.errors import InputError
 from orchestration.serving.inputs import NewData
 from orchestration.serving.model import side_by_side
-from orchestration.serving.saved import Choice, Saved, best_device
+from orchestration.serving.saved import Choice, Saved
+from orchestration.training.ranks import best_device
 from orchestration.training.trainable import File
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from orchestration.config.source import Source
 from orchestration.serving.inputs import encoded, from_arrays
 from orchestration.serving.model import Blueprint, TrainedModel, side_by_side, trained_models
 from orchestration.training import checkpoints
+from orchestration.training.ranks import best_device
 
 STATE, SOURCE = "state.pt", "source"
 
@@ -50,4 +50,4 @@ def _load_pyfunc(path: str) -> ServedModel:
     root = Path(path, SOURCE)
     own = {file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*") if file.is_file()}
     blueprint = Blueprint(Source(files=own), checkpoints.load(str(Path(path, STATE))))
-    return ServedModel(trained_models(blueprint, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+    return ServedModel(trained_models(blueprint, best_device()))

@@ -43,10 +43,6 @@ class DataIsGone(InputError):
     pass
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def _data_locations(experiment: Experiment) -> dict[str, str]:
     return {key: location for key, location in locations(experiment) if key.startswith(("data.", "sources."))}
 

@@ -13,6 +13,10 @@ T = TypeVar("T")
 LONGEST_WAIT = timedelta(days=7)
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
 @dataclass(frozen=True)
 class Ranks:
     device: torch.device
