@@ -1,5 +1,6 @@
 """What install_check.sh does with each environment, which has no extras and no pytest."""
 
+import contextlib
 import json
 import os
 import socket
@@ -51,9 +52,11 @@ call("orchestrate report own_model")
 assert "needs the onnx extra" in call("orchestrate export own_model --format onnx", status=2)
 assert "needs the graphs extra" in call("orchestrate check communities model.network=gat", status=2)
 
+os.environ["RAY_AUTH_MODE"] = "token"
+call("ray get-auth-token --generate")
 port = free_port()
 start = f"ray start --head --block --num-cpus=1 --port={free_port()} --dashboard-port={port}"
-head = psutil.Popen(start.split(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+head = psutil.Popen(start.split(), stdout=subprocess.DEVNULL)
 try:
     while not answers(port):
         assert head.poll() is None, "Ray didn't start"
@@ -63,6 +66,6 @@ try:
     call(f"ray job submit --address http://127.0.0.1:{port} --working-dir . -- {job}")
     assert accuracy(f"orchestrate status own_model --storage {home}/runs") > 0.9
 finally:
-    for process in [*head.children(recursive=True), head]:
-        if process.is_running():
+    for process in [*head.children(recursive=True), head] if head.poll() is None else ():
+        with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
