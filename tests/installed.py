@@ -14,7 +14,7 @@ import psutil
 home = Path(sys.argv[1])
 (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # or Ray asks cloud metadata addresses
 os.environ |= {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "RAY_TMPDIR": str(home.parent)}
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "ORCHESTRATION_STORAGE"):
     os.environ.pop(name, None)
 
