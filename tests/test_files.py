@@ -77,6 +77,8 @@ def test_data_that_only_resembles_a_fault_is_kept():
     assert table("surgery,age\ntotal,30\npartial,30\ntotal,60\n").num_rows == 3
     assert table('x,note\n1,"two\nlines"\n')["note"].to_pylist() == ["two\nlines"]
     assert table("2021,2022,2023\n1,2,3\n").column_names == ["2021", "2022", "2023"]
+    assert table("team,gold\na,1\nb,2\nTotal,3\n").num_rows == 2
+    assert read_table("table.csv", text=True)["team"].to_pylist() == ["a", "b", "Total"]
 
 
 def test_a_columns_name_matches_however_its_accents_are_encoded():

@@ -41,13 +41,17 @@ def read_delimited(open_stream: Opener, shown: str, is_text: Callable[[str], boo
     if len(head) == _SAMPLE_BYTES and not re.search(rb"[\r\n]", head):
         raise InputError(f"{shown}: has a header of over {_SAMPLE_BYTES >> 20} MiB. Save it as Parquet.")
     layout = _layout(sample, shown)
-    _require_header(layout, shown)
+    has_numbers = not all(
+        map(is_text, filter(None, layout.names))
+    )  # a table that is wanted as text keeps all of its rows
+    if has_numbers:
+        _require_header(layout, shown)
     for written, following in itertools.pairwise(itertools.chain(_blocks(open_stream, layout, shown, whole), [None])):
         assert written is not None
         cells = _trimmed(written)
         if following is None and len(cells):
             _require_closed_quote(written, open_stream, shown)
-            cells = _without_totals(cells, layout, shown)
+            cells = _without_totals(cells, layout, shown) if has_numbers else cells
         names, columns = [], []
         for index, (name, column) in enumerate(zip(layout.names, cells.columns, strict=True)):
             if name:
