@@ -162,6 +162,7 @@ MERGES = "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}], b{n}: 1}}\n" for n 
         (f"search: {{space: {{seed: {{int: [0, {10**30}]}}}}}}", "the limit is 1,000,000"),
         (f"search: {{space: {{{CONDITIONS}}}}}", "over 10,000 combinations"),
         ("trainer: {clip_norm: 1,5}", "decimal point"),
+        ("data: {{a: {b: 1}}}", "doubled braces"),
         ("trainer: {epochs:3}", "a colon and a space"),
     ],
     ids=lambda value: value[:20],

@@ -72,6 +72,8 @@ def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
             f"{source}, line {mark.line + 1}, column {mark.column + 1}: not valid YAML:{start} "
             f"{error.problem}. {fix or 'Check the indentation, brackets, quotes and repeated keys.'}"
         ) from None
+    except TypeError:
+        raise InputError(f"{source}: has a section or a list in place of a key. Look for doubled braces.") from None
     except (YAMLError, ValueError) as error:
         raise InputError(f"{source}: not valid YAML: {error}") from None
 
