@@ -16,7 +16,7 @@ sweep: setup
 	$(BIN)/orchestrate sweep digits
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -61,7 +61,9 @@ class Head(Node):
         ports = [f"--min-worker-port={20000 + 1000 * number}", f"--max-worker-port={20999 + 1000 * number}"]
         node = Node(*own, *ports, *arguments, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", **environment)
         wait_until(lambda: processes_named(node.process, "raylet/raylet"), 60)
-        self.ask(f"any(n['NodeManagerAddress'] == '127.0.0.{number}' for _ in range(10**4) for n in ray.nodes())")
+        wait_until(
+            lambda: f"127.0.0.{number}" in self.ask("[n['NodeManagerAddress'] for n in ray.nodes() if n['Alive']]")
+        )
         return node
 
     def job(self, verb, *arguments, **options):

@@ -2,6 +2,7 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,15 @@ def offline_environment(tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (home / ".ray").mkdir()
     (home / ".ray/auth_token").write_text(secrets.token_hex(32))
-    with pytest.MonkeyPatch.context() as patch:
+    # A job joins the latest cluster in Ray's temporary folder, whose path has to be short enough for sockets.
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch,
+    ):
         for name, value in {
             "HOME": str(home),
             "XDG_CACHE_HOME": str(home / ".cache"),
+            "RAY_TMPDIR": scratch,
             "RAY_AUTH_MODE": "token",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

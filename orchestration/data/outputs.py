@@ -29,12 +29,15 @@ def is_csv(location: str) -> bool:
 
 
 def write_tables(location: str, tables: Iterable[pa.Table]) -> int:
-    """Writes one after another to one file, which appears only when it is whole. Returns the number of rows."""
+    """Writes one after another to one file, which appears only when it is whole. Returns the number of rows.
+
+    A column that is empty throughout the first table is taken for text, which any later value can become.
+    """
     as_csv, rows, writer = is_csv(location), 0, None
     with files.drafting(location) as sink, ExitStack() as stack:
         for table in map(_for_spreadsheets, tables) if as_csv else tables:
             if writer is None:
-                schema = table.schema
+                schema = pa.schema(one.with_type(pa.string()) if one.type == pa.null() else one for one in table.schema)
                 writer = stack.enter_context((pa.csv.CSVWriter if as_csv else pa.parquet.ParquetWriter)(sink, schema))
             writer.write_table(table.cast(schema))
             rows += table.num_rows

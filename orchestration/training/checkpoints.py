@@ -12,8 +12,6 @@ from orchestration.errors import InputError
 
 FORMAT = 1
 
-torch.serialization.add_safe_globals([bytes])  # or only empty bytes wouldn't load
-
 
 class DamagedCheckpoint(InputError):
     pass
@@ -36,7 +34,7 @@ def require_loadable(part: Any, what: str) -> None:
         torch.load(io.BytesIO(encode({"part": part})), weights_only=True, map_location="meta")
     except (pickle.PickleError, AttributeError, TypeError) as error:
         culprit = str(error).partition("GLOBAL ")[2].partition(" ")[0] or error
-        allowed = "numbers, text, lists, dicts and tensors"
+        allowed = "numbers, text, bytes that aren't empty, lists, dicts and tensors"
         raise InputError(f"{what} can't go in a checkpoint ({culprit}). Use only {allowed}.") from None
 
 

@@ -111,7 +111,8 @@ class Worker:
         if run.crew and self.helpers:
             run.crew.troupe = self.helpers.troupe(run.crew, settings)
         if self.has_helpers and has_evaluator(run.experiment, run.workload):
-            return LatePacer(cohort, outbox, assignment.judged, self.helpers and self.helpers.evaluator(settings))
+            evaluator = self.helpers.evaluator(settings) if self.helpers else None
+            return LatePacer(cohort, outbox, assignment.judged, evaluator)
         return Pacer(cohort, outbox, assignment.judged)
 
     def _traced(self, steps: Iterator[int], run: Run, link: Link) -> Iterator[int]:
