@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--options", nargs="*", choices=OPTIONS)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1400)
+    parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.options is None:

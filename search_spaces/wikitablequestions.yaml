@@ -5,7 +5,7 @@ name: wikitablequestions
 trainable: table_qa
 optimizer: {name: Adam, lr: 2e-3}
 lr_scheduler: {name: cosine, warmup: 0.01}
-trainer: {steps: 6000, batch_size: 32, clip_norm: 5, validate_every: 500 steps, log_every: 100 steps}
+trainer: {steps: 4000, batch_size: 32, clip_norm: 5, validate_every: 500 steps, log_every: 100 steps}
 objective: {metric: val/accuracy}
 search:
   trials: 8

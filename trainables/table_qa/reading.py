@@ -38,7 +38,9 @@ class Reader:
         questions = []
         for line, record in self._records(location):
             with naming(f"{files.without_credentials(location)}, {line}"):
-                record = {_NAMES.get(name := key.strip().lower(), name): value for key, value in record.items()}
+                record = {
+                    _NAMES.get(name := "".join(key.lower().split()), name): value for key, value in record.items()
+                }
                 if "context" in record or "table" not in record:
                     table = self._table(_text(record, "context"), places)
                 else:
@@ -58,7 +60,7 @@ class Reader:
     def _records(self, location: str) -> Iterator[tuple[str, Record]]:
         name, shown = files.name_of(location).lower(), files.without_credentials(location)
         if name.endswith(".jsonl"):
-            for number, line in enumerate(self._read(location).split("\n"), 1):
+            for number, line in enumerate(io.StringIO(self._read(location), newline=None), 1):
                 if line.strip():
                     with naming(f"{shown}, line {number}"):
                         yield f"line {number}", _json_object(line)

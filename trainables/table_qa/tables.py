@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from orchestration import InputError
 from trainables.table_qa.answers import Value
-from trainables.table_qa.text import UNKNOWN, Date, dates_in, numbers_in, words_of, year_of
+from trainables.table_qa.text import UNKNOWN, Date, dates_in, numbers_in, with_decimal_points, words_of, year_of
 
 Kind = Literal["string", "number", "date"]
 
@@ -157,7 +157,8 @@ def _readings(cells: Sequence[str]) -> dict[str, Sequence[Value | None]]:
         return sum(value is not None for value in values) >= _LEAST_FILLED * len(values)
 
     words = [own if len(own) < _WORDS_OF_PROSE else [] for own in map(words_of, cells)]
-    numbers = [numbers_in(cell) if own else [] for cell, own in zip(cells, words, strict=True)]
+    pairs = zip(with_decimal_points(cells), words, strict=True)
+    numbers = [numbers_in(cell) if own and cell != "#DIV/0!" else [] for cell, own in pairs]
     ordered: dict[str, Sequence[Value | None]] = {
         suffix: [own[place] if len(own) > place else None for own in numbers]
         for place, suffix in enumerate(("number", "num2"))

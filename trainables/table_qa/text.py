@@ -15,7 +15,9 @@ STOP_WORDS = frozenset(
 )
 _WORD = re.compile(r"\d+(?:[.:]\d+)*(?:(?:st|nd|rd|th)\b)?|[^\W\d_]+|[#%$]")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?::\d\d)*(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?::\d\d)*(?:\.\d+)?(?:e[+-]\d\d?\b)?|(?<![\w.])\.\d+)")
+_CONTINENTAL = re.compile(r"-?(?:\d{1,3}(?:[.\s]\d{3})+|\d+)(?:,\d+)?(?:\s?[^\d\s,.]{1,3})?")
+_ONLY_CONTINENTAL = re.compile(r",(?!\d{3}\b)\d|\d\s\d|\.\d{3}[.,]")
 _ISO_DATE = re.compile(r"(\d{4}|xx|xxxx)-(\d\d?|xx)-(\d\d?|xx)")
 _NUMERIC_DATE = re.compile(r"(\d\d?)[./-](\d\d?)[./-](\d{4})")
 _SUFFIX = re.compile(r"(?<=...)(?:ies|ied|ing|ed|es|(?<!s)s|e|y)$")
@@ -73,6 +75,14 @@ def numbers_in(text: str) -> list[float]:
     return numbers
 
 
+def with_decimal_points(cells: Sequence[str]) -> Sequence[str]:
+    """A column of numbers such as 1.700,5 or 1 700, if one of them can't be meant the English way."""
+    numbers = [cell for cell in cells if any(map(str.isdigit, cell))]
+    if not (all(map(_CONTINENTAL.fullmatch, numbers)) and any(map(_ONLY_CONTINENTAL.search, numbers))):
+        return cells
+    return [re.sub(r"[.\s](?=\d)", "", cell).replace(",", ".") for cell in cells]
+
+
 def number_spans(words: Sequence[str]) -> Iterator[tuple[int, int, float]]:
     """With `million` after it, a number counts both ways, since a column may be in millions."""
     for start, word in enumerate(words):
@@ -125,5 +135,5 @@ def dates_in(cells: Sequence[str], words: Sequence[Sequence[str]]) -> list[Date 
         if parts and is_day[0] != is_day[1]:
             dates.append(Date(parts[2], parts[is_day[0]], parts[is_day[1]]))
         else:
-            dates.append(iso_date(cell[:10]) or next((date for _, _, date in date_spans(own)), None))
+            dates.append(iso_date(cell[:10].replace("/", "-")) or next((date for _, _, date in date_spans(own)), None))
     return dates
