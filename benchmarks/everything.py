@@ -66,7 +66,13 @@ def actors(scale):
     return {"trainable": f"{code}:Balance", "trainer": trainer}, "states.npy"
 
 
-WORKLOADS = {make.__name__: make for make in (tabular, graphs, imaging, language_model, graphlog, actors)}
+def table_qa(scale):
+    row = 'which team has the most wins?,"team,wins\nReds,{}\nBlues,40"\n'
+    Path("asked.csv").write_text("question,table\n" + "".join(map(row.format, range(200 * scale))))
+    return {"trainable": "table_qa", "data": {"generate": 300 * scale}}, "asked.csv"
+
+
+WORKLOADS = {make.__name__: make for make in (tabular, graphs, imaging, language_model, graphlog, actors, table_qa)}
 SEARCH = {"trials": 6, "algorithm": "random", "space": {"optimizer.lr": {"loguniform": [1e-4, 1e-2]}}}
 
 

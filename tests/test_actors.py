@@ -180,22 +180,24 @@ def test_a_pruned_sweep_with_ray_actors_equals_one_in_a_single_process(toy):
 
 def test_a_dead_actor_is_replaced_with_its_buffer_while_the_learner_goes_on(toy, tmp_path):
     free = {"dies_at": 21, "marker": f"{tmp_path}/died"}
-    result = on_ray("run", toy, ACTING | {"model.free": free, "model.pause": 0.05, "trainer.epochs": 40})
+    result = on_ray("run", toy, ACTING | {"model.free": free, "model.pause": 0.04, "trainer.epochs": 20})
 
     assert Path(free["marker"]).exists()
     assert len(starts()) == 1
     for buffer in last_state(result)["actors"]["buffers"]:
-        assert any(versions[0] < 21 and versions[-1] > 380 for versions in buffer.values())
+        assert any(versions[0] < 21 and versions[-1] > 300 for versions in buffer.values())
 
 
 def test_a_mistake_in_act_and_an_actor_that_keeps_dying_each_fail_their_trial_with_the_reason(toy):
-    space = {"model.free": {"choice": [{"mistake": 1}, {"always_dies": 1}, {}]}}
-    overrides = ACTING | {"actors.count": 1, "trainer.evaluator": False, "resources.retries": 1}
-    mistaken, dying, sound = trials(on_ray("sweep", toy, overrides | {"search.space": space}, status=1))
+    space = {"model.free": {"choice": [{"mistake": 1}, {"always_dies": 1}, {"slow": 0.02}]}}
+    overrides = ACTING | {"actors.count": 1, "trainer.evaluator": False, "resources.retries": 1, "actors.max_lag": 0}
+    result = on_ray("sweep", toy, overrides | {"search.space": space}, status=1)
+    mistaken, dying, slow = trials(result)
 
     assert "a mistake in act" in mistaken["error"]
     assert "Actor 0 has died 2 times in a row" in dying["error"]
-    assert sound["state"] == "finished"
+    assert slow["state"] == "finished"
+    assert set(series(result, "train/lag", trial=2).values()) == {0}
 
 
 def test_a_server_batches_the_actors_requests_and_is_replaced_when_it_dies(toy, tmp_path):

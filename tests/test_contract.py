@@ -61,6 +61,11 @@ def balance():
     return "balance", {}, "states.npy"
 
 
+def table_qa():
+    Path("questions.csv").write_text('question,table\nhow many teams are there?,"team,wins\nReds,3\nBlues,4"\n')
+    return "table_questions", {"data.generate": 100, "model.width": 16, "trainer.batch_size": 8}, "questions.csv"
+
+
 WORKLOADS = {
     "your own model": own_model,
     "`tabular`": lambda: table(target="kind"),
@@ -70,6 +75,7 @@ WORKLOADS = {
     "`language_model`, with a curriculum": language_model,
     "`graphlog`": graphlog,
     "actors (`balance`)": balance,
+    "`table_qa`": table_qa,
 }
 
 

@@ -147,4 +147,4 @@ def test_predict_spreads_over_a_cluster_and_gives_the_same_rows(head):
     command("predict", "htru2", "--data", "new.parquet", "--out", "spread.parquet", "--address", head.address)
     orchestration.predict("htru2", "new.parquet", "here.parquet")
     assert pq.read_table("spread.parquet") == pq.read_table("here.parquet")
-    assert "Worker" in head.ask("[actor['ActorClassName'] for actor in ray._private.state.actors().values()][-3:]")
+    assert "MapWorker" in head.ask("[actor['ActorClassName'] for actor in ray._private.state.actors().values()]")

@@ -28,6 +28,7 @@ class Remembering(Steered):
     def act(self, model, batch, actor):
         inputs, labels, rows = batch
         free = self.settings.free
+        time.sleep(free.get("slow", 0))
         if "mistake" in free:
             raise ValueError("a mistake in act")
         if "always_dies" in free or (actor.version >= free.get("dies_at", 1e9) and once(free["marker"])):
