@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
+from rich.filesize import decimal
 
 from orchestration import api
 from orchestration.config.document import Overrides
@@ -153,7 +154,7 @@ class _Attempts:
         return "bit-identical to an unbroken run"
 
     def report(self) -> str:
-        return f"{os.path.getsize(report(self.result.folder, f'{self.scratch}/report.html')) / 1e6:.1f} MB"
+        return decimal(os.path.getsize(report(self.result.folder, f"{self.scratch}/report.html")))
 
     def evaluate(self) -> str:
         found = evaluate(self.result.folder)
@@ -167,7 +168,7 @@ class _Attempts:
 
     def export(self, format: str) -> str:
         path = Path(export(self.result.folder, format=format).path)
-        return f"{sum(file.stat().st_size for file in [path, *path.rglob('*')]) / 1e6:.1f} MB"
+        return decimal(sum(file.stat().st_size for file in [path, *path.rglob("*")]))
 
     def _overrides(self, storage: str, changes: dict[str, Any] | None = None) -> list[str]:
         return self.given + _as_arguments(_BRIEF | (changes or {}) | {"storage": f"{self.scratch}/{storage}"})

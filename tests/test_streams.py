@@ -152,7 +152,13 @@ def test_what_cannot_be_streamed_is_named():
     Path("a.jsonl.gz").touch()
     Path("empty.txt").touch()
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text": ')
+    Path("parts").mkdir()
+    Path("parts/1.jsonl").write_text('{"text": "a"}')
+    Path("parts/1.jsonl.gz").touch()
+    assert len(stream("parts")) == 1
+    Path("parts/2.jsonl.gz").touch()
     problems = {
+        "parts": "2.jsonl.gz: can't be streamed",
         "pickled": "is pickled",
         "cut": "size or its hash",
         "latin.txt": "not UTF-8",

@@ -1,6 +1,7 @@
 """Puts each trial before the scheduler once all of its replicates have reached a rung, and records the verdicts."""
 
 import contextlib
+import logging
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,7 @@ class Referee:
         self.has_population = needs_whole_population(self.controllers[0].scheduler)
         self.enrolled: dict[int, Controller] = {}
         self.calls = 0
+        logging.getLogger("ray.tune.schedulers").setLevel(logging.WARNING)  # the journal has what they decide
         for call in self.ledger.scheduling:
             for stand_in in self._make_call(*call):
                 stand_in.take_donor()

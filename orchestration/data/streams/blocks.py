@@ -4,6 +4,7 @@ import codecs
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
@@ -60,7 +61,9 @@ def _data_files(location: str, pattern: str | None) -> list[str]:
         )
     by_kind: dict[object, list[str]] = {}
     for name in chosen:
-        if reader := _reader(name):
+        plain = re.sub(r"\.(gz|bz2|xz|zst|zstd|lz4|zip)$", "", name, flags=re.IGNORECASE)
+        # A compressed file counts, to be refused and not left out, unless it is there uncompressed too.
+        if (reader := _reader(plain)) and (plain == name or plain not in chosen):
             by_kind.setdefault(reader, []).append(name)
     if len(by_kind) > 1:
         examples = " and ".join(own[0] for own in by_kind.values())
