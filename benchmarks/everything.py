@@ -22,7 +22,7 @@ RANDOM = np.random.default_rng(7)
 
 def tabular(scale):
     frame = pd.DataFrame(RANDOM.normal(size=(40_000 * scale, 23)).round(4)).add_prefix("x")
-    frame["town"] = RANDOM.integers(30, size=len(frame)).astype(str).astype(object) + "th"
+    frame["town"] = "town " + RANDOM.integers(30, size=len(frame)).astype(str).astype(object)
     frame.assign(label=(frame.x0 * frame.x1 > 0).astype(int)).to_csv("table.csv", index=False)
     return {"trainable": "tabular", "data": {"path": "table.csv", "target": "label"}}, "table.csv"
 

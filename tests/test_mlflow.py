@@ -1,6 +1,7 @@
 """MLflow mirrors the folder."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -129,6 +130,22 @@ def test_the_store_is_beside_the_results_unless_one_is_named(toy, monkeypatch, v
     expected = Path("relative.db" if variable else "runs/mlflow.db").absolute()
     assert run(toy, ON).mlflow.uri == f"sqlite:///{expected}"
     assert expected.exists()
+
+
+def test_a_new_store_appears_whole_so_that_a_kill_cannot_leave_half_of_one(toy):
+    def tables():
+        return (
+            sqlite3.connect("file:runs/mlflow.db?mode=ro", uri=True)
+            .execute("SELECT name FROM sqlite_master")
+            .fetchall()
+        )
+
+    with start("run", toy, "mlflow.enabled=true", "--local") as running:
+        wait_until(Path("runs/mlflow.db").exists)
+        at_first = tables()
+        running.communicate()
+    assert at_first == tables()
+    assert ("metrics",) in at_first
 
 
 def test_status_corrects_runs_whose_command_died_with_its_mirror(toy):

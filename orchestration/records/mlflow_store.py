@@ -2,9 +2,11 @@
 
 import json
 import re
+import sqlite3
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,8 @@ class StoredExperiment:
         is_database = re.match(r"sqlite|postgresql|mysql|mssql", uri)
         # Two commands that make one store at once would trip over each other's migrations.
         with FileLock(f"{database}.lock") if database else nullcontext():
+            if database and not database.exists():
+                _create_database(database)
             self.client = MlflowClient(uri)
             self.id = self._find_or_make(name, (home / "mlflow-artifacts" / name).as_uri() if is_database else None)
 
@@ -93,6 +97,14 @@ class StoredExperiment:
         if experiment.lifecycle_stage == "deleted":
             self.client.restore_experiment(experiment.experiment_id)
         return experiment.experiment_id
+
+
+def _create_database(path: Path) -> None:
+    """All at once: MLflow can't open one whose migrations were cut short by a kill."""
+    with tempfile.TemporaryDirectory() as scratch:
+        MlflowClient(f"sqlite:///{scratch}/draft.db")
+        with closing(sqlite3.connect(f"{scratch}/draft.db")) as draft:
+            files.write(str(path), draft.serialize())
 
 
 def _key(name: str) -> str:
