@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
+from measuring import measure
 
 from orchestration.cluster.site import KEEP_FREED_MEMORY
 from trainables.language_model import LanguageModel
@@ -31,13 +32,9 @@ def orchestrate(verb, settings, scratch, *flags):
     """Returns the summary, the seconds and the peak memory in MB."""
     file = Path(scratch, "experiment.yaml")
     file.write_text(json.dumps({"trainable": "language_model", "storage": f"{scratch}/runs"} | settings))
-    command = [sys.executable, "-m", "orchestration", verb, file, "--fresh", "--json", *flags]
-    with open(f"{scratch}/log", "w") as log, open(f"{scratch}/summary", "w+") as summary:
-        began, environment = time.monotonic(), os.environ | {"XDG_CACHE_HOME": f"{scratch}/cache"}
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=summary, stderr=log, env=environment).pid, 0)
-        assert status == 0, Path(log.name).read_text()
-        summary.seek(0)
-        return json.load(summary), time.monotonic() - began, usage.ru_maxrss / 1024
+    environment = os.environ | {"XDG_CACHE_HOME": f"{scratch}/cache"}
+    done = measure("-m", "orchestration", verb, file, "--fresh", "--json", *flags, env=environment)
+    return json.loads(done.printed), done.seconds, done.megabytes
 
 
 def points(summary):

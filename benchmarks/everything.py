@@ -5,8 +5,6 @@ import contextlib
 import io
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +12,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pandas as pd
+from measuring import measure
 
 import orchestration
 
@@ -92,13 +91,6 @@ def commands(data, every):
         yield from ((words, None) for words in (["status", "e"], ["list"], ["sync", "e"], ["init"]))
 
 
-def in_shell(words):
-    began, program = time.monotonic(), [sys.executable, "-m", "orchestration", *words]
-    _, status, usage = os.wait4(subprocess.Popen(program, stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0, words
-    return f"{time.monotonic() - began:.1f} s, {usage.ru_maxrss / 1024:,.0f} MB"
-
-
 def in_python(call):
     """Libraries stay imported from one call to the next, as in a notebook."""
     began = time.monotonic()
@@ -107,12 +99,12 @@ def in_python(call):
     return f"{time.monotonic() - began:.1f} s"
 
 
-def measure(name, scale):
+def timings(name, scale):
     settings, data = WORKLOADS[name](scale)
     Path("e.yaml").write_text(json.dumps({"trainer": {"epochs": 1}, "search": SEARCH} | settings))
     for words, call in commands(data, every=name == "tabular"):
         label = " ".join(word for word in words if word in (words[0], "--local", "onnx"))
-        yield label, (in_shell(words), in_python(call) if call else "")
+        yield label, (measure("-m", "orchestration", *words), in_python(call) if call else "")
 
 
 if __name__ == "__main__":
@@ -123,7 +115,7 @@ if __name__ == "__main__":
         for scale in (1, 10):
             with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
                 os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
-                sizes.append(dict(measure(name, scale)))
+                sizes.append(dict(timings(name, scale)))
         for label, (shell, python) in sizes[0].items():
             large = sizes[1][label]
             print(f"| {name} | `{label}` | {shell} | {large[0]} | {python} | {large[1]} |", flush=True)

@@ -7,18 +7,14 @@ A graph has a node for every ten edges, 32 features and 8 classes. Its edges are
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from measuring import Measured, measure
 
 
-def measure(edges: int, network: str, epochs: int) -> tuple[float, float]:
-    """Megabytes and seconds."""
+def train(edges: int, network: str, epochs: int) -> Measured:
     generator, nodes = np.random.default_rng(0), edges // 10
     graph = {"x": generator.random((nodes, 32), np.float32), "y": generator.integers(0, 8, nodes)}
     work = {"trainable": "graphs", "data": {"path": "graph.npz"}, "model": {"network": network, "hidden": [64]}}
@@ -26,12 +22,7 @@ def measure(edges: int, network: str, epochs: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/graph.npz", edge_index=generator.integers(0, nodes, (2, edges)), **graph)
         Path(folder, "work.json").write_text(json.dumps(work))
-        began = time.perf_counter()
-        program = [sys.executable, "-m", "orchestration", "run", "work.json", "--local"]
-        _, status, usage = os.wait4(subprocess.Popen(program, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit(f"{network} on {edges:,} edges failed.")
-    return usage.ru_maxrss / 1024, time.perf_counter() - began
+        return measure("-m", "orchestration", "run", "work.json", "--local", cwd=folder)
 
 
 def main() -> None:
@@ -42,8 +33,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for network in arguments.networks:
         for edges in arguments.edges:
-            megabytes, seconds = measure(edges, network, arguments.epochs)
-            print(f"{network:6} {edges:>10,} edges {megabytes:7,.0f} MB {seconds:6.1f} s", flush=True)
+            print(f"{network:6} {edges:>10,} edges: {train(edges, network, arguments.epochs)}", flush=True)
 
 
 if __name__ == "__main__":

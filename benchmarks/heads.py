@@ -4,14 +4,13 @@ import argparse
 import itertools
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
+from measuring import measure
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -79,12 +78,6 @@ def plain(folder, length):
             torch.save([module.state_dict() for module in (shared, *heads)], f"{folder}/weights.pt")
 
 
-def timed(*command):
-    began = time.monotonic()
-    printed = subprocess.run([sys.executable, *command], check=True, capture_output=True, text=True).stdout
-    return time.monotonic() - began, printed
-
-
 def ours(folder, turn, *flags):
     """The whole command's seconds, the median seconds for a step, and the validation loss."""
     trainer = {
@@ -99,7 +92,7 @@ def ours(folder, turn, *flags):
         "tasks": {"turn": f"{turn} steps"},
     }
     Path(file := f"{folder}/heads.yaml").write_text(json.dumps(settings | {"storage": tempfile.mkdtemp(dir=folder)}))
-    seconds, printed = timed("-m", "orchestration", "run", file, "--json", *flags)
+    seconds, _, printed = measure("-m", "orchestration", "run", file, "--json", *flags)
     summary = json.loads(printed)
     times = pq.read_table(f"{summary['folder']}/metrics.parquet", filters=[("metric", "=", "train/loss")])[
         "time"
@@ -119,7 +112,7 @@ if __name__ == "__main__":
     if arguments.plain:
         sys.exit(plain(arguments.plain, arguments.turn))
     with tempfile.TemporaryDirectory() as scratch:
-        seconds, printed = timed(__file__, "--plain", scratch, f"--turn={arguments.turn}")
+        seconds, _, printed = measure(__file__, "--plain", scratch, f"--turn={arguments.turn}")
         print(f"plain script: {seconds:.1f} s, loss {min(map(float, printed.split())):.3f}")
         for flags in ([], ["--local"]):
             (seconds, short, loss), (_, long, _) = ours(scratch, arguments.turn, *flags), ours(scratch, 500, *flags)

@@ -2,11 +2,10 @@
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from measuring import measure
 
 PLAIN = """
 import sys, pandas, torch
@@ -24,13 +23,6 @@ table[["class"]].assign(prediction=chances.argmax(1), no=chances[:, 0], yes=chan
 """
 
 
-def measured(*command):
-    began = time.monotonic()
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0
-    return f"{time.monotonic() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MB"
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--htru2", required=True, type=os.path.abspath)
@@ -38,14 +30,12 @@ if __name__ == "__main__":
     header, *rows = Path(path).read_text("utf-8-sig").splitlines()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        measured("-m", "orchestration", "run", "htru2", f"data.path={path}", "trainer.epochs=1", "--local")
+        measure("-m", "orchestration", "run", "htru2", f"data.path={path}", "trainer.epochs=1", "--local")
         checkpoint = max(Path().rglob("*.pt"))
         for copies in (50, 500):
             with open("new.csv", "w") as file:
                 file.writelines([header + "\n", *["\n".join(rows) + "\n"] * copies])
-            ours = measured(
-                "-m", "orchestration", "predict", "htru2", "--data", "new.csv", "--out", f"{copies}.parquet"
-            )
-            print(f"{copies * len(rows):,} rows: ours {ours}; plain {measured('-c', PLAIN, checkpoint, 'new.csv')}")
+            ours = measure("-m", "orchestration", "predict", "htru2", "--data", "new.csv", "--out", f"{copies}.parquet")
+            print(f"{copies * len(rows):,} rows: ours {ours}; plain {measure('-c', PLAIN, checkpoint, 'new.csv')}")
         for command in (["evaluate"], ["export"], ["export", "--format", "onnx"], ["report"]):
-            print(*command, measured("-m", "orchestration", *command, "htru2"))
+            print(*command, measure("-m", "orchestration", *command, "htru2"))

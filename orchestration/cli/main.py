@@ -22,6 +22,12 @@ app = typer.Typer(
 )
 
 
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    if context.invoked_subcommand not in ("run", "sweep"):  # which may need cycles of large tensors collected
+        gc.set_threshold(50_000)  # these spend most of their time on imports, and a fifth of that on collections
+
+
 def _training_command(searching: bool) -> Any:
     def command(
         experiment: Experiment,
