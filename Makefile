@@ -9,7 +9,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,graphs,imaging,onnx]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,graphs,huggingface,imaging,onnx]'
 	touch $@
 
 sweep: setup

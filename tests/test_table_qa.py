@@ -233,7 +233,8 @@ def test_the_warm_start_is_kept_until_a_training_table_changes(tmp_path, monkeyp
 
 
 def test_a_hugging_face_encoder_is_frozen_until_its_step():
-    transformers = pytest.importorskip("transformers")
+    import transformers  # slow to import
+
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "which", "most", "year"]
     transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained("bert")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

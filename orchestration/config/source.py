@@ -162,7 +162,7 @@ def resolve(key: str, reference: str) -> Any:
     except Exception as error:
         missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
         if extra := _EXTRAS.get(missing.partition(".")[0]):
-            raise SettingError(key, f"{how_to_install(extra)}") from None
+            raise SettingError(key, how_to_install(extra)) from None
         fix = " Install what it needs, or name that in environment.pip." * bool(missing)
         raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
     if not hasattr(found, attribute):

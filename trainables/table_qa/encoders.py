@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from orchestration import SettingError
+from orchestration import SettingError, how_to_install
 from trainables.table_qa.features import BY_NAME, BY_VALUE, IN_ENTITY, SLOT_FEATURES, WORD_FEATURES
 from trainables.table_qa.inputs import FIRST_WORD, UNKNOWN, Vocabulary, WordPieces
 
@@ -32,8 +32,7 @@ class Pretrained(nn.Module):
         try:
             from transformers import AutoModel, AutoTokenizer
         except ImportError:
-            fix = "In a checkout of orchestration, run: pip install '.[huggingface]'"
-            raise SettingError("model.encoder", f"needs an extra. {fix}") from None
+            raise SettingError("model.encoder", how_to_install("huggingface")) from None
         try:
             tokenizer = AutoTokenizer.from_pretrained(name)
             self.pretrained = AutoModel.from_pretrained(
