@@ -1,6 +1,6 @@
 """From token numbers to scores for the next token."""
 
-from typing import Self
+from typing import Self, cast
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -80,7 +80,7 @@ class HuggingFace(nn.Module):
             )
         except (OSError, ValueError) as error:
             raise SettingError("model.name", f"can't be loaded: {str(error).splitlines()[0]}") from None
-        known = self.network.get_input_embeddings().num_embeddings
+        known = cast(nn.Embedding, self.network.get_input_embeddings()).num_embeddings
         if not known / 2 < vocabulary <= known:
             raise SettingError(
                 "data.tokenizer", f"has {vocabulary:,} tokens, and the model {known:,}. Set it to {name}."
