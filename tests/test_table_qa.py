@@ -196,6 +196,13 @@ def test_escapes_and_quotes_are_undone(name, text):
     assert question.answer.accepts([column.cells[0][0] for column in question.table.columns])
 
 
+def test_questions_as_a_spreadsheet_saves_them():
+    write("towns.csv", "town\nOslo\n")
+    file = write("asked.tsv", 'Questions\t\t\n\nQuestion\tContext\tAnswer\n"which\ntown?"\ttowns.csv\tOslo\n')
+    [question] = Reader().questions(file)
+    assert (question.words, question.answer.accepts(["Oslo"])) == (["which", "town"], True)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [

@@ -20,6 +20,7 @@ TABLES = "tables.jsonl"
 _NAMES = {"utterance": "question", "targetvalue": "answer", "targetcanon": "canonical"}
 _ESCAPES = {"n": "\n", "p": "|", "\\": "\\"}
 _RAW_TABLE = re.compile(r"(^|/)\d+-csv/\d+\.[ct]sv$")
+_RAW_HEADER = re.compile(rb"(?i)\W*id\W+utterance\W*\t")  # the data set's own files leave quotes unbalanced
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _KINDS = {"string_list": "string", "num_list": "number", "datetime_list": "date"}
 
@@ -64,7 +65,7 @@ class Reader:
                 if line.strip():
                     with naming(f"{shown}, line {number}"):
                         yield f"line {number}", _json_object(line)
-        elif name.endswith((".tsv", ".tagged")):
+        elif name.endswith((".tsv", ".tagged")) and _RAW_HEADER.match(files.read(location)):
             lines = _tab_separated(self._read(location))
             filled = [(number, cells) for number, cells in enumerate(lines, 1) if any(cells)]
             for number, cells in filled[1:]:
