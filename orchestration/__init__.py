@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from orchestration.api import run, sweep
     from orchestration.config.source import resolve
-    from orchestration.config.values import Argument, DataSettings, Fold, Location, Named, Settings, ShareOrFile
+    from orchestration.config.values import (
+        Argument,
+        DataSettings,
+        Fold,
+        Location,
+        Named,
+        NameOrFolder,
+        Settings,
+        ShareOrFile,
+    )
     from orchestration.contract import check_all
     from orchestration.data import files
     from orchestration.data.datasets import Splits, Tasks
@@ -45,6 +54,7 @@ __all__ = [
     "InputError",
     "Location",
     "Multitask",
+    "NameOrFolder",
     "Named",
     "Output",
     "Picture",

@@ -57,11 +57,11 @@ class Phantoms(Imaging):
     Data = ImageSettings
 
     def data(self, settings: ImageSettings) -> Splits:
-        return load_splits(manifest_of(phantoms), settings)
+        return load_splits(manifest_of(phantoms), settings, self.fitted)
 
 
 class DigitImages(Imaging):
     Data = ImageSettings
 
     def data(self, settings: ImageSettings) -> Splits:
-        return load_splits(manifest_of(digits), settings)
+        return load_splits(manifest_of(digits), settings, self.fitted)

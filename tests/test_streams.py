@@ -97,6 +97,13 @@ def texts(data, rows=None):
     return data.take(torch.arange(len(data)) if rows is None else rows)["text"]
 
 
+def test_shards_under_a_merged_index_are_read_once():
+    Path("merged").mkdir()
+    write_mds("merged/0", [line.encode() for line in LINES])
+    Path("merged/index.json").write_text(Path("merged/0/index.json").read_text().replace('ame": "', 'ame": "0/'))
+    assert texts(stream("merged")) == LINES
+
+
 @pytest.mark.parametrize(
     "kind",
     ["parquet", "file.arrow", "stream.arrow", "a.jsonl", "windows.jsonl", "a.txt", "windows.txt", "mds", "mds-gz"],

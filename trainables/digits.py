@@ -21,4 +21,4 @@ class Digits(Tabular):
 
         digits = load_digits()
         table = pa.table({**dict(zip(digits.feature_names, digits.data.T, strict=True)), "digit": digits.target})
-        return encode_splits(table, "digits", settings, self.fitted)
+        return encode_splits(table, "digits", settings, self.fitted, self.inherited)

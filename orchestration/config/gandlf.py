@@ -206,6 +206,8 @@ def _augmentation(config: _Config) -> Changes:
 
 def _model(config: _Config) -> Changes:
     changes = config.present({"model.base_filters": "model.filters"})
+    if str(config.rest.get("model.architecture")).lower() == "dynunet":
+        config.notes.append("model.architecture: a plain unet takes the place of dynunet.")
     if network := config.choice("model.architecture", _NETWORKS, "the task's default network takes its place"):
         changes["model.network"] = network
         changes |= config.present({"model.depth": "model.depth"} if network.endswith("unet") else {})

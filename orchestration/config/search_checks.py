@@ -11,6 +11,7 @@ from orchestration.config.validation import OTHER_NAMES, dotted_keys, elsewhere
 from orchestration.errors import SettingError, suggest
 
 MAX_BRANCHES = 10_000
+_MUTATING = ("pbt", "PopulationBasedTraining", "PB2")
 SEARCHABLE = (
     "seed",
     "data",
@@ -40,6 +41,9 @@ def check_search(search: Search | None) -> None:
         if search.algorithm == "grid" and values.values is None:
             fix = "List its values with choice, or set search.trials and algorithm: tpe or random."
             raise SettingError(f"search.space.{key}", f"is continuous, and a grid can't cover it. {fix}")
+    if search.confirm and search.scheduler.name.rpartition(".")[2] in _MUTATING:
+        problem = "trains one configuration again, and a winner of PBT has been through several."
+        raise SettingError("search.confirm", f"{problem} Use replicates.seeds.")
     _check_conditions(search.space)
     _check_starts(search)
     if search.algorithm != "grid" and not (search.trials or search.time):

@@ -1,9 +1,18 @@
 """The kinds of value that settings are made of."""
 
+import os
 import re
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 from pydantic_core import core_schema
 
 
@@ -56,6 +65,14 @@ class Location(str):
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
         text = core_schema.str_schema(min_length=1, coerce_numbers_to_str=True)
         return core_schema.no_info_after_validator_function(cls, text)
+
+
+def _as_location_if_local(name: str) -> str:
+    return Location(name) if os.path.isabs(name) or name.startswith((".", "~")) or os.path.isdir(name) else name
+
+
+# A model's name on a hub, or its folder.
+NameOrFolder = Annotated[str, AfterValidator(_as_location_if_local)]
 
 
 def is_uri(location: str) -> bool:

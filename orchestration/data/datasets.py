@@ -72,13 +72,13 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
     contents = given.contents or "".join(own.contents for own in datasets.values() if isinstance(own, Stream))
     if isinstance(datasets["train"], Stream):
         datasets |= datasets["train"].split(wanted)
-    elif (wanted.val or wanted.test) and not isinstance(datasets["train"], Sequential):
+    elif ("val" not in datasets or wanted.test) and not isinstance(datasets["train"], Sequential):
         whole = datasets["train"]
         carved = split_rows(len(whole), wanted, labels, given.groups)
         labels = None if labels is None else labels[carved.train]
         categories = None if categories is None else categories[carved.train]
         for name, rows in carved._asdict().items():
-            if len(rows):
+            if len(rows) not in (0, len(whole)):
                 datasets[name] = whole.subset(rows) if isinstance(whole, Columns) else Subset(whole, rows.tolist())
     filled: dict[str, Any] = {name: dataset if len(dataset) else None for name, dataset in datasets.items()}
     weights = given.class_weights or (None if labels is None else ClassWeights.of_rows(labels, classes))

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from pyarrow import fs
 
 from orchestration.data import files
+from orchestration.errors import SettingError
 
 _REMEMBER_ABOVE_BYTES = 256 * 2**20
 _SETTLED_SECONDS = 2  # a file that was changed more recently may change again with the same time stamp
@@ -26,14 +26,18 @@ def digest(value: Any) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def fingerprint(location: str, leave_out: Sequence[str] = ()) -> str:
-    """Covers every byte of a file, or every file below a folder that isn't hidden or left out."""
+def fingerprint(location: str, storage: str | None = None) -> str:
+    """Covers every byte of a file, or every file below a folder that isn't hidden or in a `storage` below it."""
     filesystem, root = files.locate(location)
+    results = files.locate(storage)[1].rstrip("/") + "/" if storage else ""
+    if results == (inside := root.rstrip("/") + "/"):
+        raise SettingError("storage", "is the data's own folder, so results would count as data. Name one inside it.")
+    leave_out = (results,) if results.startswith(inside) else ()
     whole = files.info(location)
     entries = {"": whole} if whole.is_file else {}
     for entry in files.listing(location, recursive=True):
         name = entry.path.removeprefix(root.rstrip("/"))
-        ignored = "/." in name or "/__pycache__/" in name or entry.path.startswith(tuple(leave_out))
+        ignored = "/." in name or "/__pycache__/" in name or entry.path.startswith(leave_out)
         if entry.is_file and not ignored:
             entries[name] = entry
 

@@ -29,6 +29,12 @@ class Population(NamedTuple):
     groups: NDArray[Any] | None
     settings: DataSettings
     given: SplitRows | None
+    names: NDArray[Any] | None = None  # by which another source's same rows are known
+    imposed: SplitRows | None = None
+
+    @property
+    def rows(self) -> SplitRows:
+        return self.imposed or self.split()
 
     def split(self, **folds: Fold) -> SplitRows:
         none = np.arange(0)
@@ -74,7 +80,7 @@ class Population(NamedTuple):
             return rows[next(folds for folds in partitions if all(map(len, folds)))[fold.fold]]
 
 
-_populations: ContextVar[list[Population]] = ContextVar("populations")
+_watched: ContextVar[tuple[list[Population], SplitRows | None]] = ContextVar("watched")
 
 
 def split_rows(
@@ -83,6 +89,7 @@ def split_rows(
     classes: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     given: Mapping[str, ArrayLike] | None = None,
+    ids: ArrayLike | None = None,
 ) -> SplitRows:
     """Holds out the shares or folds in `settings.val` and `settings.test`; a split given as a file stays empty.
 
@@ -90,25 +97,29 @@ def split_rows(
     in two splits. The test rows don't depend on the validation setting.
 
     `given` has the rows of a split that comes with the data. Its `val` and `test` stay as they are, and one that
-    it lacks is drawn from its `train`.
+    it lacks is drawn from its `train`. A row whose group or id an earlier source has, goes to the same split.
     """
-    columns = [None if column is None else np.asarray(column) for column in (classes, groups)]
+    names = ids if groups is None else groups
+    columns = [None if column is None else np.asarray(column) for column in (classes, groups, names)]
     if any(column is not None and column.shape != (count,) for column in columns):
-        raise ValueError(f"Classes and groups need one entry for each of the {count} rows.")
+        raise ValueError(f"Classes, groups and ids need one entry for each of the {count} rows.")
     own = SplitRows(*(np.asarray(given.get(name, ()), np.int64) for name in SplitRows._fields)) if given else None
-    population = Population(count, columns[0], columns[1], settings, own)
-    _populations.get([]).append(population)
-    return population.split()
+    found, imposed = _watched.get(([], None))
+    found.append(Population(count, columns[0], columns[1], settings, own, columns[2], None if found else imposed))
+    return found[-1].rows
 
 
 @contextmanager
-def watching_splits() -> Iterator[list[Population]]:
-    """Collects what is split inside, which shows whether a trainable's own code has followed the settings."""
-    token = _populations.set(found := list[Population]())
+def watching_splits(imposed: SplitRows | None = None) -> Iterator[list[Population]]:
+    """Collects what is split inside, which shows whether a trainable's own code has followed the settings.
+
+    `imposed` takes the place of the first split.
+    """
+    token = _watched.set((found := list[Population](), imposed))
     try:
         yield found
     finally:
-        _populations.reset(token)
+        _watched.reset(token)
 
 
 def _draw(count: int, size: int, seed: int, classes: NDArray[Any] | None) -> Indices:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from orchestration.config import keys
-from orchestration.config.curriculum import PLAIN, all_sources
+from orchestration.config.curriculum import PLAIN
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
 from orchestration.config.validation import locations
@@ -25,9 +25,11 @@ from orchestration.records.identity import Identity, identity_of
 from orchestration.records.tracking import tracking_uri
 from orchestration.records.trials import Validation
 from orchestration.records.user_mlflow import inbox_for
+from orchestration.training import checkpoints
 from orchestration.training.acting.checks import roles_of
 from orchestration.training.course import Course
 from orchestration.training.modes import torch_settings
+from orchestration.training.starts import is_scored_alike
 from orchestration.training.workload import Job, Workload
 from orchestration.training.workloads import assemble
 
@@ -116,10 +118,7 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
             sources = workload.sources or {PLAIN: workload}
             sampled = {name: "" if project.is_shipped else sample_digest(own.splits) for name, own in sources.items()}
             samples = None if None in sampled.values() else "".join(filter(None, sampled.values()))
-            fingerprints = {
-                place: fingerprint(place, leave_out=[storage + "/"])
-                for place in dict.fromkeys(p for _, p in named_files)
-            }
+            fingerprints = {place: fingerprint(place, storage) for place in dict.fromkeys(p for _, p in named_files)}
             contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
             settings = _hashed_settings(experiment.model_copy(update={"search": outline.search}))
             of_data = [
@@ -127,6 +126,8 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
                 for part in (settings, contents)
             ]
             job = Job(project.source, "", digest([*of_data, samples])[:16], samples is not None, fingerprints, sampled)
+            if inherited and not is_scored_alike(checkpoints.load_ours(inherited.checkpoint), first, workload, job):
+                inherited = None
             if cuts := cuts_after(first, workload, job):
                 cut = replace(document, values=keys.with_values(document.values, cuts))
                 return replace(make_plan(cut, outline), inherited=inherited)
@@ -180,10 +181,7 @@ def _with_start_files(document: Document, outline: Experiment, storage: str) -> 
     name = trial and (trial.last_checkpoint if resumes or not trial.best else trial.best.checkpoint)
     if not trial or not name or not files.exists(folder / name):
         raise SettingError(key, f"{folder} has no checkpoint yet.")
-    inherits = resumes and trial.best and ledger.objective == outline.objective
-    inherits = inherits and list(folder.read_settings()["sources"]) == list(
-        all_sources(outline.sources, outline.curriculum)
-    )
+    inherits = resumes and ledger.objective == outline.objective
     best = trial.best._replace(checkpoint=folder / trial.best.checkpoint) if inherits and trial.best else None
     return replace(document, values=keys.with_values(document.values, {key: folder / name})), best
 

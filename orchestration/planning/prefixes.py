@@ -51,7 +51,8 @@ class Prefixes:
             rates = self._rates(experiment, course.timeline)
         except (InputError, ValueError):
             return {}
-        running, chain = hashlib.sha256(repr((beginning(params), replicate)).encode()), {}
+        # A later stage can add `data` to the sources, and so change the preprocessing and what is validated.
+        running, chain = hashlib.sha256(repr((beginning(params), replicate, list(workload.sources))).encode()), {}
         for step in course.timeline.validation_steps:
             leg = course.leg(step)  # each stage ends in a validation, so none is passed over
             stage = list(leg.stage.weights.items()), leg.stage.lr, leg.stage.sequence_length, leg.order.batch_size

@@ -1,6 +1,7 @@
 """The state of an experiment and its trials, as the sum of its journal's events."""
 
 import heapq
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -79,8 +80,15 @@ class Ledger:
     def ranked(self, most: int | None = None, among: Iterable[Trial] | None = None) -> list[Trial]:
         """The best trials first. Failed ones aren't ranked; of equals, the earlier trial wins."""
         trials = self.trials.values() if among is None else among
-        scored = ((t.cost, t.number) for t in trials if t.cost is not None and t.state != "failed")
-        return [self.trials[number] for _, number in heapq.nsmallest(most or len(self.trials), scored)]
+        scored = ((t.cost, self._own_cost(t), t.number) for t in trials if t.cost is not None and t.state != "failed")
+        return [self.trials[number] for *_, number in heapq.nsmallest(most or len(self.trials), scored)]
+
+    def _own_cost(self, trial: Trial) -> float:
+        """Tells apart trials whose best is that of the run that they all continue."""
+        lead = trial.lead
+        if lead.best and lead.best.number:
+            return -math.inf
+        return min((self.cost(one) for one in lead.validations if one.number), default=math.inf)
 
     @property
     def best(self) -> Trial | None:

@@ -20,6 +20,8 @@ from orchestration.records.summary import Result, inspect, summarise
 
 Pairs = dict[str, tuple[Any, Any]]
 _DECIDE_THE_SPLITS = ("data.val", "data.test", "data.split_seed", "replicates.folds", "replicates.test_folds")
+_DECIDE_THE_SCORE = ("data.target", "data.task", "data.classes", "data.columns", "trainer.val_batches")
+_DECIDE_THE_LOSS = ("data.weighted_loss", "data.tokenizer", "model.loss")
 
 
 class Comparison(BaseModel):
@@ -51,7 +53,7 @@ def compare(first: str | os.PathLike[str], second: str | os.PathLike[str], *, st
         packages=_differing(*map(_packages, folders)),
         code={name: _diff(folders, name) for name in _differing(*(identity_of(folder).code for folder in folders))},
         same_splits=same_splits,
-        verdict=_verdict(ledgers, same_splits),
+        verdict=_verdict(ledgers, same_splits, settings),
     )
 
 
@@ -130,12 +132,15 @@ def _have_same_splits(folders: list[Folder], settings: Pairs, data: Pairs) -> bo
     )
 
 
-def _verdict(ledgers: list[Ledger], same_splits: bool) -> str:
+def _verdict(ledgers: list[Ledger], same_splits: bool, settings: Pairs) -> str:
     if not same_splits:
         return "Warning: the data or its splits differ, so the scores are not on the same rows and can't be compared."
     first, second = ledgers
     if (first.objective.metric, first.objective.mode) != (second.objective.metric, second.objective.mode):
         return "The splits are the same, but the objectives differ."
+    deciding = _DECIDE_THE_SCORE + _DECIDE_THE_LOSS * first.objective.metric.endswith(("/loss", "/perplexity"))
+    if differing := [key for key in settings if any(keys.is_within(key, section) for section in deciding)]:
+        return f"Warning: {differing[0]} differs, so {first.objective.metric} means something else on each side."
     if not (first.best and second.best):
         return "The splits are the same. There aren't two results yet."
     samples = [

@@ -17,6 +17,7 @@ from orchestration.config.document import absolute
 from orchestration.config.space import Space, as_settings
 from orchestration.console import text
 from orchestration.data import files
+from orchestration.errors import InputError
 from orchestration.figures import FIGURES, FIGURES_FILE, Figure, Heatmap, Picture
 from orchestration.records.folder import REPORT, Folder, find_folder, storage_root
 from orchestration.records.ledger import Ledger
@@ -38,12 +39,21 @@ def report(
     """Writes `report.html` into the folder, and from there to MLflow; or writes only to `out`. Returns where."""
     found = find_folder(os.fspath(folder), storage_root(storage))
     target = absolute(os.fspath(out)) if out else found / REPORT
+    if out and files.exists(target) and not _is_a_report(target):
+        raise InputError(f"{files.without_credentials(target)} exists, and isn't a report. Choose another --out.")
     page = render(found)
     with files.storage_errors():
         files.write(target, page.encode(), durable=False)
     if not out:
         catch_up(found, warn)
     return files.without_credentials(target)
+
+
+def _is_a_report(location: str) -> bool:
+    if not files.info(location).is_file:
+        return False
+    with files.open_file(location) as file:
+        return b'<meta name="generator" content="orchestration">' in file.read(1000)
 
 
 def render(folder: Folder) -> str:

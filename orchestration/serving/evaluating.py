@@ -1,5 +1,6 @@
 """`orchestrate evaluate`."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -8,9 +9,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from orchestration.config.document import Overrides, absolute
+from orchestration.data import files
 from orchestration.errors import InputError
 from orchestration.messages import mean_metrics
 from orchestration.records.intervals import Sample
+from orchestration.records.standings import selected
 from orchestration.records.trials import Replicate
 from orchestration.serving.inputs import NewData
 from orchestration.serving.model import TrainedModel, trained_models
@@ -43,10 +46,13 @@ def evaluate(
     """
     saved = Saved(folder, Choice(**choice), overrides)
     location = None if data is None else absolute(os.fspath(data))
-    scored = [_score(saved, replicate, location, split) for replicate in saved.replicates]
+    replicates = saved.replicates
+    if split == "test" and not location and saved.choice.trial is None and replicates is saved.trial.replicates:
+        replicates = selected(saved.ledger)  # the overall winner was picked on the other test folds' validation rows
+    scored = [_score(saved, replicate, location, split) for replicate in replicates]
     each = [metrics for metrics, _ in scored]
     means, logged = mean_metrics(each), []
-    for replicate in saved.replicates:
+    for replicate in replicates:
         rows = (row.metrics for row in replicate.all_rows if row.step == saved.checkpoint(replicate)[0])
         logged.append(
             {
@@ -62,7 +68,7 @@ def evaluate(
     }
     return Evaluation(
         trial=saved.trial.number,
-        checkpoints=[saved.folder.shown(saved.checkpoint(replicate)[1]) for replicate in saved.replicates],
+        checkpoints=[saved.folder.shown(saved.checkpoint(replicate)[1]) for replicate in replicates],
         rows=round(sum(rows for _, rows in scored) / len(scored)),
         metrics=_finite(means),
         intervals={name: interval for name, interval in intervals.items() if interval},
@@ -77,7 +83,7 @@ def _score(saved: Saved, replicate: Replicate, location: str | None, split: str)
 
     def scored(model: TrainedModel, datasets: Iterable[Any], most: int | None = None) -> dict[str, float]:
         def batches() -> Iterator[tuple[Any, int]]:
-            for dataset in filter(len, datasets):
+            for dataset in datasets:
                 for batch in model.batches(dataset, most):
                     sizes.append(batch[1])
                     yield batch
@@ -89,10 +95,14 @@ def _score(saved: Saved, replicate: Replicate, location: str | None, split: str)
         if location:
             for task, model in saved.models(replicate, best_device()).items():
                 new = NewData(model, location, experiment.data, labelled=True)
-                scores[task] = scored(model, (new.dataset(piece)[0] for piece in new.pieces()))
+                datasets = filter(len, (new.dataset(piece)[0] for piece in new.pieces()))
+                if (first := next(datasets, None)) is not None:  # a task may have no labels in this file
+                    scores[task] = scored(model, itertools.chain([first], datasets))
+            if not scores:
+                raise InputError(f"{files.without_credentials(location)}: has no labels to score against.")
             return named_scores("data", scores), sum(sizes)
 
-        workload = saved.workload(replicate, blueprint.trainable)
+        workload = saved.workload(replicate, blueprint)
         if split not in ("train", "val", "test") or not (sources := workload.sources_with(split)):
             raise InputError(f"The experiment has no {split} data, only {' and '.join(workload.splits.present())}.")
         if split == "train" and workload.iterables:

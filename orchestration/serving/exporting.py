@@ -60,7 +60,10 @@ def export(
         raise InputError(f"{target} exists. Remove it, or choose another --out.")
 
     origin = {"experiment": saved.folder.manifest["name"], "trial": str(saved.trial.number), "step": str(step)}
-    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The folder for {target} can't be made: {error.strerror}. Choose another --out.") from None
     with tempfile.TemporaryDirectory(dir=Path(target).parent, prefix=".export-") as scratch:
         draft = Path(scratch, Path(target).name)
         {"mlflow": _as_mlflow, "safetensors": _as_safetensors, "onnx": _as_onnx}[format](saved, draft, origin)

@@ -86,7 +86,7 @@ class NewData:
         elif self.way == "read":
             found = as_dataset("new", model.trainable.read(self.location, self.settings, model.info, self.labelled))
         else:
-            found = read_as_in_training(model, self.location, self.settings)
+            found = read_as_in_training(model, self.location, self.settings, self.labelled)
         if not len(found):
             raise InputError(f"{self.shown}: has no rows.")
         return found
@@ -131,7 +131,7 @@ class NewData:
 
     def _from_numbers(self, piece: pa.Table) -> Any:
         """Columns named as the batch's parts are, or else all columns in order, reshaped."""
-        wanted = self._wanted(piece.num_columns == self._width(self._all))
+        wanted = self._wanted(has_labels=False)  # a spare column could as well be an identifier as a label
         if set(wanted) <= set(piece.column_names):
             return from_arrays(self.model, {name: np.array(piece[name].to_pylist()) for name in wanted})
         if piece.num_columns != (width := self._width(wanted)):

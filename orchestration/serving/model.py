@@ -85,7 +85,7 @@ class TrainedModel:
         """Without a workload, the trainable's `data()` isn't called."""
         state, self.ranks, self.has_data = blueprint.state, Ranks(device), workload is not None
         facts = state["tasks"][task] if "tasks" in state else state
-        self.info, self.layout = facts["info"], facts["layout"]
+        self.task, self.info, self.layout = task, facts["info"], facts["layout"]
         self.trainer = validate(Trainer, state["settings"]["trainer"])
         self.autocast = autocast(self.trainer.precision, device)
         self.splits = workload.tasks.get(task, workload).splits if workload else _stand_in(facts)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -25,13 +25,13 @@ from orchestration.training.trainable import File
 class Predictor:
     """Turns pieces of new data into tables of predictions, here or on a Ray worker."""
 
-    def __init__(self, folder: str, choice: Choice, data: str, out: str) -> None:
+    def __init__(self, folder: str, choice: Choice, data: str, out: str, may_write_files: bool) -> None:
         saved = Saved(folder, choice)
         models = saved.models(saved.lead, best_device())
         settings: DataSettings = saved.experiment(saved.lead, type(next(iter(models.values())).trainable)).data
         self.readers = {task: NewData(model, data, settings, labelled=False) for task, model in models.items()}
         self.data = next(iter(self.readers.values()))
-        self.out = out
+        self.out, self.may_write_files = out, may_write_files
 
     def __call__(self, piece: pa.Table) -> pa.Table:
         tables = {}
@@ -44,10 +44,24 @@ class Predictor:
         return table
 
     def _keep(self, file: File) -> str:
-        """In a folder named after the table."""
-        name = f"{PurePosixPath(files.name_of(self.out)).stem}/{PurePosixPath(file.name).name}"
-        files.write(files.join(files.parent(self.out), name), file.content, durable=False)
-        return name
+        name = PurePosixPath(file.name).name
+        files.write(files.join(self._folder, name), file.content, durable=False)
+        return f"{files.name_of(self._folder)}/{name}"
+
+    @cached_property
+    def _folder(self) -> str:
+        folder, mark = _places_beside(self.out)
+        if not self.may_write_files:
+            problem = f"The predicted files would go to {files.without_credentials(folder)}, which holds other files."
+            raise InputError(f"{problem} Give --out another name.")
+        files.write(mark, b"", durable=False)
+        return folder
+
+
+def _places_beside(out: str) -> tuple[str, str]:
+    """The folder for a table's files, and the file in it that says whose they are."""
+    folder = files.join(files.parent(out), PurePosixPath(files.name_of(out)).stem)
+    return folder, files.join(folder, f".for-{files.name_of(out)}")
 
 
 def predict(
@@ -71,7 +85,9 @@ def predict(
     saved = Saved(folder, Choice(**choice))
     # A running sweep's best may change before every worker has looked.
     fixed = Choice(checkpoint=saved.checkpoint(saved.lead)[1], task=saved.choice.task)
-    make = partial(Predictor, saved.folder.location, fixed, data, out)
+    beside, mark = _places_beside(out)
+    is_free = not files.exists(beside) or (not files.info(beside).is_file and not files.listing(beside))
+    make = partial(Predictor, saved.folder.location, fixed, data, out, is_free or files.exists(mark))
     predictor = make()
 
     with mapping(address, make, predictor) as apply, files.storage_errors():

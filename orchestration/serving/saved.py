@@ -95,7 +95,8 @@ class Saved:
         return Blueprint(self.source, used)
 
     def experiment(self, replicate: Replicate, trainable: type[Trainable]) -> Experiment:
-        params = as_settings(self.folder.read_space(), self.trial.params_at(self.checkpoint(replicate)[0]))
+        trial = self.ledger.trials[replicate.id.trial]
+        params = as_settings(self.folder.read_space(), trial.params_at(self.checkpoint(replicate)[0]))
         values = keys.with_values(self.folder.read_settings() | {"search": None}, params)
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
         document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
@@ -105,18 +106,19 @@ class Saved:
         with document.blame():
             return with_absolute_locations(replace(document, values=keys.with_values(values, self.moved)), trainable)[1]
 
-    def workload(self, replicate: Replicate, trainable: type[Trainable]) -> Workload:
+    def workload(self, replicate: Replicate, blueprint: Blueprint) -> Workload:
         """The data that it was trained on."""
+        trainable = blueprint.trainable
         experiment, known = self.experiment(replicate, trainable), self.folder.manifest["identity"]["data"]
-        storage = files.locate(self.folder.location)[1].rsplit("/", 2)[0]
+        storage = files.parent(files.parent(self.folder.location))
         fix = "Say where it is with {}=PATH, or score other data with --data."
         for key, location in _data_locations(experiment).items():
             shown = files.without_credentials(location)
             if not files.exists(location):
                 raise DataIsGone(f"The experiment's data is no longer at {shown}. {fix.format(key)}")
-            if key in known and fingerprint(location, leave_out=[storage + "/"]) not in known[key]:
+            if key in known and fingerprint(location, storage) not in known[key]:
                 raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
-        workload = assemble(trainable, experiment, [])
+        workload = assemble(trainable, experiment, [], blueprint.state["info"])
         if workload.splits.contents != known.get("data.files", workload.splits.contents):
             raise DataIsGone("The files that the experiment's data lists have changed. Score them with --data.")
         return workload
@@ -127,7 +129,7 @@ class Saved:
         trainable = blueprint.trainable
         if trainable.read is Trainable.read and trainable.encode is Trainable.encode:
             with contextlib.suppress(DataIsGone, OSError):
-                workload = self.workload(replicate, trainable)
+                workload = self.workload(replicate, blueprint)
         return trained_models(blueprint, device, workload)
 
     def _choose(self) -> tuple[Trial, Replicate | None]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from orchestration.config import keys
+from orchestration.config.experiment import Experiment
 from orchestration.data import files
 from orchestration.data.samples import content_digest
 from orchestration.errors import SettingError
@@ -10,9 +11,10 @@ from orchestration.messages import COPIED
 from orchestration.training import checkpoints
 from orchestration.training.history import history_of, require_same_past
 from orchestration.training.run import Run
-from orchestration.training.workload import Job
+from orchestration.training.workload import Job, Workload
 
 _KEY = "trainer.resume_from"
+_DECIDE_THE_SCORE = ("objective.metric", "objective.mode", "trainer.val_batches")
 _DECIDE_THE_ORDER = (
     "seed",
     "trainer.shuffle",
@@ -70,6 +72,13 @@ def start(run: Run, job: Job, own_checkpoints: tuple[str, ...]) -> None:
         _continue_other_run(run, job, run.experiment.trainer.resume_from)
 
 
+def is_scored_alike(state: dict[str, Any], experiment: Experiment, workload: Workload, job: Job) -> bool:
+    """Whether a checkpoint's scores can be compared with this run's."""
+    ours, theirs = keys.flatten(experiment.dump()), keys.flatten(state["settings"])
+    same_data = (state["data_fingerprint"], state["sources"]) == (job.data_fingerprint, list(workload.sources))
+    return same_data and all(ours[key] == theirs[key] for key in _DECIDE_THE_SCORE)
+
+
 def _continue_other_run(run: Run, job: Job, location: str) -> None:
     state = checkpoints.load_ours(location)
     ours, theirs = (keys.flatten(record["settings"]) for record in (provenance(run, job), state))
@@ -91,9 +100,7 @@ def _continue_other_run(run: Run, job: Job, location: str) -> None:
         run.load(state, location, under_own_rates=True)
     except (RuntimeError, ValueError, KeyError) as error:
         raise SettingError(_KEY, f"doesn't fit this run: {error} {fix}") from None
-    same_objective = all(ours[key] == theirs[key] for key in ("objective.metric", "objective.mode"))
-    same_objective &= state["sources"] == list(run.workload.sources)
-    if not same_objective:
+    if not (same_objective := is_scored_alike(state, run.experiment, run.workload, job)):
         run.progress.best_cost = float("inf")
     if not same_objective or run.is_over:  # its patience had run out, and the user wants more
         run.progress.waited = 0

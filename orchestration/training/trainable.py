@@ -82,6 +82,7 @@ class Trainable(ABC):
     val_batch_size: ClassVar[int | None] = None  # the default for `trainer.val_batch_size`
     loss_is_per_sample: ClassVar[bool] = False  # no sample affects another's loss, so a batch may be split to fit
     fitted: dict[str, Any] | None = None  # in `data()` for a further source: the first one's `Splits.info`
+    inherited: dict[str, Any] | None = None  # in `data()`: that of the model in `pretrained` or `resume_from`
 
     @abstractmethod
     def data(self, settings: Any) -> Any:

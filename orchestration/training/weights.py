@@ -1,5 +1,7 @@
 """A model's first weights: its own, a named initialisation, or another model's."""
 
+import contextlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,6 +53,17 @@ def load_pretrained(model: nn.Module, location: str) -> str:
         raise SettingError(_KEY, f"none of its {len(saved)} tensors fits the model.{account}")
     model.load_state_dict(fitting, strict=False)
     return f"Pretrained weights fit {len(fitting)} of {len(own)} tensors.\n  loaded: {_some(list(fitting))}{account}"
+
+
+def info_beside(location: str) -> dict[str, Any] | None:
+    """The `Splits.info` that weights were trained with, if we saved them."""
+    if not files.name_of(location).endswith(".safetensors"):
+        content = checkpoints.load(location)
+        return content.get("info") if isinstance(content, Mapping) and "progress" in content else None
+    with files.open_file(location) as file, contextlib.suppress(ValueError, LookupError, OverflowError):
+        header = file.read(min(file.size(), int.from_bytes(file.read(8), "little")))
+        return dict(json.loads(json.loads(header)["__metadata__"]["info"]))
+    return None
 
 
 def _read_weights(location: str) -> dict[str, torch.Tensor]:

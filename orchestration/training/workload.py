@@ -18,10 +18,11 @@ from orchestration.data.fingerprints import digest
 from orchestration.data.layout import Layout, layout_of
 from orchestration.data.mixtures import joined
 from orchestration.data.order import Chances, Draw, derive_seed
+from orchestration.data.overlap import Keys, agreed, keys_of
 from orchestration.data.randomness import seed_all
-from orchestration.data.samples import content_digest
-from orchestration.data.splits import watching_splits
+from orchestration.data.splits import SplitRows, watching_splits
 from orchestration.data.streams.sequential import Sequential
+from orchestration.data.streams.stream import Cuts, keeping_cuts
 from orchestration.errors import InputError, SettingError
 from orchestration.training import checkpoints
 from orchestration.training.trainable import Trainable, overrides
@@ -59,15 +60,21 @@ def import_trainable(source: Source, reference: str) -> type[Trainable]:
 
 class Workload:
     def __init__(
-        self, trainable: type[Trainable], settings: DataSettings, fitted: dict[str, Any] | None = None
+        self,
+        trainable: type[Trainable],
+        settings: DataSettings,
+        after: "Workload | None" = None,
+        inherited: dict[str, Any] | None = None,
+        imposed: SplitRows | None = None,
     ) -> None:
         seed_all(derive_seed("data", settings.split_seed))
         self.settings = settings
-        self.fitted_as = fitted and content_digest(fitted)
+        self.follows: list[DataSettings] = []  # the sources before it, which decide its preprocessing and its splits
         self._prototype = trainable()
-        self._prototype.fitted = fitted
+        self._prototype.fitted, self._prototype.inherited = after.splits.info if after else None, inherited
         before = dict(vars(self._prototype))
-        with watching_splits() as populations:
+        with watching_splits(imposed) as populations, keeping_cuts(after.cuts if after else {}) as cuts:
+            self.cuts: Cuts = cuts
             returned = self._prototype.data(settings)
             each = dict(returned.tasks) if isinstance(returned, Tasks) else {"": returned}
             if not each or not all(isinstance(name, str) for name in each):
@@ -76,7 +83,9 @@ class Workload:
                 _require_folds_followed(data, settings, has_split=bool(populations))
             # Tasks that are split one by one have no rows in common to record.
             is_one_split = len(populations) == 1 or not isinstance(returned, Tasks)
-            splits = {name: as_splits(data, settings) for name, data in each.items()}
+            splits = (
+                _split_alike(each, settings) if isinstance(returned, Tasks) else {"": as_splits(returned, settings)}
+            )
         self.population = next(iter(populations), None) if is_one_split else None
         self._made_by_data = [v for name, v in vars(self._prototype).items() if v is not before.get(name)]
         self.sources: dict[str, Workload] = {}  # a curriculum's, or the tasks
@@ -150,6 +159,10 @@ class Workload:
         fetcher = self.fetcher("train" if splits.val is None else "val", torch.device("cpu"))
         return layout_of(fetcher.fetch(Draw(torch.zeros(1, dtype=torch.int64), 0)))
 
+    @functools.cached_property
+    def row_keys(self) -> Keys:
+        return keys_of(self.splits, self.population)
+
     def fetcher(self, split: str, device: torch.device) -> Fetcher:
         if (split, device) not in self._fetchers:
             dataset = getattr(self.splits, split)
@@ -162,6 +175,24 @@ class Workload:
     def new_trainable(self) -> Trainable:
         """A trainable as it was after `data()`. Only what `data()` set on it is shared with other trials."""
         return copy.deepcopy(self._prototype, {id(shared): shared for shared in self._made_by_data})
+
+
+def _split_alike(tasks: dict[str, Any], settings: DataSettings) -> dict[str, Splits]:
+    """Where tasks have the same inputs, one's training rows would otherwise be another's validation rows."""
+    splits, earlier = {}, list[Keys]()
+    for name, data in tasks.items():
+        with watching_splits() as drawn:
+            splits[name] = as_splits(data, settings)
+        if not drawn:
+            continue
+        if rows := agreed(drawn[0], keys := keys_of(splits[name], drawn[0]), earlier):
+            if not len(rows.train):
+                raise InputError(f"The task '{name}' has only rows that earlier tasks hold out.")
+            with watching_splits(rows) as drawn:
+                splits[name] = as_splits(data, settings)
+            keys = keys_of(splits[name], drawn[0])
+        earlier.append(keys)
+    return splits
 
 
 def _require_folds_followed(returned: Any, settings: DataSettings, has_split: bool) -> None:

@@ -10,10 +10,12 @@ from orchestration.config.experiment import Experiment, TaskSettings
 from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold
 from orchestration.data import files
+from orchestration.data.overlap import agreed
 from orchestration.data.samples import content_digest
 from orchestration.errors import ExperimentError, SettingError
 from orchestration.training.acting.checks import require_fit_for_roles
 from orchestration.training.trainable import Trainable, overrides
+from orchestration.training.weights import info_beside
 from orchestration.training.workload import Job, Workload, import_trainable
 
 _MEMORY_PERCENT_FOR_FOLDS = 50
@@ -51,34 +53,68 @@ class Workloads:
         return experiment, assemble(trainable, experiment, self.kept)
 
 
-def assemble(trainable: type[Trainable], experiment: Experiment, known: list[Workload]) -> Workload:
-    """What it has to load joins `known`."""
+def assemble(
+    trainable: type[Trainable], experiment: Experiment, known: list[Workload], own_info: dict[str, Any] | None = None
+) -> Workload:
+    """What it has to load joins `known`. A trained model's `own_info` spares the model that it started from."""
+    start = experiment.trainer.resume_from or experiment.trainer.pretrained
 
-    def load(key: str, settings: DataSettings, fitted: dict[str, Any] | None) -> Workload:
+    def load(key: str, settings: DataSettings, earlier: list[Workload]) -> Workload:
+        follows = [source.settings for source in earlier]
         for workload in known:
-            if workload.settings == settings and workload.fitted_as == (fitted and content_digest(fitted)):
+            if (workload.settings, workload.follows) == (settings, follows):
                 return workload
         for name, location in locations(settings, key):
             if not files.is_reachable(location):
                 fix = "Put the data in a place that every node shares."
                 raise DataOutOfSight(f"{name}, {files.without_credentials(location)}, can't be seen from there. {fix}")
-        known.append(workload := Workload(trainable, settings, fitted))
-        if fitted is not None and content_digest(workload.splits.info) != content_digest(fitted):
-            fix = "In data(), use self.fitted, the first source's info, where it isn't None."
-            raise SettingError(key, f"has another Splits.info than the first source, as if it were fitted anew. {fix}")
+        if earlier:
+            workload = _further_source(trainable, key, settings, earlier)
+        else:
+            inherited = None if not start else info_beside(start) if own_info is None else own_info
+            workload = Workload(trainable, settings, inherited=inherited)
+        workload.follows = follows
+        known.append(workload)
         return workload
 
-    first = load("data", experiment.data, None)
+    first = load("data", experiment.data, [])
     _require_fit_for_tasks(first, experiment)
     require_fit_for_roles(experiment, first)
     if not experiment.sources:
         return first
 
-    def other(name: str, settings: DataSettings) -> Workload:
-        return first if settings == first.settings else load(f"sources.{name}", settings, first.splits.info)
+    loaded, sources = [first], {}
+    for name, settings in experiment.sources.items():
+        if not (source := next((own for own in loaded if own.settings == settings), None)):
+            loaded.append(source := load(f"sources.{name}", settings, loaded))
+        sources[name] = source
+    parts = {}
+    for key, settings in _parts(experiment).items():
+        parts[key] = source = sources[key[0]]
+        if settings != source.settings:
+            _require_split_by_place(source)
+            parts[key] = load(f"sources.{key[0]}", settings, [source])
+    return first.with_sources(sources, parts)
 
-    sources = {name: other(name, settings) for name, settings in experiment.sources.items()}
-    return first.with_sources(sources, {key: other(key[0], settings) for key, settings in _parts(experiment).items()})
+
+def _further_source(trainable: type[Trainable], key: str, settings: DataSettings, earlier: list[Workload]) -> Workload:
+    fitted = earlier[0].splits.info
+    source = Workload(trainable, settings, earlier[-1])
+    if content_digest(info := source.splits.info) != content_digest(fitted):
+        names = [name for name in fitted | info if content_digest(info.get(name)) != content_digest(fitted.get(name))]
+        fix = "One model serves all sources. A data() of your own finds the first one's info in self.fitted."
+        raise SettingError(key, f"differs from the first source in {', '.join(names)}, in Splits.info. {fix}")
+    if source.population and (rows := agreed(source.population, source.row_keys, [own.row_keys for own in earlier])):
+        if not len(rows.train):
+            raise SettingError(key, "has only rows that earlier sources hold out.")
+        return Workload(trainable, settings, earlier[-1], imposed=rows)
+    return source
+
+
+def _require_split_by_place(source: Workload) -> None:
+    if source.population and len(source.population.rows.train) < source.population.size:
+        problem = "changes sequence_length, so rows that are held out at random would overlap the new training rows."
+        raise SettingError("curriculum", f"{problem} Have data() return its own validation data, or a stream.")
 
 
 def _require_fit_for_tasks(workload: Workload, experiment: Experiment) -> None:

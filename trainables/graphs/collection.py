@@ -28,6 +28,7 @@ class Collection:
     weights: np.ndarray | None = None  # [edges, channels]
     matrices: np.ndarray | None = None  # [graphs, channels, sources, targets], in place of edges
     reader: dict[str, Any] = field(default_factory=dict)  # settings that were inferred, and hold for new data too
+    contents: str = ""  # a digest of files that were found beside those in the settings
     # For each example:
     ids: pa.Array | None = None
     labels: pa.ChunkedArray | None = None

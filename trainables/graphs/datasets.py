@@ -60,31 +60,38 @@ def collate(samples: list[Batch]) -> Batch:
     return batch
 
 
-def make_splits(found: Collection, settings: GraphSettings) -> tuple[Splits, Batch]:
+def make_splits(found: Collection, settings: GraphSettings, fitted: Info | None) -> tuple[Splits, Batch]:
     """With them come the encoded graphs. For nodes, a split is one sample, since a step covers the whole graph."""
     if found.labels is None:
         raise InputError(f"{found.source}: has no labels. Name them y, or say which they are in data.target.")
     if settings.balanced_sampling and found.level == "node":
         raise SettingError("data.balanced_sampling", "draws graphs, and each step has all nodes. Use weighted_loss.")
-    info = _classes(found, settings)
+    if fitted and found.level == "node":
+        raise SettingError("sources", "can't go with node classification, which trains on one whole graph.")
+    info = dict(fitted or _classes(found, settings))
     targets, has_label = _targets(found, info)
     rows = split_examples(found, settings, has_label, targets.numpy() if "classes" in info else None)
     train = targets[rows["train"]]
     if "classes" not in info:
-        info["target_fit"] = columns.fit_numeric(train.numpy())
-    elif "val" in rows:
+        info.setdefault("target_fit", columns.fit_numeric(train.numpy()))
+    elif "val" in rows and not fitted:
         require_weighted_rows(settings, train, targets[rows["val"]])
 
     # In one graph, a network sees every node's features, whatever the node's split.
     owners = np.repeat(np.arange(len(found.sizes)), found.sizes)
     nodes = np.flatnonzero(np.isin(owners, rows["train"]) | (found.level == "node"))
-    info |= encoding.outline(found, settings, nodes)
+    info |= settings.dump(include=encoding.SETTINGS) if fitted else encoding.outline(found, settings, nodes)
     raw = encoding.as_tensors(found, info)
     graphs = encoding.unscaled(raw, len(owners), info)
-    info |= encoding.fit_scaling(graphs["x"] if found.level == "node" else graphs["x"][nodes], info)
+    if not fitted:
+        info |= encoding.fit_scaling(graphs["x"] if found.level == "node" else graphs["x"][nodes], info)
     graphs["x"] = encoding.scaled(graphs["x"], raw.get("categories"), info)
 
-    facts: dict[str, Any] = {"info": info, "description": _describe(found, graphs, info, rows, targets)}
+    facts: dict[str, Any] = {
+        "info": info,
+        "contents": found.contents,
+        "description": _describe(found, graphs, info, rows, targets),
+    }
     if found.level == "graph":
         facts |= {name: GraphRows(graphs, found.sizes, own, targets) for name, own in rows.items()}
         return Splits(**facts, labels=train if "classes" in info else None), graphs

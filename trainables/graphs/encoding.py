@@ -13,6 +13,7 @@ from trainables.graphs.structure import Batch, EdgeList, Matrices
 from trainables.tabular import columns
 
 Info = dict[str, Any]
+SETTINGS = {"directed", "weights", "scaling"}
 
 
 def outline(found: Collection, settings: GraphSettings, nodes: np.ndarray) -> Info:
@@ -25,7 +26,7 @@ def outline(found: Collection, settings: GraphSettings, nodes: np.ndarray) -> In
     if features == "auto":
         features = "own" if has_own else "rows" if has_matrices else "constant"
     uses_own = features == "own"
-    return settings.dump(include={"directed", "weights", "scaling"}) | {
+    return settings.dump(include=SETTINGS) | {
         "level": found.level,
         "reader": found.reader,
         "nodes": int(found.sizes[0]) if has_matrices else None,

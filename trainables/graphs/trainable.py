@@ -37,14 +37,15 @@ class Graphs(Trainable):
     def data(self, settings: GraphSettings) -> Splits:
         given = self.graphs(settings)
         found = given if isinstance(given, Collection) else from_arrays(given, f"{type(self).__name__}.graphs()")
-        splits, graphs = datasets.make_splits(found, settings)
+        splits, graphs = datasets.make_splits(found, settings, self.fitted)
         self.ids = found.names
         if found.level == "graph":
             return splits
         # It stays out of the batches, so that fused trials share it even if their batches differ.
         self.whole = WholeGraph(graphs)
-        parts = [] if found is given else [digest(part.numpy().tobytes()) for part in graphs.values()]
-        return replace(splits, contents=digest(parts) if parts else "")
+        if found is given:
+            return splits
+        return replace(splits, contents=digest([digest(part.numpy().tobytes()) for part in graphs.values()]))
 
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
         self.level, self.labels = data.info["level"], data.info.get("labels")

@@ -22,21 +22,29 @@ Info = dict[str, Any]
 _LARGEST_SIDE = {2: 256, 3: 96}  # of a patch or a resized image, where the file gives no size
 
 
-def load_splits(train: str, settings: ImageSettings) -> Splits:
-    manifests, surveys, info = _read_and_check(train, settings)
+def load_splits(train: str, settings: ImageSettings, fitted: Info | None = None) -> Splits:
+    manifests, surveys, info = _read_and_check(train, settings, fitted)
     whole = manifests["train"].cases
     labels = None
     if info["task"] == "classification":
         labels = np.array([info["classes"].index(targets.class_name(case.values[0])) for case in whole])
-    subjects = [case.subject or _contents(row) for case, row in zip(whole, surveys["train"], strict=True)]
-    rows = split_rows(len(whole), settings, labels, subjects if len(set(subjects)) < len(whole) else None)
+    subjects = [
+        case.subject or _contents(row._replace(mask=None)) for case, row in zip(whole, surveys["train"], strict=True)
+    ]
+    rows = split_rows(len(whole), settings, labels, subjects if len(set(subjects)) < len(whole) else None, ids=subjects)
     info["preparation"] = _preparation(settings, info, [surveys["train"][row].channels[0] for row in rows.train])
+    if fitted:  # what the file sets stays, and is refused if it differs from the first source's
+        chosen_by_us = (key for key in ("normalise", "resize") if getattr(settings, key) in (None, "auto"))
+        info["preparation"] |= {key: fitted["preparation"][key] for key in chosen_by_us}
 
     contents = {name: [_contents(row) for row in surveyed] for name, surveyed in surveys.items()}
     entries = {name: cached(manifest.cases, contents[name], info) for name, manifest in manifests.items()}
     entries |= {name: [entries["train"][row] for row in own] for name, own in rows._asdict().items() if len(own)}
     training = entries["train"]
     voxels = _fit(training, info, settings)
+    info |= _taken(
+        fitted, "columns", "usual_shape", "image_fit", "target_fit", *["patch_size"] * (not settings.patch_size)
+    )
 
     weights, sampling, drawn_by = None, None, None
     if voxels is not None:
@@ -95,7 +103,9 @@ def _new_images(manifest: Manifest, info: Info) -> Images:
     return Images([Entry(case, info) for case in manifest.cases], info)
 
 
-def _read_and_check(train: str, settings: ImageSettings) -> tuple[dict[str, Manifest], dict[str, list[Surveyed]], Info]:
+def _read_and_check(
+    train: str, settings: ImageSettings, fitted: Info | None
+) -> tuple[dict[str, Manifest], dict[str, list[Surveyed]], Info]:
     first = read_manifest(train, settings.columns)
     task = targets.infer_task(first, settings)
     segments = task == "segmentation"
@@ -117,7 +127,10 @@ def _read_and_check(train: str, settings: ImageSettings) -> tuple[dict[str, Mani
         # Grey pictures go along with colour ones.
         "channels": [_commonest([f.channels for f in column if f.channels > 1 or f.affine]) for column in inputs],
     }
-    if segments:
+    info |= _taken(fitted, "dimensions", "channels")
+    if fitted and fitted["task"] == task and not settings.classes:
+        info |= _taken(fitted, "classes", "labels", "members", "classes_are_declared")
+    elif segments:
         found = {label for facts in _readable([row.mask for row in surveys["train"]]) for label in facts.labels}
         info |= targets.classes_of_masks(found, settings.classes)
     elif task == "classification":
@@ -127,6 +140,10 @@ def _read_and_check(train: str, settings: ImageSettings) -> tuple[dict[str, Mani
     if task != "regression" and len(info["classes"]) < 2:
         raise SettingError("data.train", f"has only one class, '{info['classes'][0]}'.")
     return manifests, surveys, info
+
+
+def _taken(fitted: Info | None, *keys: str) -> Info:
+    return {key: value for key, value in (fitted or {}).items() if key in keys}
 
 
 def _readable(files: Any) -> list[Facts]:

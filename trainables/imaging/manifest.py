@@ -17,7 +17,7 @@ from trainables.imaging.settings import Columns
 
 _MASK = "label|mask|segmentation|ground_?truth"
 _CHANNEL = "channel|modality|image"
-_SUBJECT = "subject|patient|pid"
+_SUBJECT = "subject|patient|participant|pid|^sub_id"
 _FIX = "Rename the columns, or say what they hold in data.columns."
 
 

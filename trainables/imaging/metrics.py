@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from monai.metrics import DiceHelper, compute_hausdorff_distance
 from torch import Tensor
-from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 
 from trainables.imaging.datasets import Whole
+from trainables.tabular.metrics import R2
 
 _DICE = DiceHelper(ignore_empty=False)
 
@@ -63,10 +64,5 @@ class MaskScores(Metric):
         return {"": overall} | by_class
 
 
-class _R2(R2Score):
-    def compute(self) -> Any:
-        return super().compute() if self.total > 1 else {}
-
-
 def value_metrics() -> dict[str, Metric]:
-    return {"rmse": MeanSquaredError(squared=False), "mae": MeanAbsoluteError(), "r2": _R2()}
+    return {"rmse": MeanSquaredError(squared=False), "mae": MeanAbsoluteError(), "r2": R2()}

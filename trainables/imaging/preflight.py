@@ -1,5 +1,6 @@
 """Everything that is wrong with a manifest's rows, found before any training."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +35,7 @@ def shared_subjects(manifests: dict[str, Manifest]) -> Iterator[str]:
     first_seen: dict[str, tuple[str, Case]] = {}
     for split, manifest in manifests.items():
         for case in manifest.cases:
-            image = case.channels[0].path if case.channels[0] else ""
+            image = os.path.realpath(case.channels[0].path) if case.channels[0] else ""
             for shared in filter(None, [case.subject and f"subject '{case.subject}'", image]):
                 other, earlier = first_seen.setdefault(shared, (split, case))
                 if other != split:

@@ -78,7 +78,7 @@ def classes_of_masks(found: set[int], declared: list[str] | None) -> dict[str, A
         raise SettingError("data.classes", f"should list the masks' numbers, such as 1 or 2||3, not '{wrong[0]}'.")
     groups = [[int(label) for label in re.findall(r"-?\d+", entry)] for entry in declared or ()]
     groups = groups or [[label] for label in sorted(found)]
-    if 0 in found and not any(0 in group for group in groups):
+    if not any(0 in group for group in groups):
         groups.append([0])
     groups.sort(key=lambda group: 0 not in group)
     # Where labels are joined, the one that was written first stands for them in a predicted mask.

@@ -29,7 +29,7 @@ class Imaging(Trainable):
     loss_is_per_sample = True
 
     def data(self, settings: Any) -> Splits:
-        return load_splits(settings.train, settings)
+        return load_splits(settings.train, settings, self.fitted)
 
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
         self.info, self.task, self.hausdorff = data.info, data.info["task"], settings.hausdorff

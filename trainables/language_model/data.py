@@ -1,6 +1,7 @@
 """Files to packed sequences of tokens."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from orchestration import (
     DataSettings,
     InputError,
     Location,
+    NameOrFolder,
     SettingError,
     Splits,
     Stream,
@@ -33,7 +35,7 @@ class TextSettings(DataSettings):
     column: str | None = None
     sequence_length: PositiveInt = 128
     held_out_tokens: PositiveInt = 200_000  # the most in each of the validation and test shares
-    tokenizer: str = BYTES
+    tokenizer: NameOrFolder = BYTES
     tokenizer_file: Location | None = None
     separator: str | None = None
     vocabulary: PositiveInt | None = None  # for tokens that no tokenizer here has made
@@ -44,9 +46,10 @@ def text_splits(settings: TextSettings, fitted: dict[str, Any] | None) -> Splits
     info = describe_tokenizer(settings.tokenizer, settings.tokenizer_file, settings.separator)
     info["vocabulary"] = max(info["vocabulary"], settings.vocabulary or 0)
     info["sequence_length"] = fitted["sequence_length"] if fitted else settings.sequence_length
-    whole = token_stream(settings.path, settings.files, settings, info)
-    # Tokens are held out before they are cut into sequences, so that no length of sequence sees them.
     shares = {name: getattr(settings, name) for name in ("val", "test")}
+    held_out = [file for file in shares.values() if isinstance(file, str)]
+    whole = token_stream(settings.path, settings.files, settings, info, held_out)
+    # Tokens are held out before they are cut into sequences, so that no length of sequence sees them.
     capped = {
         name: min(share, settings.held_out_tokens / len(whole))
         for name, share in shares.items()
@@ -54,15 +57,21 @@ def text_splits(settings: TextSettings, fitted: dict[str, Any] | None) -> Splits
     }
     parts = whole.split(settings.model_copy(update=capped))
     parts |= {name: token_stream(file, None, settings, info) for name, file in shares.items() if isinstance(file, str)}
-    sequences: dict[str, Any] = {name: packed(part, settings.sequence_length, name) for name, part in parts.items()}
+    sequences: dict[str, Any] = {
+        name: packed(part, settings.sequence_length, name) if len(part) else part for name, part in parts.items()
+    }
     description = f"{len(parts['train']):,} training tokens, of {info['vocabulary']:,} kinds"
     return Splits(**sequences, info=info, description=description, tokens_per_sample=settings.sequence_length)
 
 
-def token_stream(location: str, pattern: str | None, settings: TextSettings, info: dict[str, Any]) -> Stream:
+def token_stream(
+    location: str, pattern: str | None, settings: TextSettings, info: dict[str, Any], without: Sequence[str] = ()
+) -> Stream:
     columns = [settings.column] if settings.column else list(_USUAL_COLUMNS)
     version = digest(["tokens 1", info["tokenizer"], info["separator"], info["vocabulary"], settings.token_type])
-    return stream(location, pattern, columns, functools.partial(_tokens, columns, settings.token_type, info), version)
+    return stream(
+        location, pattern, columns, functools.partial(_tokens, columns, settings.token_type, info), version, without
+    )
 
 
 def packed(tokens: Stream, length: int, split: str) -> Stream:

@@ -7,11 +7,11 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from orchestration import SettingError, Settings, how_to_install
+from orchestration import NameOrFolder, SettingError, Settings, how_to_install
 
 
 class NetworkSettings(Settings):
-    name: str = "gpt"  # or a Hugging Face causal model, for which the other keys don't count
+    name: NameOrFolder = "gpt"  # or a Hugging Face causal model, for which the other keys don't count
     width: PositiveInt = 128
     layers: PositiveInt = 4
     heads: PositiveInt = 4

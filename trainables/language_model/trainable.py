@@ -7,7 +7,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MeanMetric, Metric
 
-from orchestration import DataSettings, Graph, Output, Splits, Trainable, read_table, stream
+from orchestration import (
+    DataSettings,
+    Graph,
+    InputError,
+    Output,
+    Splits,
+    Trainable,
+    files,
+    find_column,
+    read_table,
+    stream,
+)
 from trainables.language_model.data import TextSettings, packed, text_splits, token_stream
 from trainables.language_model.networks import Gpt, HuggingFace, NetworkSettings
 from trainables.language_model.tokenizers import decode, encode
@@ -45,8 +56,14 @@ class LanguageModel(Trainable):
         if labelled:
             return packed(token_stream(location, None, settings, info), settings.sequence_length, "new")
         name = settings.column or "text"
-        is_spreadsheet = location.lower().endswith((".csv", ".tsv"))
-        return read_table(location, text=[name]) if is_spreadsheet else stream(location, columns=[name])
+        if location.lower().endswith((".csv", ".tsv")):
+            return _texts(name, location, read_table(location, text=True))
+        return stream(
+            location,
+            columns=[name],
+            convert=lambda table, block: _texts("text" if block.is_running_text else name, location, table),
+            version="texts 1",
+        )
 
     def schema(self, info: dict[str, Any], labelled: bool) -> pa.Schema:
         return pa.schema([pa.field("text", pa.string(), nullable=False)])
@@ -58,7 +75,7 @@ class LanguageModel(Trainable):
         """For each text: how surprising it is, and the likeliest way on."""
         if not isinstance(batch, dict):
             return {"loss": torch.stack([self.loss(model, [row[None]]).loss for row in batch[0]])}
-        texts = [(text or "").removesuffix("\n") for text in batch.get("text") or next(iter(batch.values()))]
+        texts = [(text or "").removesuffix("\n") for text in batch["text"]]
         losses, continuations = zip(*(self._read_on(model, text) for text in texts), strict=True)
         return {"text": texts, "loss": torch.tensor(losses), "continuation": continuations}
 
@@ -81,6 +98,13 @@ class LanguageModel(Trainable):
                 break
             tokens.append(following)
         return loss, decode(tokens[known:], info)
+
+
+def _texts(name: str, location: str, table: pa.Table) -> pa.Table:
+    try:
+        return pa.table({"text": table[find_column(table, name)]})
+    except LookupError as error:
+        raise InputError(f"{files.without_credentials(location)} {error.args[0]}") from None
 
 
 class _Scores(nn.Module):

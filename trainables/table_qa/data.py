@@ -108,8 +108,8 @@ def _files_of(path: str, pattern: str | None) -> tuple[list[str], str | None]:
 def _require_distinct(train: list[Question], held_out: list[Question]) -> None:
     if repeated := [name for name, count in Counter(question.id for question in train).items() if count > 1]:
         raise InputError(f"Two training questions have the id '{repeated[0]}'.")
-    known = {(question.id, question.text) for question in train}
-    if shared := [question.id for question in held_out if (question.id, question.text) in known]:
+    known = {(which, question.text) for question in train for which in (question.id, question.table)}
+    if shared := [own.id for own in held_out if (own.id, own.text) in known or (own.table, own.text) in known]:
         raise InputError(f"The question '{shared[0]}' is both in the training data and held out.")
 
 

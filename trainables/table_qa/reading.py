@@ -31,6 +31,7 @@ class Reader:
     def __init__(self, first: Sequence[str] = (), last: Sequence[str] = ()) -> None:
         self.first, self.last = first, last  # where tables may be: before, and after, beside or above the questions
         self.tables: dict[str, Table] = {}
+        self.inline: dict[str, Table] = {}  # by its text
         self.listed: dict[str, dict[str, Table]] = {}
         self.digests: list[str] = []
 
@@ -45,7 +46,8 @@ class Reader:
                 if "context" in record or "table" not in record:
                     table = self._table(_text(record, "context"), places)
                 else:
-                    table = inline_table(_text(record, "table"))
+                    text = _text(record, "table")
+                    table = self.inline.get(text) or self.inline.setdefault(text, inline_table(text))
                 questions.append(question_of(record, f"{files.name_of(location)}, {line}", table, labelled))
         if not questions:
             raise InputError(f"{files.without_credentials(location)}: has no questions.")

@@ -2,7 +2,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from orchestration import DataSettings, Location, Settings, ShareOrFile
+from orchestration import DataSettings, Location, NameOrFolder, Settings, ShareOrFile
 
 SMALL = "small"
 
@@ -26,7 +26,7 @@ class QuestionSettings(DataSettings):
 
 
 class ParserSettings(Settings):
-    encoder: str = SMALL  # or a Hugging Face name
+    encoder: NameOrFolder = SMALL  # or a Hugging Face name
     tune_after: NonNegativeInt | None = None  # the step from which a Hugging Face model's own weights learn
     parser: Literal["plain", "sketch_first"] = "plain"
     width: int = Field(128, ge=2, multiple_of=2)

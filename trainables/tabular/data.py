@@ -1,5 +1,6 @@
 """Tables to encoded splits."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -55,7 +56,11 @@ class FileSettings(TableSettings):
 
 
 def encode_splits(
-    table: pa.Table, source: str, settings: TableSettings, fitted: dict[str, Any] | None
+    table: pa.Table,
+    source: str,
+    settings: TableSettings,
+    fitted: dict[str, Any] | None,
+    inherited: dict[str, Any] | None,
 ) -> Splits | Tasks:
     """Several targets become tasks, each with the rows that have its label. All share one split of the rows."""
 
@@ -91,13 +96,15 @@ def encode_splits(
     }
     strata = next((columns.codes(table[name], known) for name, known in classes.items() if known), None)
     rows = split_rows(table.num_rows, settings, strata, groups)
-    shared = fitted or _fit_features(table.select(features), rows.train, categorical, source)
+    shared = fitted or _as_before(_fit_features(table.select(features), rows.train, categorical, source), inherited)
     whole = columns.encode_features(table, shared, source)
     parts = {name: (table, whole, own, source) for name, own in rows._asdict().items()}
     for name in ("val", "test"):
         if isinstance(location := getattr(settings, name), str):
             other = _read_like(location, [*features, *targets], settings, has_several)
             parts[name] = other, columns.encode_features(other, shared, location), np.arange(len(other)), location
+    if group:
+        _require_groups_apart(group[0], groups, settings)
 
     tasks = {}
     for target in targets:
@@ -120,6 +127,18 @@ def _groups(column: pa.ChunkedArray, where: str) -> pa.ChunkedArray:
     return groups
 
 
+def _require_groups_apart(column: str, groups: pa.ChunkedArray, settings: TableSettings) -> None:
+    """A file without the column can't be checked."""
+    for name in ("val", "test"):
+        if isinstance(location := getattr(settings, name), str):
+            other = read_table(location, text=settings.text_columns)
+            with contextlib.suppress(LookupError):
+                own = columns.as_text(other[find_column(other, column)])
+                if len(both := own.filter(pc.is_in(own, groups.unique())).unique()):
+                    problem = f"shares {len(both):,} values of '{column}' with the training file, such as '{both[0]}'."
+                    raise SettingError(f"data.{name}", f"{problem} Remove them from one, or take out data.group.")
+
+
 def _classes(column: pa.ChunkedArray, settings: TableSettings, is_declared: bool, where: str) -> list[str] | None:
     if not len(known := column.filter(_is_there(column))):
         raise InputError(f"{where}: is empty.")
@@ -138,6 +157,15 @@ def _fit_features(table: pa.Table, rows: np.ndarray, categorical: list[str], sou
             columns.require_categories(column, where)
         info["categorical"][name] = columns.fit_categories(column.take(rows))
     return info
+
+
+def _as_before(info: dict[str, Any], inherited: dict[str, Any] | None) -> dict[str, Any]:
+    """A trained model has to get its columns in the order, on the scale and with the codes that it knows."""
+    if not inherited or any(set(info[part]) != set(inherited.get(part, ())) for part in ("numeric", "categorical")):
+        return info
+    known = inherited["categorical"]
+    categorical = {name: list(dict.fromkeys([*known[name], *info["categorical"][name]])) for name in known}
+    return {"numeric": inherited["numeric"], "categorical": categorical, "kinds": inherited["kinds"]}
 
 
 def _fit_target(column: pa.ChunkedArray, rows: np.ndarray, classes: list[str] | None, where: str) -> dict[str, Any]:

@@ -1,8 +1,15 @@
-"""Metrics as scikit-learn defines them. With two classes, recall and F1 are those of the later class."""
+"""Metrics as scikit-learn defines them. With two classes, recall and F1 are those of the later class.
+
+One that the rows leave undefined is left out.
+"""
+
+import warnings
+from typing import Any
 
 from torch import Tensor
 from torchmetrics import MeanSquaredError, Metric, R2Score
 from torchmetrics.classification import BinaryAUROC, MulticlassAUROC, MulticlassStatScores
+from torchmetrics.utilities import dim_zero_cat
 
 
 class _CountScores(MulticlassStatScores):
@@ -23,11 +30,28 @@ class _TwoClassAuroc(BinaryAUROC):
     def update(self, probabilities: Tensor, target: Tensor) -> None:
         super().update(probabilities[:, 1], target)
 
+    def compute(self) -> Any:
+        return super().compute() if len(dim_zero_cat(self.target).unique()) > 1 else {}
+
+
+class _Auroc(MulticlassAUROC):
+    """The mean over the classes that are there; torchmetrics would count an absent one as 0."""
+
+    def compute(self) -> Any:
+        present = dim_zero_cat(self.target).unique()
+        with warnings.catch_warnings(action="ignore"):
+            return super().compute()[present].mean() if len(present) > 1 else {}
+
+
+class R2(R2Score):
+    def compute(self) -> Any:
+        return super().compute() if self.total > 1 else {}
+
 
 def classification_metrics(classes: int) -> dict[str, Metric]:
-    auroc = _TwoClassAuroc(validate_args=False) if classes == 2 else MulticlassAUROC(classes, validate_args=False)
+    auroc = _TwoClassAuroc(validate_args=False) if classes == 2 else _Auroc(classes, None, validate_args=False)
     return {"": _CountScores(classes, average=None, validate_args=False), "auroc": auroc}
 
 
 def regression_metrics() -> dict[str, Metric]:
-    return {"rmse": MeanSquaredError(squared=False), "r2": R2Score()}
+    return {"rmse": MeanSquaredError(squared=False), "r2": R2()}

@@ -31,7 +31,7 @@ class Tabular(Trainable):
 
     def data(self, settings: Any) -> Splits | Tasks:
         table = read_table(settings.path, text=settings.text_columns)
-        return encode_splits(table, settings.path, settings, self.fitted)
+        return encode_splits(table, settings.path, settings, self.fitted, self.inherited)
 
     def model(self, settings: MlpSettings, data: Splits) -> nn.Module:
         self.target = Target(data)

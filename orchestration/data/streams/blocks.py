@@ -38,7 +38,10 @@ Columns = Sequence[str] | None  # those to read, where the file has them
 
 def blocks_of(location: str, pattern: str | None = None, columns: Columns = None) -> list[Block]:
     """Of a file, or of the files below a folder in the order of their names. An MDS index stands for its shards."""
-    found = [block for file in _data_files(location, pattern) for block in _cut(file, columns)]
+    found, seen = [], set[str]()
+    for file in _data_files(location, pattern):  # a merged index lists the shards of the indexes below it again
+        found += (own := [block for block in _cut(file, columns) if block.file not in seen])
+        seen |= {block.file for block in own}
     for block in filter(lambda block: block.nbytes > MOST_BLOCK_BYTES, found):
         limit = f"{MOST_BLOCK_BYTES >> 30} GiB"
         raise InputError(

@@ -1,11 +1,14 @@
 """A data set of blocks, of which only a window is in memory. Any row can still be found, so a resume seeks."""
 
 import functools
+import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from orchestration.data.columns import Batched, Columns, as_columns, gathered
 from orchestration.data.fingerprints import cache_folder, digest, fingerprint
 from orchestration.data.order import Epoch, derive_seed
 from orchestration.data.streams.blocks import Block, blocks_of
+from orchestration.data.streams.mds import INDEX
 from orchestration.errors import InputError, SettingError
 
 WINDOW_BYTES = 2**27
@@ -24,8 +28,25 @@ _FEWEST_IN_A_WINDOW = 4
 _LEAST_HELD_OUT = 0.02  # of a block; or a small share would have to read every block
 
 
+Cuts = dict[tuple[str, int], list[int]]  # by a block's name and size: its end, and where test and validation start
+_cuts: ContextVar[Cuts] = ContextVar("cuts")
+
+
+@contextmanager
+def keeping_cuts(earlier: Cuts) -> Iterator[Cuts]:
+    """Inside, a block that was split before is split in the same places. Gives those cuts and the new ones."""
+    token = _cuts.set(cuts := dict(earlier))
+    try:
+        yield cuts
+    finally:
+        _cuts.reset(token)
+
+
 class Stream(Batched):
-    def __init__(self, sizes: Sequence[int], load: Callable[[int], Columns], window: int, contents: str) -> None:
+    def __init__(
+        self, sizes: Sequence[int], load: Callable[[int], Columns], window: int, contents: str, names: Sequence[str]
+    ) -> None:
+        self.names = names  # of the blocks, the same in any stream that has them
         self.sizes = np.array(sizes, np.int64)
         self.starts = np.concatenate([[0], self.sizes.cumsum()])
         self.load = load
@@ -51,11 +72,17 @@ class Stream(Batched):
     def map(self, change: Callable[[Columns], Any], rows: Callable[[int], int] = int) -> "Stream":
         """Changes each block as it is read. `rows` says how many rows a block of so many will have."""
         sizes = [rows(size) for size in self.sizes.tolist()]
-        return Stream(sizes, lambda index: _checked(change(self.load(index)), sizes[index]), self.window, self.contents)
+        return Stream(
+            sizes,
+            lambda index: _checked(change(self.load(index)), sizes[index]),
+            self.window,
+            self.contents,
+            self.names,
+        )
 
     def split(self, settings: DataSettings) -> dict[str, "Stream"]:
         """Holds out the ends of blocks, so that neighbouring rows seldom land in different splits."""
-        ends, parts = self.sizes.copy(), {}
+        ends, bounds = self.sizes, [self.sizes]
         for name in ("test", "val"):
             if isinstance(share := getattr(settings, name), Fold):
                 raise SettingError("replicates", "can't make folds of streamed data. Use seeds.")
@@ -65,8 +92,14 @@ class Stream(Batched):
                 taken = np.diff(np.minimum(offered.cumsum(), max(1, round(share * len(self)))), prepend=0)[
                     order.argsort()
                 ]
-                parts[name], ends = self._between(ends - taken, ends), ends - taken
-        return {"train": self._between(0 * ends, ends), **parts}
+                ends = ends - taken
+            bounds.append(ends)
+        earlier = _cuts.get({})
+        own = zip(self.names, np.stack(bounds, 1).tolist(), strict=True)
+        last, test, val = np.array([earlier.setdefault((name, cuts[0]), cuts) for name, cuts in own]).T
+        spans = {"test": (test, last), "val": (val, test)}
+        drawn = [name for name in spans if isinstance(share := getattr(settings, name), float) and share]
+        return {"train": self._between(0 * val, val)} | {name: self._between(*spans[name]) for name in drawn}
 
     def epoch(self, seed: int) -> Epoch:
         """The blocks in a random order, and within each window of them, the rows."""
@@ -92,7 +125,13 @@ class Stream(Batched):
             block = kept[index]
             return self.load(int(block)).between(int(firsts[block]), int(lasts[block]))
 
-        return Stream((lasts - firsts)[kept].tolist(), load, self.window, self.contents)
+        return Stream(
+            (lasts - firsts)[kept].tolist(),
+            load,
+            self.window,
+            self.contents,
+            [f"{self.names[n]} {firsts[n]}" for n in kept.tolist()],
+        )
 
 
 def stream(
@@ -101,14 +140,21 @@ def stream(
     columns: Sequence[str] | None = None,
     convert: Callable[[Any, Block], Any] | None = None,
     version: str = "",
+    without: Sequence[str] = (),
 ) -> Stream:
     """Parquet, Arrow, JSON Lines, text or MDS, from a file or from a folder's files that match the pattern.
 
     `convert(table, block)` turns a block's rows into a table or a TensorDataset, of any length. The lengths are
     counted once and remembered under `version`, so change that when the conversion changes.
+    `without` names files or folders to leave out, such as those that are held out.
     """
-    blocks = blocks_of(os.fspath(location), pattern, columns)
-    contents = digest([fingerprint(file) for file in dict.fromkeys(block.file for block in blocks)])
+    left_out = tuple(place.rstrip("/").removesuffix(f"/{INDEX}") + "/" for place in without)
+    blocks = [
+        own for own in blocks_of(os.fspath(location), pattern, columns) if not f"{own.file}/".startswith(left_out)
+    ]
+    fingerprints = {file: fingerprint(file) for file in dict.fromkeys(block.file for block in blocks)}
+    contents, places = digest(list(fingerprints.values())), {file: itertools.count() for file in fingerprints}
+    names = [f"{fingerprints[block.file]} {next(places[block.file])}" for block in blocks]
 
     def read(index: int) -> Any:
         table = blocks[index].read()
@@ -129,9 +175,11 @@ def stream(
                 files.write(str(memo), json.dumps(sizes).encode(), durable=False)
     counts = [size or 0 for size in sizes]
     if not any(counts):
-        raise InputError(f"{files.without_credentials(os.fspath(location))}: has no rows.")
+        raise InputError(
+            f"{files.without_credentials(os.fspath(location))}: has no rows{' but those held out' * bool(without)}."
+        )
     window = max(_FEWEST_IN_A_WINDOW, WINDOW_BYTES * len(blocks) // max(1, sum(block.nbytes for block in blocks)))
-    return Stream(counts, lambda index: _checked(read(index), counts[index]), window, contents)
+    return Stream(counts, lambda index: _checked(read(index), counts[index]), window, contents, names)
 
 
 def _checked(block: Any, rows: int) -> Columns:

@@ -63,11 +63,15 @@ class Sheet:
         found.labels, found.reader["target"] = self.table[target].take(rows), target
         if group:
             found.groups = self.ids(group).take(rows).to_numpy(zero_copy_only=False)
-        if split and self.settings.split:
-            words = pc.utf8_lower(as_text(self.table[split]).fill_null("")).take(rows).to_pylist()
-            found.split = np.array([_SPLIT_NAMES.get(word, word) for word in words])
-            if not (is_known := np.isin(found.split, ("", *SPLITS))).all():
-                row = is_known.argmin()
-                problem = f"'{words[row]}' should be train, val, test or empty"
-                raise InputError(f"{self.shown}, column '{split}', row {rows[row] + 1}: {problem}.")
+        found.split = self.split_of(rows)
         return list(filter(None, [target, group, split]))
+
+    def split_of(self, rows: np.ndarray) -> np.ndarray | None:
+        if not (column := self.having("split")) or not self.settings.split:
+            return None
+        words = pc.utf8_lower(as_text(self.table[column]).fill_null("")).take(rows).to_pylist()
+        split = np.array([_SPLIT_NAMES.get(word, word) for word in words])
+        if not (is_known := np.isin(split, ("", *SPLITS))).all():
+            problem = f"'{words[is_known.argmin()]}' should be train, val, test or empty"
+            raise InputError(f"{self.shown}, column '{column}', row {rows[is_known.argmin()] + 1}: {problem}.")
+        return split

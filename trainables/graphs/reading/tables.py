@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestration import InputError, SettingError, files, is_table
+from orchestration import InputError, SettingError, digest, files, is_table
 from trainables.graphs.collection import Collection, Level, some
 from trainables.graphs.reading.sheets import USUAL_NAMES, Sheet
 from trainables.graphs.settings import FileSettings
@@ -40,18 +40,36 @@ def read_tables(location: str, settings: FileSettings, labelled: bool, level: Le
     _join(found, nodes.ids(graph).take(order) if graph else None, edges, settings)
 
     unused = [name, graph, nodes.having("split"), nodes.having(settings.group)]
-    unused += [nodes.having(settings.target) if settings.target else nodes.having(*USUAL_NAMES["target"])] * (
-        level == "node"
-    )
     if level == "graph":
         found.ids = owners.dictionary if owners else pa.array(["0"])
     if labelled and (label_table or level == "graph"):
         _label_from_sheet(found, label_table, settings)
+        _split_from_nodes(found, nodes, order[found.sizes.cumsum() - 1] if level == "graph" else order)
     elif labelled:
         nodes.describe(found, order)
+    unused += [nodes.having(found.reader.get("target") or settings.target)] * (level == "node")
     unused += [nodes.find("drop", column) if labelled else nodes.having(column) for column in settings.drop]
-    _take_features(found, nodes, [column for column in nodes.table.column_names if column not in unused], order)
+    features = [column for column in nodes.table.column_names if column not in unused]
+    _take_features(found, nodes, features, order)
+    for column in {nodes.having(own) for own in (found.reader.get("target"), *USUAL_NAMES["target"])} & {*features}:
+        if labelled and _repeats_the_labels(found, nodes.table[column].take(order)):
+            raise InputError(f"{nodes.shown}, column '{column}': repeats the labels. Name it in data.drop.")
     return found
+
+
+def _repeats_the_labels(found: Collection, column: pa.ChunkedArray) -> bool:
+    assert found.labels is not None
+    owners = np.repeat(np.arange(len(found.sizes)), found.sizes)
+    labels = found.labels.take(owners) if found.level == "graph" else found.labels
+    return bool(pc.all(pc.equal(columns.as_text(column), columns.as_text(labels))).as_py())
+
+
+def _split_from_nodes(found: Collection, nodes: Sheet, rows: np.ndarray) -> None:
+    if (own := nodes.split_of(rows)) is None:
+        return
+    if found.split is not None and ((found.split != own) & (found.split != "")).any():
+        raise InputError(f"{nodes.shown}: its column 'split' differs from that of the labels. Keep one.")
+    found.split = own
 
 
 def _join(found: Collection, owners: pa.Array | None, edges: Sheet, settings: FileSettings) -> None:
@@ -77,7 +95,8 @@ def _join(found: Collection, owners: pa.Array | None, edges: Sheet, settings: Fi
     if (crosses := owner[ends[0]] != owner[ends[1]]).any():
         raise InputError(f"{edges.shown}, row {crosses.argmax() + 1}: joins nodes of two graphs.")
 
-    wanted = ["weight"] * bool(edges.having("weight")) if settings.channels is None else settings.channels
+    usual = edges.having("weight", "edge_weight", "weights")
+    wanted = ([usual] if usual else []) if settings.channels is None else settings.channels
     found.reader["channels"], weights = wanted, []
     for name in wanted:
         where = f"{edges.shown}, column '{name}'"
@@ -95,7 +114,7 @@ def _label_from_sheet(found: Collection, location: str | None, settings: FileSet
         name = sheet.having(settings.graph, *USUAL_NAMES["graph"], "id") or sheet.need("graph", None, "graph")
     else:
         name = sheet.need("id", settings.id, "id")
-    ids = sheet.ids(name)
+    ids, found.contents = sheet.ids(name), digest(files.read(location))  # no setting need have named it
     if (is_repeat := pc.index_in(ids, ids).to_numpy() != np.arange(len(ids))).any():
         raise InputError(f"{sheet.shown}: has {found.level} {ids[is_repeat.argmax()]} twice.")
     if len(strangers := ids.filter(pc.invert(pc.is_in(ids, found.names)))) and not settings.skip_incomplete:
