@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -94,13 +95,31 @@ def test_resume_carries_on_after_a_fix_to_the_code_but_not_to_the_settings(toy, 
     assert "toy.py" in traceback
     assert "loop.py" not in traceback
     code = toy.with_suffix(".py")
-    code.write_text(code.read_text().replace('raise ValueError("the user\'s own mistake")', "pass"))
+    code.write_text((faulty := code.read_text()).replace('raise ValueError("the user\'s own mistake")', "pass"))
     with pytest.raises(InputError, match=r"model\.fail_at 45 -> default"):
         run(toy, resume=failed.folder)
     fixed = run(toy, {"model.fail_at": 45}, resume=failed.folder)
     assert [event.get("step", 0) for event in journal() if "started" in event] == [0, 40]
     assert fixed.folder == failed.folder
     assert_same_training(fixed, run(toy))
+    assert run(toy, {"model.fail_at": 45}).folder == fixed.folder
+    code.write_text(faulty)
+    assert run(toy, {"model.fail_at": 45}).folder != fixed.folder
+    assert Path(fixed.folder, "code/toy.py").read_text() != faulty
+
+
+def test_a_module_that_the_code_puts_on_the_path_is_hashed_and_saved(toy, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("lib").mkdir()
+    Path("lib/far_away.py").write_text("WIDTH = 1")
+    code = toy.with_suffix(".py")
+    code.write_text(
+        f"import sys\nsys.path.insert(0, {str(Path('lib').absolute())!r})\nimport far_away\n{code.read_text()}"
+    )
+    first = run(toy)
+    Path("lib/far_away.py").write_text("WIDTH = 22")
+    assert run(toy).folder != first.folder
+    assert Path(first.folder, "code/far_away.py").read_text() == "WIDTH = 1"
 
 
 def test_a_data_set_with_a_generator_of_its_own_still_finds_its_folder(toy, capsys):

@@ -103,6 +103,8 @@ def test_a_setting_that_is_more_than_a_dropout_rate_keeps_trials_apart(toy, caps
         ({"model.quirk": "counter"}, "a step changes the Python attribute 'calls'"),
         ({"model.quirk": "noise"}, "the model draws random numbers"),
         ({"model.quirk": "coin"}, "the model draws random numbers"),
+        ({"model.quirk": "hook"}, "the model has gradient hooks"),
+        ({"model.quirk": "rare"}, "which parameters get gradients depends on the batch"),
         ({"optimizer.name": "RMSprop"}, "only SGD, Adam and AdamW"),
         ({"trainer.micro_batches": 2}, "trainer.micro_batches"),
     ],
@@ -114,13 +116,8 @@ def test_what_cannot_be_fused_runs_singly_and_one_line_says_why(toy, capsys, cha
 
 
 def test_the_probe_notices_a_gradient_that_only_the_single_model_changes(toy, capsys):
-    code = toy.with_name("fusable.py")
-    hooked = (
-        "model = network(settings.kind, settings.dropout); model[1].weight.register_hook(lambda g: g * 2); return model"
-    )
-    code.write_text(code.read_text().replace("return network(settings.kind, settings.dropout)", hooked))
-    assert_fused_equals_single(toy, settings(), [1] * 4)
-    assert "other gradients than a single one (1.weight)" in capsys.readouterr().out
+    assert_fused_equals_single(toy, settings() | {"model.quirk": "two-faced"}, [1] * 4)
+    assert "other gradients than a single one" in capsys.readouterr().out
 
 
 def test_cohorts_shrink_when_memory_runs_out(toy):

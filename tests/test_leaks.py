@@ -15,7 +15,7 @@ from orchestration.planning.outline import read_outline
 from orchestration.planning.plan import make_plan
 
 OWN = """
-import numpy as np, torch
+import numpy as np, pandas as pd, torch
 import orchestration as o
 
 class Windows(o.Trainable):
@@ -36,9 +36,12 @@ class Labels(Windows):
         tasks = {}
         for name, rows in {"all": np.arange(300), "again": np.arange(300), "some": np.arange(0, 300, 3)}.items():
             labels = np.random.randint(2, size=len(rows))
-            data = torch.utils.data.TensorDataset(torch.tensor(rows)[:, None].float(), torch.tensor(labels))
+            data = pd.DataFrame({"label": labels, "x": rows})
             tasks[name] = o.Splits(data, labels=labels)
         return o.Tasks(tasks)
+
+    def loss(self, model, batch):
+        return model(batch["x"][:, None].float()).sum()
 """
 TABLE = {"trainable": "tabular", "data": {"path": "all.csv", "target": "label", "test": 0.2}}
 EASY_FIRST = [{"duration": "1 epoch", "data": "easy"}, {"duration": "1 epoch"}]
@@ -97,8 +100,17 @@ def test_a_subject_stays_in_one_split_though_the_sources_have_other_rows_of_it(t
         run(written(grouped), {"data.val": "easy.csv"})
 
 
+def test_a_source_may_not_train_on_anothers_file_nor_take_all_of_its_validation_data(table):
+    table[table.x < -1].to_csv("hard.csv", index=False)
+    with pytest.raises(InputError, match=r"data trains on \d+% of hard.csv, which easy holds out"):
+        run(written(TABLE), {"sources.easy": {"path": "easy.csv", "val": "hard.csv"}})
+    with pytest.raises(InputError, match="has no val data left"):
+        run("e.yaml", {"data.val": 0, "sources.easy": {"path": "easy.csv", "val": 0.2}})
+
+
 def test_tasks_on_the_same_inputs_hold_out_the_same_ones():
-    found = assert_apart(sources_of({"trainable": "own.py:Labels", "data": {"test": 0.1}}), first_numbers)
+    tasks = sources_of({"trainable": "own.py:Labels", "data": {"test": 0.1}})
+    found = assert_apart(tasks, lambda rows: rows.tensors[1].tolist())
     assert found["again"] == found["all"]
     assert sum(map(len, found["some"].values())) == 100
 

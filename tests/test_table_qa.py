@@ -161,7 +161,8 @@ def test_categories_get_weights_and_a_share_of_the_tables_is_held_out(root):
 def test_the_originals_shards_and_saved_programs_are_read():
     write("set/tables.jsonl", json.dumps(ORIGINAL_TABLE))
     for name, number in (("train_split_shard_90-0", 1), ("train_split_shard_90-1", 2), ("dev_split", 3)):
-        write(f"set/data_split_1/{name}.jsonl", json.dumps(ORIGINAL_QUESTION | {"id": f"nt-{number}"}) + "\n")
+        own = {"id": f"nt-{number}", "question": "population of oslo" + "?" * number}
+        write(f"set/data_split_1/{name}.jsonl", json.dumps(ORIGINAL_QUESTION | own) + "\n")
     right, wrong = (f"( filter_str_contain_any all_rows v4 v0 ) ( hop v5 {column} ) <END>" for column in ("v2", "v0"))
     saved = {"nt-1": [wrong, right, "( hop v9 ) <END>", "( first"], "nt-3": [right]}
     settings = QuestionSettings(path=os.path.abspath("set"), programs=write("saved.json", json.dumps(saved)), search=0)

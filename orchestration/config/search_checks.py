@@ -32,7 +32,9 @@ def check_search(search: Search | None) -> None:
         example = "search: {trials: 16, space: {optimizer.lr: {loguniform: [1e-4, 1e-1]}}}"
         raise SettingError("search.space", f"is empty. Use `orchestrate run`, or add, say, {example}")
     for key, values in search.space.items():
-        if key.partition(".")[0] not in SEARCHABLE or key in ("trainer.resume_from", "trainer.pretrained"):
+        if key in ("trainer.resume_from", "trainer.pretrained"):
+            raise SettingError(f"search.space.{key}", "can't be searched. Run a sweep for each start.")
+        if key.partition(".")[0] not in SEARCHABLE:
             hint = suggest(key, dotted_keys(Experiment, SEARCHABLE)) if key not in OTHER_NAMES else ""
             problem = f"can't be searched: a key starts with one of {', '.join(SEARCHABLE)}."
             raise SettingError(f"search.space.{key}", f"{problem} {hint or elsewhere(key)}")

@@ -57,6 +57,12 @@ class Source:
                     raise SettingError(key, f"passes {MAX_BYTES >> 20} MiB at {file}. Name data under data:.")
                 self._add_file(name.as_posix(), file)
 
+    def follow_imports_again(self) -> None:
+        """After the code has run, since it may have added to `sys.path`."""
+        for name in [name for name in self.files if name.endswith(".py")]:
+            for imported in _imports(self.files[name], name, Path(self.originals[name])):
+                self._add_module(imported)
+
     def imports(self) -> set[str]:
         """The top-level names of all that it imports."""
         code = {name: content for name, content in self.files.items() if name.endswith(".py")}

@@ -16,11 +16,31 @@ _NAMES = np.array(SplitRows._fields)
 
 
 def keys_of(splits: Splits, population: Population | None) -> Keys:
-    """A row is known by its subject, or else by its values but for the last, which may be each task's own label."""
+    """A row is known by its subject, or else by its inputs."""
     if population and population.names is not None:
         named = np.fromiter((hash(str(name)) for name in population.names.tolist()), np.int64)
         return {name: named[rows] for name, rows in population.rows._asdict().items()}
-    return {name: _hashed(rows) for name, rows in splits.present().items() if isinstance(rows, Columns)}
+    return input_keys(splits)
+
+
+def input_keys(splits: Splits) -> Keys:
+    """Without the label, which may be each task's own: the column that holds `labels`, or else the last."""
+    if not isinstance(train := splits.train, Columns):
+        return {}
+    places, labels = range(len(train.columns)), splits.labels
+    numbers = (n for n in places if torch.is_tensor(train.columns[n]) and train.columns[n].numel() == len(train))
+    label = next(
+        (n for n in numbers if labels is not None and (train.columns[n].flatten() == labels).all()), places[-1]
+    )
+    inputs = sorted(set(places) - {label} or places, key=train.names.__getitem__ if train.names else None)
+    return {name: _hashed(rows, inputs) for name, rows in splits.present().items() if isinstance(rows, Columns)}
+
+
+def share_trained_on(holder: Keys, split: str, other: Keys) -> float:
+    """Of one source's held-out rows, those that only the other trains on."""
+    if split not in holder or not other:
+        return 0.0
+    return float((_among(holder[split], other["train"]) & ~_among(holder[split], holder["train"])).mean())
 
 
 def agreed(population: Population, keys: Keys, earlier: Sequence[Keys]) -> SplitRows | None:
@@ -49,12 +69,12 @@ def _among(few: Indices, many: Indices) -> np.ndarray:
     return np.isin(few, pc.filter(many, pc.is_in(many, pa.array(few))).to_numpy())
 
 
-def _hashed(rows: Columns) -> Indices:
+def _hashed(rows: Columns, places: list[int]) -> Indices:
     parts = [
         map(bytes, column.cpu().reshape(len(rows), -1).contiguous().view(torch.uint8).numpy())
         if torch.is_tensor(column)
         else map(repr, column.to_pylist())
-        for column in rows.columns[:-1] or rows.columns
+        for column in (rows.columns[place] for place in places if place < len(rows.columns))
         if column.nbytes
     ]
     return np.fromiter(map(hash, zip(*parts, strict=True)), np.int64)

@@ -123,9 +123,10 @@ class Project:
             self.source.add_extra(key, type(path)(document.absolute(key, str(path))))
 
     def _collect_named_classes(self, document: Document) -> None:
-        """The user's code that a trainable's own keys name, such as a network."""
+        """The user's code that a trainable's own keys name, such as a network, or that its own `sys.path` leads to."""
         self.code_keys = [f"model.{name}" for name in self.trainable.Model.code_keys]
         written, known = keys.flatten(document.values), set(self.source.files)
+        self.source.follow_imports_again()
         for key in self.code_keys:
             choices = self.space[key].choice or () if key in self.space else ()
             for name in filter(names_code, [written.get(key, ""), *choices]):

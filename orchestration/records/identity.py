@@ -9,6 +9,8 @@ from orchestration.data.fingerprints import digest
 from orchestration.errors import InputError
 from orchestration.records.folder import Folder, folders_in
 
+RESUMED_AS = "resumed_as"  # in a manifest: the name that the folder would have under its present code
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -54,6 +56,10 @@ def identity_of(folder: Folder) -> Identity:
     return Identity(**folder.manifest["identity"])
 
 
+def answers(folder: Folder, identity: Identity) -> bool:
+    return str(folder.manifest.get(RESUMED_AS, files.name_of(folder.location))).startswith(identity.folder_name)
+
+
 def choose_folder(home: str, identity: Identity, fresh: bool) -> tuple[Folder, str | None]:
     """The folder below `STORAGE/NAME` to use, and if it is new, what sets it apart from the last."""
     names = (identity.folder_name + (f"-{copy}" if copy > 1 else "") for copy in itertools.count(1))
@@ -62,9 +68,13 @@ def choose_folder(home: str, identity: Identity, fresh: bool) -> tuple[Folder, s
         if not folder.exists():
             break
         used.append(folder)
-    if used:
-        return (folder, None) if fresh else (used[-1], None)
+    if fresh and used:
+        return folder, None
+    if used := [own for own in used if answers(own, identity)]:
+        return used[-1], None
     earlier = [other for other in folders_in(home) if files.name_of(other.location).startswith(identity.kind)]
+    if not fresh and (resumed := [own for own in earlier if own.manifest.get(RESUMED_AS) == identity.folder_name]):
+        return resumed[-1], None
     if not earlier or not (differences := identity.differences(identity_of(earlier[-1]))):
         return folder, None
     return (

@@ -18,7 +18,7 @@ from orchestration.config.source import Source
 from orchestration.data import files
 from orchestration.data.outputs import as_parquet
 from orchestration.records.folder import FORMAT, MANIFEST, Folder
-from orchestration.records.identity import Identity
+from orchestration.records.identity import RESUMED_AS, Identity, answers
 
 PACKAGES = "code/packages.txt"
 SPLITS = "splits.parquet"
@@ -52,6 +52,9 @@ def describe_experiment(
             files.write(folder / f"earlier/{stamp}/{name}", earlier)
         files.write(folder / name, content)
     if folder.exists():
+        if not answers(folder, identity):  # --resume has brought other code
+            resumed = {"identity": asdict(identity), RESUMED_AS: identity.folder_name}
+            folder.write_json(MANIFEST, folder.manifest | resumed | {"data_fingerprint": data_fingerprint})
         return
     manifest: dict[str, Any] = {
         "format": FORMAT,

@@ -128,4 +128,4 @@ def _groups(
 
 
 def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or name.startswith(pattern + ".")
+    return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")

@@ -18,7 +18,7 @@ from orchestration.data.fingerprints import digest
 from orchestration.data.layout import Layout, layout_of
 from orchestration.data.mixtures import joined
 from orchestration.data.order import Chances, Draw, derive_seed
-from orchestration.data.overlap import Keys, agreed, keys_of
+from orchestration.data.overlap import Keys, agreed, input_keys, keys_of
 from orchestration.data.randomness import seed_all
 from orchestration.data.splits import SplitRows, watching_splits
 from orchestration.data.streams.sequential import Sequential
@@ -162,6 +162,10 @@ class Workload:
     @functools.cached_property
     def row_keys(self) -> Keys:
         return keys_of(self.splits, self.population)
+
+    @functools.cached_property
+    def input_keys(self) -> Keys:
+        return input_keys(self.splits)
 
     def fetcher(self, split: str, device: torch.device) -> Fetcher:
         if (split, device) not in self._fetchers:

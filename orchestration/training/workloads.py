@@ -1,6 +1,7 @@
 """The data that a process has loaded, and how an experiment's sources come together."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,9 @@ from orchestration.config.experiment import Experiment, TaskSettings
 from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold
 from orchestration.data import files
-from orchestration.data.overlap import agreed
+from orchestration.data.overlap import agreed, share_trained_on
 from orchestration.data.samples import content_digest
+from orchestration.data.streams.stream import Stream
 from orchestration.errors import ExperimentError, SettingError
 from orchestration.training.acting.checks import require_fit_for_roles
 from orchestration.training.trainable import Trainable, overrides
@@ -19,6 +21,7 @@ from orchestration.training.weights import info_beside
 from orchestration.training.workload import Job, Workload, import_trainable
 
 _MEMORY_PERCENT_FOR_FOLDS = 50
+_SHARE_BY_CHANCE = 0.01
 
 
 class DataOutOfSight(ExperimentError):
@@ -94,6 +97,7 @@ def assemble(
         if settings != source.settings:
             _require_split_by_place(source)
             parts[key] = load(f"sources.{key[0]}", settings, [source])
+    _require_files_unseen(sources, list(dict.fromkeys(name for name, _ in parts)) or list(sources)[:1])
     return first.with_sources(sources, parts)
 
 
@@ -104,11 +108,30 @@ def _further_source(trainable: type[Trainable], key: str, settings: DataSettings
         names = [name for name in fitted | info if content_digest(info.get(name)) != content_digest(fitted.get(name))]
         fix = "One model serves all sources. A data() of your own finds the first one's info in self.fitted."
         raise SettingError(key, f"differs from the first source in {', '.join(names)}, in Splits.info. {fix}")
-    if source.population and (rows := agreed(source.population, source.row_keys, [own.row_keys for own in earlier])):
-        if not len(rows.train):
-            raise SettingError(key, "has only rows that earlier sources hold out.")
+    population = source.population
+    if population and (rows := agreed(population, source.row_keys, [own.row_keys for own in earlier])):
+        for name, before, after in zip(rows._fields, population.rows, rows, strict=True):
+            if len(before) and not len(after):
+                raise _left_without(key, name)
         return Workload(trainable, settings, earlier[-1], imposed=rows)
+    if isinstance(source.splits.train, Stream) and settings.val and source.splits.val is None:
+        raise _left_without(key, "val")
     return source
+
+
+def _left_without(key: str, split: str) -> SettingError:
+    fix = "" if split == "train" else f" Hold out more of those, or set its {split} to 0."
+    return SettingError(key, f"has no {split} data left, since earlier sources have all of it in other splits.{fix}")
+
+
+def _require_files_unseen(sources: dict[str, Workload], trained: list[str]) -> None:
+    """Rows of a held-out file can't be moved. A few may be repeats by chance."""
+    for (name, holder), split, other in itertools.product(sources.items(), ("val", "test"), trained):
+        if not isinstance(file := getattr(holder.settings, split), str) or sources[other] is holder:
+            continue
+        if (share := share_trained_on(holder.input_keys, split, sources[other].input_keys)) > _SHARE_BY_CHANCE:
+            problem = f"trains on {share:.0%} of {files.name_of(file)}, which {name} holds out."
+            raise SettingError("sources", f"{other} {problem} Take those rows out, or hold out that file there too.")
 
 
 def _require_split_by_place(source: Workload) -> None:

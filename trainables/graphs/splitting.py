@@ -37,7 +37,7 @@ def split_examples(
     rows = {name: np.flatnonzero((split == name) & has_label) for name in SPLITS}
     if not len(rows["train"]):
         raise InputError(f"{found.source}: has no labelled {found.level} left to train on.")
-    rows = split_rows(len(split), settings, classes, found.groups, rows, found.subjects or None)._asdict()
+    rows = split_rows(len(split), settings, classes, found.groups, rows, found.subjects or found.ids)._asdict()
     _require_groups_apart(found, rows)
     return {name: own for name, own in rows.items() if len(own)}
 

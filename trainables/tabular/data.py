@@ -112,10 +112,11 @@ def encode_splits(
             table[target], rows.train, classes[target], f"{source}, column '{target}'"
         )
         info |= {"may_be_missing": True} if has_several else {}
-        splits = {name: tensors for name, part in parts.items() if len((tensors := _labelled(*part, info))[-1])}
+        # A task with no labels in a split keeps it, empty, or it would get one from rows that other tasks train on.
+        splits = {name: _labelled(*part, info) for name, part in parts.items() if len(part[2])}
         datasets: dict[str, Any] = {name: TensorDataset(*tensors) for name, tensors in splits.items()}
         labels = splits["train"][-1] if classes[target] else None
-        if labels is not None and "val" in splits and not fitted:
+        if labels is not None and "val" in splits and len(splits["val"][-1]) and not fitted:
             require_weighted_rows(settings, labels, splits["val"][-1])
         tasks[target] = Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
     return Tasks(tasks, shared) if has_several else tasks[targets[0]]

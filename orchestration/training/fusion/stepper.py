@@ -14,7 +14,7 @@ from orchestration.training.fusion.forward import FusedForward
 from orchestration.training.fusion.masks import Masks
 from orchestration.training.fusion.replay import record
 from orchestration.training.fusion.stacks import make_blocks
-from orchestration.training.fusion.tracing import Dropout
+from orchestration.training.fusion.tracing import CannotFuse, Dropout
 from orchestration.training.profiling import stopwatch
 from orchestration.training.run import Run
 
@@ -34,6 +34,9 @@ class FusedStepper:
         self.buffers = _stack([dict(run.model.named_buffers()) for run in runs])
         frozen = [{name: p for name, p in run.model.named_parameters() if name not in trained} for run in runs]
         self.tensors = self.leaves | self.buffers | _stack(frozen)
+        self.idle = [name for name, parameter in frozen[0].items() if parameter.requires_grad]  # so far
+        for name in self.idle:
+            self.tensors[name].requires_grad_()
         self.sums: dict[str, Tensor] = {}  # of each logged value, and as "" of their weights
         self.recordings: dict[Any, Callable[[Any], _Result] | None] = {}  # by the batch's shapes
         self.batch_size = min(first.order.batch_size, first.order.samples)
@@ -112,8 +115,12 @@ class FusedStepper:
         self, tensors: dict[str, Tensor], batch: Any, masks: list[Tensor] | None
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         losses, logged = self.forward(tensors, batch, len(self.batches) == 1, masks)
-        gradients = torch.autograd.grad(losses.sum(), [tensors[name] for name in self.leaves])
-        return {"loss": losses.detach()} | logged, dict(zip(self.leaves, gradients, strict=True))
+        names = [*self.leaves, *self.idle]
+        each = torch.autograd.grad(losses.sum(), [tensors[name] for name in names], allow_unused=True)
+        gradients = {name: gradient for name, gradient in zip(names, each, strict=True) if gradient is not None}
+        if gradients.keys() != self.leaves.keys():
+            raise CannotFuse("which parameters get gradients depends on the batch")
+        return {"loss": losses.detach()} | logged, gradients
 
     def _step(self, tensors: dict[str, Tensor], batch: Any, masks: list[Tensor] | None) -> _Result:
         logged, gradients = self._backward(tensors, batch, masks)

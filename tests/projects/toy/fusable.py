@@ -73,13 +73,22 @@ class Net(Trainable):
 
     def model(self, settings, data):
         self.settings, self.calls = settings, 0
-        return network(settings.kind, settings.dropout)
+        model = network(settings.kind, settings.dropout)
+        if settings.quirk == "hook":
+            model[1].weight.register_hook(torch.nan_to_num)
+        if settings.quirk == "rare":
+            model.register_parameter("rare", nn.Parameter(torch.zeros(3)))
+        return model
 
     def loss(self, model, batch):
         inputs, labels = batch
         quirk, logits = self.settings.quirk, model(inputs)
         if quirk == "talkative" and model.training:
             print("a step in Python")
+        if quirk == "rare" and len(labels) < 16:
+            logits = logits + model.rare
+        if quirk == "two-faced" and not torch._C._functorch.is_batchedtensor(logits):
+            logits = 2 * logits - logits.detach()
         if quirk == "counter":
             self.calls += 1
         if quirk == "noise":
