@@ -189,3 +189,12 @@ def test_questions_about_one_inline_table_stay_together():
     frame[:4].to_csv("dev.csv", index=False)
     with pytest.raises(InputError, match="both in the training data and held out"):
         run("e.yaml", {"data.val": "dev.csv"})
+
+
+def test_copies_of_a_row_stay_together_and_a_row_counter_is_no_feature(table):
+    table = table[:100].assign(y=table.x[:100] ** 3 % 1)
+    pd.concat([table] * 3).sort_values("label").assign(number=range(300)).to_csv("all.csv", index=False)
+    assert_apart(sources_of(TABLE | {"sources": {"same": {}}}), first_numbers)
+    assert list(sources_of(TABLE | {"sources": {"same": {}}})["data"].splits.info["numeric"]) == ["x", "y"]
+    table.assign(x=table.x > 0, y=table.y > 0.5).to_csv("all.csv", index=False)
+    assert len(sources_of(TABLE | {"sources": {"same": {}}})["data"].splits.val) == 20

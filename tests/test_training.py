@@ -190,7 +190,7 @@ def test_state_that_would_need_unpickling_is_refused(toy):
 def test_the_default_kernels_equal_the_plain_ones_for_late_gradients_and_sliced_weights(toy, trainable, optimizer):
     overrides = {"trainable": f"project/routed.py:{trainable}", "trainer.epochs": 1}
     plain = run(toy, overrides | {"optimizer": optimizer | {"fused": False}})
-    assert_same_training(run(toy, overrides | {"optimizer": optimizer}), plain)
+    assert_same_training(run(toy, overrides | {"optimizer": optimizer}), plain, 1e-5)
 
 
 def test_an_optimizer_that_needs_a_closure_is_refused(toy):

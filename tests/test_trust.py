@@ -8,14 +8,14 @@ import pandas as pd
 import pytest
 import scans
 from graph_files import train, write_tables
-from sklearn.metrics import roc_auc_score
-from support import run, sweep
+from sklearn.metrics import r2_score, roc_auc_score
+from support import run, series, sweep, trials
 
 import orchestration
 from orchestration import InputError
 
 OWN = """
-import pandas as pd, torch
+import pathlib, pandas as pd, torch
 import orchestration as o
 
 class Coded(o.Trainable):
@@ -48,6 +48,40 @@ class Made(Coded):
 
     def data(self, settings):
         return torch.utils.data.TensorDataset(torch.randn(50, 2), torch.arange(50) % 2)
+
+class Vectors(Made):
+    def data(self, settings):
+        self.vectors, self.last = torch.randn(2, 2), torch.nn.Linear(2, 2)
+        return super().data(settings)
+
+    def model(self, settings, data):
+        (first := torch.nn.Linear(2, 2, bias=False)).weight = torch.nn.Parameter(self.vectors)
+        return torch.nn.Sequential(first, self.last)
+
+class Summed(Made):
+    def loss(self, model, batch):
+        return model(batch[0]).square().sum()
+
+ONLY_ONE = torch.nn.Linear(2, 2)
+
+class Global(Made):
+    def model(self, settings, data):
+        return ONLY_ONE
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.frame = pd.read_csv(pathlib.Path(__file__).with_name("table.csv"))
+
+    def __len__(self):
+        return len(self.frame)
+
+    def __getitem__(self, row):
+        assert pathlib.Path("own.py").exists()
+        return torch.tensor([self.frame.a[row], self.frame.b[row]]).float(), int(self.frame.label[row] == "yes")
+
+class Beside(Made):
+    def data(self, settings):
+        return Rows()
 """
 
 
@@ -182,3 +216,55 @@ def test_trials_share_no_beginning_if_a_later_stage_changes_the_first_source(tab
     shared, alone = (sweep("e.yaml", settings | {"search.share": share}, fresh=True) for share in (True, False))
     scores = (pd.read_parquet(f"{result.folder}/trials.parquet")["val/loss"].tolist() for result in (shared, alone))
     assert next(scores) == next(scores)
+
+
+def test_no_trial_inherits_anothers_weights_or_validates_in_other_batches(table):
+    def losses(name, space, **changes):
+        Path("own.yaml").write_text(json.dumps({"trainable": f"own.py:{name}", "search": {"space": space}}))
+        result = sweep("own.yaml", {"search.fuse": False, "mlflow.enabled": False, "trainer.epochs": 2} | changes)
+        return [trial["val/loss"] for trial in trials(result)]
+
+    first, second = losses("Vectors", {"trainer.min_delta": [0, 1]})
+    assert first == second
+    first, second = losses("Summed", {"trainer.batch_size": [2, 8]}, optimizer={"lr": 0.0})
+    assert first == second
+    assert losses("Global", {"trainer.min_delta": [0, 1]})[1] is None
+    with pytest.raises(InputError, match="changes what val/loss means"):
+        sweep("e.yaml", {"search.space": {"data.weighted_loss": [False, True]}})
+
+
+def test_a_file_that_only_the_code_names_is_found_on_ray_and_by_evaluate_and_an_edit_to_it_is_noticed(table):
+    Path("own.yaml").write_text("{trainable: own.py:Beside, trainer: {epochs: 1}, mlflow: {enabled: false}}")
+    first = run("own.yaml", local=False)
+    assert orchestration.evaluate(first.folder).metrics["val/loss"] == first.best.metrics["val/loss"]
+    folders = {first.folder, run("own.yaml").folder}
+    for row in (1, 2, 3):
+        table.assign(
+            label=table.label.where(table.index != row, "other" if table.label[row] == "yes" else "yes")
+        ).to_csv("table.csv", index=False)
+        folders.add(run("own.yaml").folder)
+    assert len(folders) == 4
+
+
+def test_overrides_leave_nothing_of_the_file_that_contradicts_them(table):
+    search = {"trials": 2, "space": {"optimizer.lr": {"loguniform": [1e-5, 1e-4]}, "seed": [0, 1]}}
+    settings = json.loads(Path("e.yaml").read_text()) | {"search": search}
+    Path("e.yaml").write_text(json.dumps(settings | {"objective": {"metric": "val/accuracy", "mode": "max"}}))
+    result = sweep("e.yaml", {"objective.metric": "val/loss", "search.space.optimizer.lr.loguniform": [0.01, 0.1]})
+    assert result.best.metrics["val/loss"] == min(trial["val/loss"] for trial in trials(result))
+    assert result.best.params["optimizer.lr"] >= 0.01
+    assert list(sweep("e.yaml", {"optimizer": {"name": "SGD", "lr": 0.5}}).best.params) == ["seed"]
+
+
+def test_one_cycle_peaks_at_the_optimizers_rate(table):
+    result = run("e.yaml", {"lr_scheduler": "OneCycleLR", "trainer": {"steps": 10, "log_every": "1 step"}})
+    assert max(series(result, "train/lr").values()) == pytest.approx(0.03)
+    with pytest.raises(InputError, match="has no effect beside"):
+        sweep("e.yaml", {"lr_scheduler": {"name": "OneCycleLR", "max_lr": 1}, "search.space.optimizer.lr": [1, 2]})
+
+
+def test_r2_holds_on_a_tiny_scale(table):
+    (table := table.assign(label=1e-6 * np.sin(table.a * table.b))).to_csv("table.csv", index=False)
+    orchestration.predict(folder := run("e.yaml").folder, "table.csv", "out.parquet")
+    expected = r2_score(table.label, pd.read_parquet("out.parquet").prediction)
+    assert orchestration.evaluate(folder, data="table.csv").metrics["data/r2"] == pytest.approx(expected, abs=1e-5)

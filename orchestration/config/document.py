@@ -84,9 +84,11 @@ def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ())
         {**origins, "": Origin(str(path), folder)},
     )
     changes = parse_overrides(overrides)
+    if "objective.metric" in changes:  # the file's direction was another metric's
+        changes = {"objective.mode": None} | changes
     for key, value in changes.items():
         document = document.with_value(key, value, Origin(f"the override of {key}", Path.cwd()))
-    return replace(document, overridden=tuple(changes))
+    return replace(document, overridden=(*changes, *keys.flatten(changes)))
 
 
 def _find(experiment: str) -> Path:

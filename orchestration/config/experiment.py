@@ -60,7 +60,9 @@ def known_mode(metric: str) -> Mode | None:
     """The direction of a metric whose name leaves no doubt: `val/dice_loss` is a loss."""
     if metric == "parameter_count":
         return "min"
-    last_word = re.split(r"[^a-z0-9]+", metric.lower())[-1]
+    *others, last_word = re.split(r"[^a-z0-9]+", metric.lower().rpartition("/")[2])
+    if {"neg", "negative", "minus"} & set(others):
+        return None
     return "min" if last_word in _LOWER_IS_BETTER else "max" if last_word in _HIGHER_IS_BETTER else None
 
 
@@ -143,6 +145,12 @@ class Goal(Settings):
         if metric.startswith("test/"):
             raise ValueError("can't be a test metric, since test data is scored only after selection; use val/")
         return metric
+
+    @property
+    def deciding_keys(self) -> tuple[str, ...]:
+        """Settings under which the metric is another function of the same predictions."""
+        is_the_loss = self.metric.endswith(("/loss", "/perplexity"))
+        return ("data.weighted_loss", "data.tokenizer", "model.loss") if is_the_loss else ()
 
     def cost(self, score: float) -> float:
         """The score on a scale where lower is better, and anything that isn't finite is worst."""

@@ -7,11 +7,15 @@ from typing import Any
 from orchestration.errors import SettingError
 
 _SPACE = "search.space."
+_RANGES = ("uniform", "loguniform", "int", "logint", "choice")
 
 
 def split(key: str) -> list[str]:
     # The keys of a search space are themselves dotted.
-    return ["search", "space", key.removeprefix(_SPACE)] if key.startswith(_SPACE) else key.split(".")
+    if not key.startswith(_SPACE):
+        return key.split(".")
+    searched, _, kind = (whole := key.removeprefix(_SPACE)).rpartition(".")
+    return ["search", "space", *([searched, kind] if "." in searched and kind in _RANGES else [whole])]
 
 
 def is_within(key: str, section: str) -> bool:

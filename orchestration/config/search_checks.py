@@ -3,6 +3,7 @@
 import graphlib
 import itertools
 
+from orchestration.config import keys
 from orchestration.config.experiment import Experiment
 from orchestration.config.roles import RESERVING_KEYS
 from orchestration.config.search import MAX_TRIALS, Search
@@ -52,6 +53,19 @@ def check_search(search: Search | None) -> None:
         raise SettingError("search", f"needs trials or time, to end its {search.algorithm_name} search.")
     if search.budget > MAX_TRIALS:
         raise SettingError("search.space", f"makes a grid of {search.budget:,}; the limit is {MAX_TRIALS:,}.")
+
+
+def check_comparable(experiment: Experiment) -> None:
+    objective, scheduler = experiment.objective, experiment.lr_scheduler
+    for key in experiment.search.space if experiment.search else ():
+        if any(keys.is_within(key, section) for section in objective.deciding_keys):
+            fix = "Choose another objective.metric, such as val/accuracy."
+            raise SettingError(
+                f"search.space.{key}", f"changes what {objective.metric} means, so trials can't be ranked by it. {fix}"
+            )
+        if key == "optimizer.lr" and scheduler and "max_lr" in scheduler.arguments:
+            fix = "Search that; or for OneCycleLR take it out, and the optimizer's rate is the peak."
+            raise SettingError(f"search.space.{key}", f"has no effect beside lr_scheduler.max_lr. {fix}")
 
 
 def check_replicates(experiment: Experiment) -> None:

@@ -90,6 +90,7 @@ def split_rows(
     groups: ArrayLike | None = None,
     given: Mapping[str, ArrayLike] | None = None,
     ids: ArrayLike | None = None,
+    copies: ArrayLike | None = None,
 ) -> SplitRows:
     """Holds out the shares or folds in `settings.val` and `settings.test`; a split given as a file stays empty.
 
@@ -98,8 +99,9 @@ def split_rows(
 
     `given` has the rows of a split that comes with the data. Its `val` and `test` stay as they are, and one that
     it lacks is drawn from its `train`. A row whose group or id an earlier source has, goes to the same split.
+    `copies` takes the place of `groups` where rows only repeat: it means nothing to other sources.
     """
-    names = ids if groups is None else groups
+    groups, names = (copies, ids) if groups is None else (groups, groups)
     columns = [None if column is None else np.asarray(column) for column in (classes, groups, names)]
     if any(column is not None and column.shape != (count,) for column in columns):
         raise ValueError(f"Classes, groups and ids need one entry for each of the {count} rows.")

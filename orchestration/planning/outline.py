@@ -6,7 +6,7 @@ from dataclasses import replace
 from orchestration.config import keys
 from orchestration.config.document import Document, Overrides, read_document
 from orchestration.config.experiment import Experiment
-from orchestration.config.search_checks import check_replicates, check_search
+from orchestration.config.search_checks import check_comparable, check_replicates, check_search
 from orchestration.config.space import meets
 from orchestration.config.validation import validate
 from orchestration.data import files
@@ -33,6 +33,7 @@ def read_outline(
                     raise SettingError(
                         f"search.space.{key}", f"has credentials, and searched values are recorded. {fix}"
                     )
+        check_comparable(outline)
         check_replicates(outline)
         for index, name in enumerate(outline.environment.env):
             if name not in os.environ:

@@ -10,7 +10,7 @@ import torch
 from orchestration.config import keys
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.document import Document
-from orchestration.config.experiment import Experiment
+from orchestration.config.experiment import Experiment, Trainer
 from orchestration.config.validation import locations
 from orchestration.config.values import Fold, is_uri
 from orchestration.data import files, randomness
@@ -112,8 +112,8 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
             inbox_for(project.source)(),
         ):
             workload = assemble(project.trainable, first, [])
-            if "batch_size" not in first.trainer.model_fields_set and (size := workload.default_batch_size):
-                project.document = project.document.with_value("trainer.batch_size", size, document.origin("trainable"))
+            for key, size in _batch_sizes(project, first.trainer, workload).items():
+                project.document = project.document.with_value(key, size, document.origin("trainable"))
                 experiment, first = project.configure({})[1], project.first_replicate()
             sources = workload.sources or {PLAIN: workload}
             sampled = {name: "" if project.is_shipped else sample_digest(own.splits) for name, own in sources.items()}
@@ -145,6 +145,19 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
     return Plan(
         project, experiment.model_copy(update=shown), workload, identity, job, storage, uri, inherited, earlier_sweep
     )
+
+
+def _batch_sizes(project: Project, trainer: Trainer, workload: Workload) -> dict[str, int]:
+    """Those that the file leaves open. All trials validate in the same batches, since a loss may depend on them."""
+    sizes = {}
+    if "batch_size" not in trainer.model_fields_set and (size := workload.default_batch_size):
+        sizes["trainer.batch_size"] = size
+    varies = {"trainer.batch_size", "trainer.micro_batches"} & set(project.space)
+    if varies and not (trainer.val_batch_size or project.trainable.val_batch_size):
+        sizes["trainer.val_batch_size"] = -(
+            -sizes.get("trainer.batch_size", trainer.batch_size) // trainer.micro_batches
+        )
+    return sizes
 
 
 def _contents(workload: Workload, named_files: list[tuple[str, str]]) -> dict[str, Any]:

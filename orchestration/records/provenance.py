@@ -64,6 +64,7 @@ def describe_experiment(
         "objective": experiment.objective.dump(),
         "replicates": experiment.replicates.dump(),
         "data_fingerprint": data_fingerprint,
+        "code_from": {"folders": source.folders, "originals": source.originals},
         "git_commit": _git_commit(project),
         "versions": {"python": platform.python_version()} | {name: versions.get(name) for name in _MAIN_PACKAGES},
         "identity": asdict(identity),

@@ -21,7 +21,6 @@ from orchestration.records.summary import Result, inspect, summarise
 Pairs = dict[str, tuple[Any, Any]]
 _DECIDE_THE_SPLITS = ("data.val", "data.test", "data.split_seed", "replicates.folds", "replicates.test_folds")
 _DECIDE_THE_SCORE = ("data.target", "data.task", "data.classes", "data.columns", "trainer.val_batches")
-_DECIDE_THE_LOSS = ("data.weighted_loss", "data.tokenizer", "model.loss")
 
 
 class Comparison(BaseModel):
@@ -138,7 +137,7 @@ def _verdict(ledgers: list[Ledger], same_splits: bool, settings: Pairs) -> str:
     first, second = ledgers
     if (first.objective.metric, first.objective.mode) != (second.objective.metric, second.objective.mode):
         return "The splits are the same, but the objectives differ."
-    deciding = _DECIDE_THE_SCORE + _DECIDE_THE_LOSS * first.objective.metric.endswith(("/loss", "/perplexity"))
+    deciding = _DECIDE_THE_SCORE + first.objective.deciding_keys
     if differing := [key for key in settings if any(keys.is_within(key, section) for section in deciding)]:
         return f"Warning: {differing[0]} differs, so {first.objective.metric} means something else on each side."
     if not (first.best and second.best):

@@ -21,7 +21,7 @@ from orchestration.training.evaluation import batches_of, score
 from orchestration.training.modes import autocast, evaluating
 from orchestration.training.prediction import DefaultPrediction, as_table, joined_batches, predictor
 from orchestration.training.ranks import Ranks
-from orchestration.training.trainable import File, Multitask, Trainable, build_model, overrides
+from orchestration.training.trainable import File, Multitask, Trainable, build_model, metrics_on, overrides
 from orchestration.training.workload import Workload, import_trainable
 
 # What a checkpoint holds for using the model, as against training it further.
@@ -122,7 +122,7 @@ class TrainedModel:
         return batches_of(fetcher, self.trainable, self.trainer, self.ranks, most)
 
     def score(self, batches: Iterator[tuple[Any, int]]) -> dict[str, float]:
-        metrics = {name: metric.to(self.ranks.device) for name, metric in self.trainable.metrics(self.splits).items()}
+        metrics = metrics_on(self.ranks.device, self.trainable, self.splits)
         return score(self.trainable, self.module, metrics, batches, self.ranks, self.autocast)
 
     def table(self, dataset: Any, keep: Callable[[File], Any]) -> pa.Table:

@@ -65,7 +65,9 @@ class Saved:
         wanted = [name for name in names if f"code/{name}" != PACKAGES and "__pycache__" not in name]
         requirements = self.folder.read_settings()["environment"]["pip"]
         packages.provide([line for line in requirements if not line.endswith((".whl", ".tar.gz"))])
-        return Source(files={name: files.read(self.folder / f"code/{name}") for name in wanted})
+        saved = {name: files.read(self.folder / f"code/{name}") for name in wanted}
+        # While the originals are unchanged they run in its place, and find the files beside them.
+        return Source(files=saved, **self.folder.manifest.get("code_from", {}))
 
     def checkpoint(self, replicate: Replicate) -> tuple[int, str]:
         """Its step and its name."""
@@ -118,7 +120,11 @@ class Saved:
                 raise DataIsGone(f"The experiment's data is no longer at {shown}. {fix.format(key)}")
             if key in known and fingerprint(location, storage) not in known[key]:
                 raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
-        workload = assemble(trainable, experiment, [], blueprint.state["info"])
+        try:
+            workload = assemble(trainable, experiment, [], blueprint.state["info"])
+        except FileNotFoundError as error:
+            fix = "Name it in a key of data:, or in environment.code; or score other data with --data."
+            raise DataIsGone(f"The trainable's data() reads a file that isn't here: {error}. {fix}") from None
         if workload.splits.contents != known.get("data.files", workload.splits.contents):
             raise DataIsGone("The files that the experiment's data lists have changed. Score them with --data.")
         return workload

@@ -26,11 +26,12 @@ from orchestration.training.optimizers import (
     check_part_optimizers,
     load_optimizer_state,
 )
+from orchestration.training.ownership import as_its_own
 from orchestration.training.parts import has_batch_norm, named_module, set_apart
 from orchestration.training.ranks import Ranks
 from orchestration.training.rotation import forgetting
 from orchestration.training.schedules import Schedule
-from orchestration.training.trainable import Multitask, build_model
+from orchestration.training.trainable import Multitask, build_model, metrics_on
 from orchestration.training.workload import Workload
 
 WEIGHTS = ("model", "extra", "evaluation_model")  # the parts of a checkpoint that validation needs
@@ -113,10 +114,10 @@ class Run:
             self.heads = Heads(self.experiment, self.model, self.course.rotation, self._build_head, self.ranks.device)
 
     def metrics_of(self, source: Workload) -> dict[str, Any]:
-        return {name: metric.to(self.ranks.device) for name, metric in self.trainable.metrics(source.splits).items()}
+        return metrics_on(self.ranks.device, self.trainable, source.splits)
 
     def _build_head(self, task: str) -> nn.Module:
-        head = self.trainable.head(self.experiment.model, self.workload.tasks[task].splits).train()
+        head = as_its_own(self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)).train()
         if self.experiment.trainer.init:
             weights.initialise(head, self.experiment.trainer.init)
         on_gpus = self.ranks.size > 1 and self.ranks.device.type == "cuda"

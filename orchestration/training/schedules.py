@@ -76,8 +76,11 @@ class Schedule:
         by_default = "validation" if self.metric else "step" if _is(factory, Warmup, *_STEP_BY_STEP) else "epoch"
         self.interval = chosen.interval or by_default
         self.beats, self.period = timeline.rhythm(self.interval)
+        peaks = (
+            {"max_lr": [own["lr"] for own in optimizer.param_groups]} if _is(factory, lr_scheduler.OneCycleLR) else {}
+        )
         try:
-            self.scheduler = factory(optimizer, **self._arguments(factory, chosen, experiment))
+            self.scheduler = factory(optimizer, **peaks | self._arguments(factory, chosen, experiment))
         except (ValueError, TypeError) as error:
             raise SettingError(_KEY, f"{factory.__name__} refused {chosen.arguments}: {error}") from None
 

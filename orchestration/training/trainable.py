@@ -8,8 +8,10 @@ from torch import Tensor, device, nn, zeros
 
 from orchestration.config.values import DataSettings, Settings
 from orchestration.data.datasets import Splits
+from orchestration.errors import InputError
 from orchestration.figures import Figure
 from orchestration.training.acting.actor import Actor
+from orchestration.training.ownership import as_its_own
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -175,7 +177,14 @@ def build_model(trainable: Trainable, settings: Any, data: Splits, place: device
     for helper in vars(trainable).values():
         if isinstance(helper, nn.Module):  # a loss with class weights, say
             helper.to(place)
-    return model.to(place)
+    return as_its_own(model).to(place)
+
+
+def metrics_on(place: device, trainable: Trainable, data: Splits) -> dict[str, Any]:
+    metrics = trainable.metrics(data)
+    for name in (name for name, metric in metrics.items() if not isinstance(metric, nn.Module)):
+        raise InputError(f"metrics() should give torchmetrics Metrics, and '{name}' isn't one.")
+    return {name: metric.to(place) for name, metric in metrics.items()}
 
 
 def overrides(trainable: Trainable, method: str) -> bool:
@@ -183,6 +192,8 @@ def overrides(trainable: Trainable, method: str) -> bool:
 
 
 def as_output(returned: Any) -> Output:
+    if isinstance(returned, Output) and returned.log and "loss" in returned.log:
+        raise TypeError("Output.log can't have the key 'loss', which is the loss's own name.")
     output = returned if isinstance(returned, Output) else Output(returned)
     if not isinstance(output.loss, Tensor) or output.loss.dim():
         found = f"has shape {tuple(output.loss.shape)}" if isinstance(output.loss, Tensor) else None

@@ -3,10 +3,12 @@
 import copy
 import functools
 import math
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
@@ -42,6 +44,7 @@ class Job:
     samples: dict[str, str | None] = field(default_factory=dict)  # a digest of some items, by source
     step_limit: int | None = None  # for --debug
     profile: bool = False
+    working_folder: str = field(default_factory=os.getcwd)  # the command's, for relative paths in the user's code
 
 
 def import_trainable(source: Source, reference: str) -> type[Trainable]:
@@ -177,8 +180,9 @@ class Workload:
         return self._fetchers[split, device]
 
     def new_trainable(self) -> Trainable:
-        """A trainable as it was after `data()`. Only what `data()` set on it is shared with other trials."""
-        return copy.deepcopy(self._prototype, {id(shared): shared for shared in self._made_by_data})
+        """A trainable as it was after `data()`. Trials share what `data()` set on it, but for weights."""
+        shared = [part for part in self._made_by_data if not (isinstance(part, nn.Module) and list(part.parameters()))]
+        return copy.deepcopy(self._prototype, {id(part): part for part in shared})
 
 
 def _split_alike(tasks: dict[str, Any], settings: DataSettings) -> dict[str, Splits]:

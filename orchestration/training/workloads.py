@@ -1,7 +1,9 @@
 """The data that a process has loaded, and how an experiment's sources come together."""
 
+import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +35,8 @@ class Workloads:
 
     def __init__(self, job: Job, preloaded: Callable[[], Workload | None]) -> None:
         self.job = job
+        with contextlib.suppress(OSError):  # another node may not have it
+            os.chdir(job.working_folder)
         self.preloaded = preloaded  # what the driver has read; it can be asked for only after the code's import
         self.kept: list[Workload] = []
         self._import = functools.cache(functools.partial(import_trainable, job.source))

@@ -23,6 +23,7 @@ from orchestration import (
     split_rows,
 )
 from trainables.tabular import columns
+from trainables.tabular.giveaways import copies_in, is_identifier
 from trainables.tabular.targets import find_classes, is_classification, require_weighted_rows
 
 _KINDS = {
@@ -79,6 +80,8 @@ def encode_splits(
     )
     unused = {*targets, *group, *named("drop", settings.drop)}
     features = [name for name in named("features", settings.features or table.column_names) if name not in unused]
+    counters = [] if settings.features else [name for name in features if is_identifier(name, table[name])]
+    features = [name for name in features if name in categorical or name not in counters] or features
     if not features:
         raise SettingError("data.target", f"is the only column of {source} that is left to use.")
     groups = _groups(table[group[0]], f"{source}, column '{group[0]}'") if group else None
@@ -95,7 +98,9 @@ def encode_splits(
         for name in targets
     }
     strata = next((columns.codes(table[name], known) for name, known in classes.items() if known), None)
-    rows = split_rows(table.num_rows, settings, strata, groups)
+    rows = split_rows(
+        table.num_rows, settings, strata, groups, copies=None if group else copies_in(table.select(features))
+    )
     shared = fitted or _as_before(_fit_features(table.select(features), rows.train, categorical, source), inherited)
     whole = columns.encode_features(table, shared, source)
     parts = {name: (table, whole, own, source) for name, own in rows._asdict().items()}
@@ -106,7 +111,7 @@ def encode_splits(
     if group:
         _require_groups_apart(group[0], groups, settings)
 
-    tasks = {}
+    tasks, left_out = {}, [name for name in counters if name not in features]
     for target in targets:
         info = fitted or {"target": target, **shared} | _fit_target(
             table[target], rows.train, classes[target], f"{source}, column '{target}'"
@@ -118,7 +123,7 @@ def encode_splits(
         labels = splits["train"][-1] if classes[target] else None
         if labels is not None and "val" in splits and len(splits["val"][-1]) and not fitted:
             require_weighted_rows(settings, labels, splits["val"][-1])
-        tasks[target] = Splits(**datasets, info=info, description=_describe(info, splits), labels=labels)
+        tasks[target] = Splits(**datasets, info=info, description=_describe(info, splits, left_out), labels=labels)
     return Tasks(tasks, shared) if has_several else tasks[targets[0]]
 
 
@@ -232,10 +237,13 @@ def _labelled(
     return [*(tensor[rows] for tensor in features), torch.tensor(target)]
 
 
-def _describe(info: dict[str, Any], splits: dict[str, list[torch.Tensor]]) -> str:
+def _describe(info: dict[str, Any], splits: dict[str, list[torch.Tensor]], left_out: list[str]) -> str:
     task = "classification" if "classes" in info else "regression"
     kinds = f"{len(info['numeric'])} numeric and {len(info['categorical'])} categorical columns"
-    lines = [f"{task} of '{info['target']}' from {kinds}"]
+    lines = [
+        f"{task} of '{info['target']}' from {kinds}"
+        + "".join(f"; '{name}' is left out, as an identifier" for name in left_out)
+    ]
     for name, (*_, target) in splits.items() if "classes" in info else ():
         counts = zip(info["classes"][:20], target.bincount(minlength=len(info["classes"])).tolist(), strict=False)
         lines.append(f"{name} classes: " + ", ".join(f"{label}: {count:,}" for label, count in counts))

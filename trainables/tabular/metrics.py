@@ -6,6 +6,7 @@ One that the rows leave undefined is left out.
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import MeanSquaredError, Metric, R2Score
 from torchmetrics.classification import BinaryAUROC, MulticlassAUROC, MulticlassStatScores
@@ -44,8 +45,18 @@ class _Auroc(MulticlassAUROC):
 
 
 class R2(R2Score):
+    """torchmetrics takes sums of squares below 1e-4 for zero, and so small targets for a perfect fit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_dtype(torch.float64)
+
     def compute(self) -> Any:
-        return super().compute() if self.total > 1 else {}
+        spread = self.sum_squared_error - self.sum_error**2 / self.total
+        return (1 - self.residual / spread).mean() if (spread > 1e-9 * self.sum_squared_error).all() else {}
+
+    def update(self, prediction: Tensor, target: Tensor) -> None:
+        super().update(prediction.double(), target.double())
 
 
 def classification_metrics(classes: int) -> dict[str, Metric]:
