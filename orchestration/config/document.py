@@ -88,7 +88,9 @@ def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ())
         changes = {"objective.mode": None} | changes
     for key, value in changes.items():
         document = document.with_value(key, value, Origin(f"the override of {key}", Path.cwd()))
-    return replace(document, overridden=(*changes, *keys.flatten(changes)))
+    given = keys.flatten(changes)  # a key inside a section counts too, unless an override searches it
+    inner = [key for key in given if not any(keys.is_within(own, f"search.space.{key}") for own in given)]
+    return replace(document, overridden=(*changes, *inner))
 
 
 def _find(experiment: str) -> Path:
