@@ -8,11 +8,13 @@ import pytest
 from support import (
     REPOSITORY,
     as_arguments,
+    assert_same_training,
     history,
     is_alive,
     journal,
     processes_named,
     result_of,
+    run,
     search,
     start,
     starts,
@@ -68,3 +70,17 @@ def test_the_command_ends_cleanly_when_its_exchange_is_killed_and_carries_on_aft
 def test_chaos(case, seed, on_ray):
     chaos = runpy.run_path(REPOSITORY / "benchmarks/chaos.py")
     assert chaos["run_case"](case, 2, seed, on_ray).total() >= 1
+
+
+def test_work_that_tune_gives_up_without_a_word_is_carried_on(toy, monkeypatch):
+    from orchestration.cluster.tuning import _MemberScheduler
+
+    def give_up_once(self, controller, trial, result):
+        monkeypatch.setattr(_MemberScheduler, "on_trial_result", usual)
+        controller._schedule_trial_stop(trial, exception=RuntimeError("its actor died"))
+        return self.NOOP
+
+    usual = _MemberScheduler.on_trial_result
+    monkeypatch.setattr(_MemberScheduler, "on_trial_result", give_up_once)
+    assert_same_training(run(toy, local=False), run(toy, fresh=True))
+    assert _MemberScheduler.on_trial_result is usual

@@ -3,6 +3,7 @@
 import pickle
 import signal
 import time
+from collections import Counter
 from typing import Any, Self
 
 import ray
@@ -14,6 +15,7 @@ from ray.tune.search import Searcher
 from orchestration.cluster.pool import Pool
 from orchestration.cluster.relay import Relay
 from orchestration.data import files
+from orchestration.errors import ExperimentError
 from orchestration.messages import Report
 from orchestration.search.coordinator import Coordinator
 
@@ -50,6 +52,9 @@ class _CohortSearcher(_DriverSide, Searcher):
 
 
 class _MemberScheduler(_DriverSide, FIFOScheduler):
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        self.tuning.carriers[trial.config["assignment"]] = trial
+
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         goes_on = self.tuning.deliver(trial.config["assignment"], *pickle.loads(result["delivery"]))
         return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
@@ -72,6 +77,8 @@ class Tuning:
         self.pool = pool
         self.exchange_name = exchange_name
         self.received: dict[int, int] = {}
+        self.carriers: dict[int, Trial] = {}
+        self.times_dropped: Counter[int] = Counter()
         self.told_to_stop: dict[int, float] = {}
         self.failure: BaseException | None = None
 
@@ -98,6 +105,15 @@ class Tuning:
             raise self.failure
 
     def next_config(self) -> dict[str, Any] | str | None:
+        # Tune can give a trial up without a word, when its actor dies at a bad moment. Another then carries the work.
+        for number in self.coordinator.active:
+            if number in self.carriers and self.carriers[number].status == Trial.ERROR:
+                error = self.carriers.pop(number).get_error()
+                self.times_dropped[number] += 1
+                if self.times_dropped[number] > _RELAY_RESTARTS:
+                    self.failure = error or ExperimentError("Tune's trials keep failing to start.")
+                    return Searcher.FINISHED
+                return self._config(number)
         # One assignment may wait for the first group; with none at all, Tune would sleep.
         slots = max(1, self.pool.slots)
         try:
@@ -109,7 +125,10 @@ class Tuning:
             return Searcher.FINISHED if self.coordinator.is_done else None
         self.pool.exchange.offer.remote(assignment)
         self.received[assignment.number] = 0
-        return {"assignment": assignment.number, "exchange": self.exchange_name}
+        return self._config(assignment.number)
+
+    def _config(self, number: int) -> dict[str, Any]:
+        return {"assignment": number, "exchange": self.exchange_name}
 
     def deliver(self, number: int, before: int, reports: list[Report], printed: str) -> bool:
         """Returns whether the assignment goes on."""
