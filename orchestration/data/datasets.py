@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from orchestration.config.values import DataSettings
+from orchestration.data.attributes import contents_of
 from orchestration.data.columns import Columns, as_columns
 from orchestration.data.imbalance import ClassWeights
 from orchestration.data.order import Shuffler
@@ -74,7 +75,7 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         datasets |= datasets["train"].split(wanted)
     elif ("val" not in datasets or wanted.test) and not isinstance(datasets["train"], Sequential):
         whole = datasets["train"]
-        carved = split_rows(len(whole), wanted, labels, given.groups)
+        carved = split_rows(len(whole), wanted, labels, given.groups, contents=contents_of(whole))
         labels = None if labels is None else labels[carved.train]
         categories = None if categories is None else categories[carved.train]
         for name, rows in carved._asdict().items():

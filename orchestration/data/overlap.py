@@ -3,24 +3,26 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits
-from orchestration.data.splits import Indices, Population, SplitRows
+from orchestration.data.row_hashes import Hashes, among, hash_rows
+from orchestration.data.splits import Population, SplitRows
 
-Keys = dict[str, Indices]  # by split, a hash for each row; they hold within one process
+Keys = dict[str, Hashes]  # by split, a hash for each row
 _NAMES = np.array(SplitRows._fields)
 
 
 def keys_of(splits: Splits, population: Population | None) -> Keys:
-    """A row is known by its subject, or else by its inputs."""
+    """A row is known by its subject, or else by its inputs, or else by contents that tell most rows apart."""
     if population and population.names is not None:
-        named = np.fromiter((hash(str(name)) for name in population.names.tolist()), np.int64)
-        return {name: named[rows] for name, rows in population.rows._asdict().items()}
-    return input_keys(splits)
+        keys = hash_rows(population.size, [list(map(str, population.names.tolist()))])
+    elif isinstance(splits.train, Columns) or not population or population.hashes is None:
+        return input_keys(splits)
+    elif 2 * len(np.unique(keys := population.hashes)) <= population.size:
+        return {}
+    return {name: keys[rows] for name, rows in population.rows._asdict().items()}
 
 
 def input_keys(splits: Splits) -> Keys:
@@ -40,7 +42,7 @@ def share_trained_on(holder: Keys, split: str, other: Keys) -> float:
     """Of one source's held-out rows, those that only the other trains on."""
     if split not in holder or not other:
         return 0.0
-    return float((_among(holder[split], other["train"]) & ~_among(holder[split], holder["train"])).mean())
+    return float((among(holder[split], other["train"]) & ~among(holder[split], holder["train"])).mean())
 
 
 def agreed(population: Population, keys: Keys, earlier: Sequence[Keys]) -> SplitRows | None:
@@ -56,7 +58,7 @@ def agreed(population: Population, keys: Keys, earlier: Sequence[Keys]) -> Split
     seen = [np.concatenate([own.get(name, none) for own in earlier]) for name in rows]
     places = {}
     for name in drawn:
-        is_in = np.stack([_among(keys[name], own) for own in seen])
+        is_in = np.stack([among(keys[name], own) for own in seen])
         places[name] = np.where(is_in.sum(0) == 1, _NAMES[is_in.argmax(0)], name)
     if all((own == name).all() for name, own in places.items()):
         return None
@@ -64,17 +66,5 @@ def agreed(population: Population, keys: Keys, earlier: Sequence[Keys]) -> Split
     return SplitRows(**rows | moved)
 
 
-def _among(few: Indices, many: Indices) -> np.ndarray:
-    """Scans `many` without sorting it, since it grows with every task."""
-    return np.isin(few, pc.filter(many, pc.is_in(many, pa.array(few))).to_numpy())
-
-
-def _hashed(rows: Columns, places: list[int]) -> Indices:
-    parts = [
-        map(bytes, column.cpu().reshape(len(rows), -1).contiguous().view(torch.uint8).numpy())
-        if torch.is_tensor(column)
-        else map(repr, column.to_pylist())
-        for column in (rows.columns[place] for place in places if place < len(rows.columns))
-        if column.nbytes
-    ]
-    return np.fromiter(map(hash, zip(*parts, strict=True)), np.int64)
+def _hashed(rows: Columns, places: list[int]) -> Hashes:
+    return hash_rows(len(rows), (rows.columns[place] for place in places if place < len(rows.columns)))

@@ -1,15 +1,14 @@
 """Identifies a data set that user code built, by its length and a sample of its items."""
 
 import hashlib
-import math
 from collections.abc import Iterator, Mapping
-from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from orchestration.data.attributes import attributes_by_row
 from orchestration.data.batches import Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits
@@ -18,7 +17,6 @@ from orchestration.data.streams.sequential import Sequential
 from orchestration.data.streams.stream import Stream
 
 SAMPLED_ITEMS = 32
-_MOST_HELD_ROWS, _MOST_HELD_VALUES = 2_000_000, 2**26
 
 
 def sample_digest(splits: Splits) -> str | None:
@@ -29,27 +27,11 @@ def sample_digest(splits: Splits) -> str | None:
 
 
 def _held_by_row(dataset: Any) -> Iterator[Any]:
-    """A data set's attributes with an entry for each row, such as labels. Paths are left out, since data may move."""
+    """Paths are left out, since data may move."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    if isinstance(dataset, Columns | Stream | Sequential) or len(dataset) > _MOST_HELD_ROWS:
-        return
-    for value in [dataset] if isinstance(dataset, list) else getattr(dataset, "__dict__", {}).values():
-        is_table = type(value).__name__ in ("DataFrame", "Series")
-        if is_table and len(value) == len(dataset):
-            value = np.asarray(value)
-        if isinstance(value, np.ndarray | torch.Tensor) and value.shape[:1] == (len(dataset),):
-            if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
-                yield repr(list(map(_plain, value.tolist())))
-            elif math.prod(value.shape) <= _MOST_HELD_VALUES:
-                yield value
-        elif isinstance(value, list | tuple) and len(value) == len(dataset):
-            yield repr(list(map(_plain, value)))
-
-
-def _plain(row: Any) -> list[Any]:
-    cells = row.values() if isinstance(row, dict) else row if isinstance(row, list | tuple) else [row]
-    return [str(cell) for cell in cells if isinstance(cell, Number) or (isinstance(cell, str) and "/" not in cell)]
+    if not isinstance(dataset, Columns | Stream | Sequential):
+        yield from (repr(own) if isinstance(own, list) else own for own in attributes_by_row(dataset, paths=False))
 
 
 def _digest(splits: Splits) -> str:

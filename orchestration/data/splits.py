@@ -1,7 +1,7 @@
 """Seeded splits of rows into training, validation and test."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from orchestration.config.values import DataSettings, Fold
+from orchestration.data.exposure import Exposure
+from orchestration.data.row_hashes import Hashes, hash_rows
 from orchestration.errors import SettingError
 
 Indices = NDArray[np.int64]
@@ -31,10 +33,31 @@ class Population(NamedTuple):
     given: SplitRows | None
     names: NDArray[Any] | None = None  # by which another source's same rows are known
     imposed: SplitRows | None = None
+    hashes: Hashes | None = None  # of each row's contents
+    exposure: Exposure = Exposure()  # of the model that the run starts from
 
     @property
     def rows(self) -> SplitRows:
         return self.imposed or self.split()
+
+    @property
+    def is_redrawn(self) -> bool:
+        """Whether the exposure has changed the split."""
+        return bool(self.exposure) and not all(
+            map(np.array_equal, self.split(), self._replace(exposure=Exposure()).split())
+        )
+
+    def exposure_in(self, folds: list[SplitRows]) -> Exposure:
+        """Of a model from any of these folds. A row counts once in its group, where repeats aren't by chance."""
+        if self.hashes is None:
+            return Exposure()
+        uses = np.zeros((2, self.size), bool)
+        for fold in folds:
+            uses[0, fold.train] = uses[1, fold.val] = True
+        if self.groups is not None:
+            firsts = np.unique(hash_rows(self.size, [self.hashes, self.groups]), return_index=True)[1]
+            uses &= np.isin(np.arange(self.size), firsts)
+        return Exposure(self.hashes[uses[0]], self.hashes[uses[1]])
 
     def split(self, **folds: Fold) -> SplitRows:
         none = np.arange(0)
@@ -47,10 +70,28 @@ class Population(NamedTuple):
                 held_out[name] = self._fold(rows, part, seed, f"data.{name}")
             elif isinstance(part, float) and part:
                 held_out[name] = self._share(rows, max(1, round(part * size)), seed)
+            held_out[name] = self._unexposed(name, rows, held_out[name], seed, isinstance(part, Fold))
             rows = np.setdiff1d(rows, held_out[name], assume_unique=True)
             if size and not len(rows):
                 raise SettingError(f"data.{name}", f"leaves none of the {size} rows to train on.")
         return SplitRows(rows, **held_out)
+
+    def _unexposed(self, name: str, rows: Indices, drawn: Indices, seed: int, is_fold: bool) -> Indices:
+        """The drawn rows or, if the pretrained model has met them, as many that it hasn't."""
+        if not (self.exposure and len(drawn)) or self.hashes is None:
+            return drawn
+        is_met = self.exposure.unfit_for(name, self.hashes)
+        if min(is_met[drawn].mean(), is_met[rows].mean()) <= self.exposure.share_by_chance:
+            return drawn
+        if self.groups is not None:
+            is_met = np.isin(self.groups, self.groups[is_met])
+        fresh = rows[~is_met[rows]]
+        if is_fold or 2 * len(fresh) < len(drawn):
+            problem = f"has met all but {len(fresh):,} of these {len(rows):,} rows, so"
+            wanted = "folds" if is_fold else f"the {len(drawn):,} of data.{name}"
+            fix = "Hold out new data; or if you accept that, export the weights as safetensors and name that file."
+            raise SettingError("trainer.pretrained", f"{problem} {wanted} would score it on rows that it knows. {fix}")
+        return self._share(fresh, len(drawn), seed) if len(fresh) > len(drawn) else fresh
 
     def _share(self, rows: Indices, size: int, seed: int) -> Indices:
         classes = None if self.classes is None else self.classes[rows]
@@ -81,6 +122,7 @@ class Population(NamedTuple):
 
 
 _watched: ContextVar[tuple[list[Population], SplitRows | None]] = ContextVar("watched")
+_exposure: ContextVar[Exposure] = ContextVar("exposure")
 
 
 def split_rows(
@@ -91,6 +133,7 @@ def split_rows(
     given: Mapping[str, ArrayLike] | None = None,
     ids: ArrayLike | None = None,
     copies: ArrayLike | None = None,
+    contents: Iterable[Any] = (),
 ) -> SplitRows:
     """Holds out the shares or folds in `settings.val` and `settings.test`; a split given as a file stays empty.
 
@@ -100,6 +143,9 @@ def split_rows(
     `given` has the rows of a split that comes with the data. Its `val` and `test` stay as they are, and one that
     it lacks is drawn from its `train`. A row whose group or id an earlier source has, goes to the same split.
     `copies` takes the place of `groups` where rows only repeat: it means nothing to other sources.
+
+    `contents` are columns by which a later run knows these rows: tensors, arrays or lists, before any fitting. Rows
+    that a `pretrained` model has trained on aren't held out.
     """
     groups, names = (copies, ids) if groups is None else (groups, groups)
     columns = [None if column is None else np.asarray(column) for column in (classes, groups, names)]
@@ -107,7 +153,9 @@ def split_rows(
         raise ValueError(f"Classes, groups and ids need one entry for each of the {count} rows.")
     own = SplitRows(*(np.asarray(given.get(name, ()), np.int64) for name in SplitRows._fields)) if given else None
     found, imposed = _watched.get(([], None))
-    found.append(Population(count, columns[0], columns[1], settings, own, columns[2], None if found else imposed))
+    population = Population(count, columns[0], columns[1], settings, own, columns[2], None if found else imposed)
+    hashes = hash_rows(count, contents) if (contents := list(contents)) else None
+    found.append(population._replace(hashes=hashes, exposure=_exposure.get(Exposure())))
     return found[-1].rows
 
 
@@ -122,6 +170,15 @@ def watching_splits(imposed: SplitRows | None = None) -> Iterator[list[Populatio
         yield found
     finally:
         _watched.reset(token)
+
+
+@contextmanager
+def avoiding(exposure: Exposure) -> Iterator[None]:
+    token = _exposure.set(exposure)
+    try:
+        yield
+    finally:
+        _exposure.reset(token)
 
 
 def _draw(count: int, size: int, seed: int, classes: NDArray[Any] | None) -> Indices:

@@ -14,9 +14,10 @@ from orchestration.config.experiment import Experiment, Trainer
 from orchestration.config.validation import locations
 from orchestration.config.values import Fold, is_uri
 from orchestration.data import files, randomness
+from orchestration.data.exposure import Exposure, united
 from orchestration.data.fingerprints import digest, fingerprint
-from orchestration.data.samples import sample_digest
-from orchestration.data.splits import SplitRows
+from orchestration.data.samples import content_digest, sample_digest
+from orchestration.data.splits import Population, SplitRows
 from orchestration.errors import InputError, SettingError
 from orchestration.planning.project import STARTS, Project
 from orchestration.planning.rehearsal import check_names_and_starts, cuts_after
@@ -69,6 +70,8 @@ class Plan:
                 "The iterable data set has no state_dict and load_state_dict, so it can't resume. After a stop, "
                 "it is read again from its start, and the items that were used are skipped."
             )
+        if _redrawn(self.workload):
+            yield "The held-out rows are drawn from those that the pretrained model hasn't trained on."
         for index, stage in enumerate(self.experiment.curriculum):
             if stage.cut_at:
                 yield f"Stage {index} has had more than its {stage.duration}, and ends at step {stage.cut_at}."
@@ -85,12 +88,24 @@ class Plan:
     @cached_property
     def folds(self) -> list[SplitRows]:
         """Each fold's rows, if the splits were drawn by our code."""
-        design, population = self.experiment.replicates, self.workload.population
+        return self._folds_of(self.workload.population) if self.workload.population else []
+
+    @property
+    def exposure(self) -> Exposure:
+        """The rows that this experiment's models meet."""
+        return united(
+            own.exposure_in(self.folds if own is self.workload.population else self._folds_of(own))
+            for own in self.workload.populations
+        )
+
+    def _folds_of(self, population: Population) -> list[SplitRows]:
+        if (design := self.experiment.replicates).splits == 1:
+            return [population.rows]
         held_out = (
             {key.removeprefix("data."): Fold(**fold) for key, fold in design.changes(index, 0).items()}
             for index in range(design.splits)
         )
-        return [population.split(**own) for own in held_out] if population else []
+        return [population.split(**own) for own in held_out]
 
     @property
     def validations(self) -> int:
@@ -162,11 +177,17 @@ def _batch_sizes(project: Project, trainer: Trainer, workload: Workload) -> dict
 
 def _contents(workload: Workload, named_files: list[tuple[str, str]]) -> dict[str, Any]:
     contents: dict[str, Any] = {"rows": {name: len(rows) for name, rows in workload.splits.present().items()}}
+    if redrawn := _redrawn(workload):
+        contents["rows.held_out"] = content_digest(redrawn)
     for section, source in [("data", workload), *((f"sources.{name}", own) for name, own in workload.sources.items())]:
         contents |= {f"{section}.files": source.splits.contents} if source.splits.contents else {}
     for key, found in named_files:
         contents[key] = sorted([*contents.get(key, []), found])
     return contents
+
+
+def _redrawn(workload: Workload) -> list[SplitRows]:
+    return [population.rows for population in workload.populations if population.is_redrawn]
 
 
 def _hashed_settings(experiment: Experiment) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from orchestration.config.source import Source
 from orchestration.config.space import as_settings
 from orchestration.config.validation import locations, with_absolute_locations
 from orchestration.data import files
+from orchestration.data.exposure import read_exposure
 from orchestration.data.fingerprints import fingerprint
 from orchestration.errors import InputError, suggest
 from orchestration.planning import packages
@@ -24,7 +25,7 @@ from orchestration.records.trials import Replicate, Trial
 from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel, trained_models
 from orchestration.training import checkpoints
 from orchestration.training.trainable import Trainable
-from orchestration.training.workload import Workload
+from orchestration.training.workload import Inheritance, Workload
 from orchestration.training.workloads import assemble
 
 
@@ -120,8 +121,9 @@ class Saved:
                 raise DataIsGone(f"The experiment's data is no longer at {shown}. {fix.format(key)}")
             if key in known and fingerprint(location, storage) not in known[key]:
                 raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
+        saved = Inheritance(blueprint.state["info"], read_exposure(self.folder.location, only_inherited=True))
         try:
-            workload = assemble(trainable, experiment, [], blueprint.state["info"])
+            workload = assemble(trainable, experiment, [], saved)
         except FileNotFoundError as error:
             fix = "Name it in a key of data:, or in environment.code; or score other data with --data."
             raise DataIsGone(f"The trainable's data() reads a file that isn't here: {error}. {fix}") from None

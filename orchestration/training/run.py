@@ -1,5 +1,6 @@
 """Everything that one trial carries from step to step, and so everything that a checkpoint holds."""
 
+import functools
 import math
 import time
 from dataclasses import dataclass, field
@@ -138,7 +139,8 @@ class Run:
         if trainer.init:
             weights.initialise(model, trainer.init)
         if trainer.pretrained:
-            self.notes.append(weights.load_pretrained(model, trainer.pretrained))
+            adapt = functools.partial(self.trainable.adapt, model=model, data=self.workload.splits)
+            self.notes.append(weights.load_pretrained(model, trainer.pretrained, adapt))
         if self.ranks.size > 1 and device.type == "cuda":
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         if served := self.experiment.actors.server:

@@ -143,6 +143,10 @@ class Trainable(ABC):
         """The model to validate and to hand on, such as an EMA copy."""
         return model
 
+    def adapt(self, weights: dict[str, Tensor], model: Any, data: Splits) -> dict[str, Tensor]:
+        """Rearranges `pretrained` weights for this model, such as for other classes than in `self.inherited`."""
+        return weights
+
     def figures(self, model: Any, data: Splits, batches: Iterable[Any]) -> Iterable[Figure]:
         """For the report, from the winning model and its validation batches."""
         return ()

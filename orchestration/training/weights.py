@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from orchestration.data import files
 from orchestration.errors import SettingError
 from orchestration.training import checkpoints
 
+Weights = dict[str, torch.Tensor]
 _KEY = "trainer.pretrained"
 _WRAPPERS = ("module.", "_orig_mod.", "model.")  # prefixes from DDP, torch.compile and Lightning
 _INITIALISED = (nn.Linear, nn.modules.conv._ConvNd)
@@ -32,12 +33,12 @@ def freeze(model: nn.Module) -> None:
             module.eval()
 
 
-def load_pretrained(model: nn.Module, location: str) -> str:
+def load_pretrained(model: nn.Module, location: str, adapt: Callable[[Weights], Weights] = dict) -> str:
     """Loads the tensors whose names and shapes fit. Returns an account of what did and didn't."""
     own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
     saved = _read_weights(location)
     spellings = [{name.removeprefix(prefix): value for name, value in saved.items()} for prefix in ("", *_WRAPPERS)]
-    saved = max(spellings, key=lambda weights: len(weights.keys() & own.keys()))
+    saved = adapt(max(spellings, key=lambda weights: len(weights.keys() & own.keys())))
     fitting = {name: saved[name] for name in own if name in saved and saved[name].shape == own[name].shape}
     misfits = {
         "other shape": [
@@ -66,7 +67,7 @@ def info_beside(location: str) -> dict[str, Any] | None:
     return None
 
 
-def _read_weights(location: str) -> dict[str, torch.Tensor]:
+def _read_weights(location: str) -> Weights:
     content: Any
     if files.name_of(location).endswith(".safetensors"):
         import safetensors.torch

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,13 +16,14 @@ from orchestration.config.values import DataSettings, Fold, Settings
 from orchestration.data.batches import Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits, Tasks, as_splits, shuffler_of
+from orchestration.data.exposure import Exposure
 from orchestration.data.fingerprints import digest
 from orchestration.data.layout import Layout, layout_of
 from orchestration.data.mixtures import joined
 from orchestration.data.order import Chances, Draw, derive_seed
 from orchestration.data.overlap import Keys, agreed, input_keys, keys_of
 from orchestration.data.randomness import seed_all
-from orchestration.data.splits import SplitRows, watching_splits
+from orchestration.data.splits import Population, SplitRows, avoiding, watching_splits
 from orchestration.data.streams.sequential import Sequential
 from orchestration.data.streams.stream import Cuts, keeping_cuts
 from orchestration.errors import InputError, SettingError
@@ -47,6 +48,13 @@ class Job:
     working_folder: str = field(default_factory=os.getcwd)  # the command's, for relative paths in the user's code
 
 
+class Inheritance(NamedTuple):
+    """What the model that a run starts from means for its data."""
+
+    info: dict[str, Any] | None
+    exposure: Exposure
+
+
 def import_trainable(source: Source, reference: str) -> type[Trainable]:
     source.activate()
     seed_all(0)  # a module may draw random constants as it is imported
@@ -67,16 +75,22 @@ class Workload:
         trainable: type[Trainable],
         settings: DataSettings,
         after: "Workload | None" = None,
-        inherited: dict[str, Any] | None = None,
+        inheritance: Inheritance | None = None,
         imposed: SplitRows | None = None,
     ) -> None:
         seed_all(derive_seed("data", settings.split_seed))
         self.settings = settings
         self.follows: list[DataSettings] = []  # the sources before it, which decide its preprocessing and its splits
         self._prototype = trainable()
+        inherited, exposure = inheritance or (None, Exposure())
+        self.exposure: Exposure = after.exposure if after else exposure
         self._prototype.fitted, self._prototype.inherited = after.splits.info if after else None, inherited
         before = dict(vars(self._prototype))
-        with watching_splits(imposed) as populations, keeping_cuts(after.cuts if after else {}) as cuts:
+        with (
+            avoiding(self.exposure),
+            watching_splits(imposed) as populations,
+            keeping_cuts(after.cuts if after else {}) as cuts,
+        ):
             self.cuts: Cuts = cuts
             returned = self._prototype.data(settings)
             each = dict(returned.tasks) if isinstance(returned, Tasks) else {"": returned}
@@ -86,9 +100,11 @@ class Workload:
                 _require_folds_followed(data, settings, has_split=bool(populations))
             # Tasks that are split one by one have no rows in common to record.
             is_one_split = len(populations) == 1 or not isinstance(returned, Tasks)
-            splits = (
-                _split_alike(each, settings) if isinstance(returned, Tasks) else {"": as_splits(returned, settings)}
-            )
+            if isinstance(returned, Tasks):
+                splits, by_task = _split_alike(each, settings)
+            else:
+                splits, by_task = {"": as_splits(returned, settings)}, []
+        self.populations = [*populations, *by_task]
         self.population = next(iter(populations), None) if is_one_split else None
         self._made_by_data = [v for name, v in vars(self._prototype).items() if v is not before.get(name)]
         self.sources: dict[str, Workload] = {}  # a curriculum's, or the tasks
@@ -128,6 +144,7 @@ class Workload:
         _ = self.layout
         whole = copy.copy(self)
         whole.sources, whole.parts, whole._fetchers = sources, parts, {}
+        whole.populations = [own for source in dict.fromkeys([self, *sources.values()]) for own in source.populations]
         return whole
 
     def sources_with(self, split: str) -> dict[str, "Workload"]:
@@ -185,9 +202,9 @@ class Workload:
         return copy.deepcopy(self._prototype, {id(part): part for part in shared})
 
 
-def _split_alike(tasks: dict[str, Any], settings: DataSettings) -> dict[str, Splits]:
+def _split_alike(tasks: dict[str, Any], settings: DataSettings) -> tuple[dict[str, Splits], list[Population]]:
     """Where tasks have the same inputs, one's training rows would otherwise be another's validation rows."""
-    splits, earlier = {}, list[Keys]()
+    splits, populations, earlier = {}, [], list[Keys]()
     for name, data in tasks.items():
         with watching_splits() as drawn:
             splits[name] = as_splits(data, settings)
@@ -200,7 +217,8 @@ def _split_alike(tasks: dict[str, Any], settings: DataSettings) -> dict[str, Spl
                 splits[name] = as_splits(data, settings)
             keys = keys_of(splits[name], drawn[0])
         earlier.append(keys)
-    return splits
+        populations += drawn
+    return splits, populations
 
 
 def _require_folds_followed(returned: Any, settings: DataSettings, has_split: bool) -> None:

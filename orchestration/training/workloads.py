@@ -9,10 +9,11 @@ from typing import Any
 
 import psutil
 
-from orchestration.config.experiment import Experiment, TaskSettings
+from orchestration.config.experiment import Experiment, TaskSettings, Trainer
 from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold
 from orchestration.data import files
+from orchestration.data.exposure import SHARE_BY_CHANCE, Exposure, read_exposure
 from orchestration.data.overlap import agreed, share_trained_on
 from orchestration.data.samples import content_digest
 from orchestration.data.streams.stream import Stream
@@ -20,10 +21,9 @@ from orchestration.errors import ExperimentError, SettingError
 from orchestration.training.acting.checks import require_fit_for_roles
 from orchestration.training.trainable import Trainable, overrides
 from orchestration.training.weights import info_beside
-from orchestration.training.workload import Job, Workload, import_trainable
+from orchestration.training.workload import Inheritance, Job, Workload, import_trainable
 
 _MEMORY_PERCENT_FOR_FOLDS = 50
-_SHARE_BY_CHANCE = 0.01
 
 
 class DataOutOfSight(ExperimentError):
@@ -61,10 +61,9 @@ class Workloads:
 
 
 def assemble(
-    trainable: type[Trainable], experiment: Experiment, known: list[Workload], own_info: dict[str, Any] | None = None
+    trainable: type[Trainable], experiment: Experiment, known: list[Workload], saved: Inheritance | None = None
 ) -> Workload:
-    """What it has to load joins `known`. A trained model's `own_info` spares the model that it started from."""
-    start = experiment.trainer.resume_from or experiment.trainer.pretrained
+    """What it has to load joins `known`. What a trained model has `saved` spares the one that it started from."""
 
     def load(key: str, settings: DataSettings, earlier: list[Workload]) -> Workload:
         follows = [source.settings for source in earlier]
@@ -78,8 +77,7 @@ def assemble(
         if earlier:
             workload = _further_source(trainable, key, settings, earlier)
         else:
-            inherited = None if not start else info_beside(start) if own_info is None else own_info
-            workload = Workload(trainable, settings, inherited=inherited)
+            workload = Workload(trainable, settings, inheritance=_inheritance(experiment.trainer, saved))
         workload.follows = follows
         known.append(workload)
         return workload
@@ -103,6 +101,18 @@ def assemble(
             parts[key] = load(f"sources.{key[0]}", settings, [source])
     _require_files_unseen(sources, list(dict.fromkeys(name for name, _ in parts)) or list(sources)[:1])
     return first.with_sources(sources, parts)
+
+
+def _inheritance(trainer: Trainer, saved: Inheritance | None) -> Inheritance | None:
+    if not (start := trainer.resume_from or trainer.pretrained):
+        return None
+    if saved:
+        return saved
+    # A run that goes on from another has to get the same splits.
+    folder = files.parent(checkpoints := files.parent(files.parent(start)))
+    is_in_a_folder = files.name_of(checkpoints) == "checkpoints"
+    exposure = read_exposure(folder, only_inherited=bool(trainer.resume_from)) if is_in_a_folder else Exposure()
+    return Inheritance(info_beside(start), exposure)
 
 
 def _further_source(trainable: type[Trainable], key: str, settings: DataSettings, earlier: list[Workload]) -> Workload:
@@ -133,7 +143,7 @@ def _require_files_unseen(sources: dict[str, Workload], trained: list[str]) -> N
     for (name, holder), split, other in itertools.product(sources.items(), ("val", "test"), trained):
         if not isinstance(file := getattr(holder.settings, split), str) or sources[other] is holder:
             continue
-        if (share := share_trained_on(holder.input_keys, split, sources[other].input_keys)) > _SHARE_BY_CHANCE:
+        if (share := share_trained_on(holder.input_keys, split, sources[other].input_keys)) > SHARE_BY_CHANCE:
             problem = f"trains on {share:.0%} of {files.name_of(file)}, which {name} holds out."
             raise SettingError("sources", f"{other} {problem} Take those rows out, or hold out that file there too.")
 

@@ -1,5 +1,7 @@
 """Which examples are for training, validation and test."""
 
+from typing import Any
+
 import numpy as np
 
 from orchestration import Fold, InputError, SettingError, files, split_rows
@@ -37,9 +39,24 @@ def split_examples(
     rows = {name: np.flatnonzero((split == name) & has_label) for name in SPLITS}
     if not len(rows["train"]):
         raise InputError(f"{found.source}: has no labelled {found.level} left to train on.")
-    rows = split_rows(len(split), settings, classes, found.groups, rows, found.subjects or found.ids)._asdict()
+    ids = found.subjects or found.ids
+    rows = split_rows(len(split), settings, classes, found.groups, rows, ids, contents=_contents(found))._asdict()
     _require_groups_apart(found, rows)
     return {name: own for name, own in rows.items() if len(own)}
+
+
+def _contents(found: Collection) -> list[Any]:
+    """An example's name and label, with enough of its nodes to tell it from another data set's of that name."""
+    if found.matrices is not None and found.level == "graph":
+        return [found.matrices]
+    by_node = [] if found.numbers is None else [found.numbers]
+    if found.edges is not None:
+        by_node.append(np.bincount(found.edges[1], minlength=found.sizes.sum()))
+    if found.level == "graph":
+        graph_of_node = np.repeat(np.arange(len(found.sizes)), found.sizes)
+        sums = (np.bincount(graph_of_node, own.sum(1) if own.ndim > 1 else own, len(found.sizes)) for own in by_node)
+        return [found.names, found.labels, found.sizes, *sums]
+    return [found.names, found.labels, *by_node[:1]]
 
 
 def _listed(found: Collection, settings: GraphSettings) -> np.ndarray:

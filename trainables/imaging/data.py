@@ -28,10 +28,10 @@ def load_splits(train: str, settings: ImageSettings, fitted: Info | None = None)
     labels = None
     if info["task"] == "classification":
         labels = np.array([info["classes"].index(targets.class_name(case.values[0])) for case in whole])
-    subjects = [
-        case.subject or _contents(row._replace(mask=None)) for case, row in zip(whole, surveys["train"], strict=True)
-    ]
-    rows = split_rows(len(whole), settings, labels, subjects if len(set(subjects)) < len(whole) else None, ids=subjects)
+    images = [_contents(row._replace(mask=None)) for row in surveys["train"]]
+    subjects = [case.subject or image for case, image in zip(whole, images, strict=True)]
+    groups = subjects if len(set(subjects)) < len(whole) else None
+    rows = split_rows(len(whole), settings, labels, groups, ids=subjects, contents=[images])
     info["preparation"] = _preparation(settings, info, [surveys["train"][row].channels[0] for row in rows.train])
     if fitted:  # what the file sets stays, and is refused if it differs from the first source's
         chosen_by_us = (key for key in ("normalise", "resize") if getattr(settings, key) in (None, "auto"))

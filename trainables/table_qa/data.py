@@ -49,7 +49,8 @@ def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
     val = (development or _DEFAULT_SHARE) if settings.val is None else settings.val
     numbers: dict[Table, int] = {}
     tables = [numbers.setdefault(question.table, len(numbers)) for question in questions]
-    rows = split_rows(len(questions), settings.model_copy(update={"val": val}), groups=tables)
+    contents = [[question.id for question in questions], [question.text for question in questions]]
+    rows = split_rows(len(questions), settings.model_copy(update={"val": val}), groups=tables, contents=contents)
     train, validation, test = (
         reader.questions(given) if isinstance(given, str) else [questions[row] for row in own]
         for given, own in zip((None, val, settings.test), rows, strict=True)

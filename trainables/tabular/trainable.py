@@ -21,6 +21,7 @@ from orchestration import (
 from trainables.tabular.data import FileSettings, TableSettings, encode_new, encode_splits, table_schema
 from trainables.tabular.network import Mlp, MlpSettings, Target, last_layer
 from trainables.tabular.raw import FromRawColumns
+from trainables.tabular.transfer import by_name
 
 
 class Tabular(Trainable):
@@ -41,6 +42,10 @@ class Tabular(Trainable):
         layer = last_layer(settings, data.info)
         layer.target = Target(data)
         return layer
+
+    def adapt(self, weights: dict[str, Tensor], model: Mlp, data: Splits) -> dict[str, Tensor]:
+        old = self.inherited or {}
+        return by_name(weights, model, old, data.info) if {"categorical", "kinds"} <= old.keys() else weights
 
     def _target(self, model: Any) -> Target:
         return cast(Target, model.head.target if isinstance(model, Multitask) else self.target)

@@ -1,0 +1,70 @@
+"""The rows that a model has met, so that a run which starts from it isn't scored on them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+from numpy.typing import NDArray
+
+from orchestration.data import files
+from orchestration.data.outputs import as_parquet
+from orchestration.data.row_hashes import Hashes, among
+
+FILE = "exposure.parquet"
+SHARE_BY_CHANCE = 0.01
+_USES = ("trained", "validated")
+
+
+@dataclass(frozen=True)
+class Exposure:
+    trained: Hashes = field(default_factory=lambda: np.empty(0, np.int64))
+    validated: Hashes = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __bool__(self) -> bool:
+        return bool(len(self.trained))
+
+    def __sub__(self, other: "Exposure") -> "Exposure":
+        pairs = ((self.trained, other.trained), (self.validated, other.validated))
+        return Exposure(*(own[~among(own, known)] if len(known) else own for own, known in pairs))
+
+    def unfit_for(self, split: str, hashes: Hashes) -> NDArray[np.bool_]:
+        """Validation has chosen the checkpoint, so its rows can serve for that again, but not as a test."""
+        return among(hashes, self.trained) | (split == "test" and among(hashes, self.validated))
+
+    @cached_property
+    def share_by_chance(self) -> float:
+        """Rows that repeat among themselves would turn up in unrelated data as often; this allows for twice that."""
+        counts = np.unique(self.trained, return_counts=True)[1]
+        return SHARE_BY_CHANCE + 2 * float(counts[counts > 1].sum()) / len(self.trained)
+
+
+def united(parts: Iterable[Exposure]) -> Exposure:
+    whole = Exposure()
+    for part in parts:
+        new = part - whole
+        whole = Exposure(np.append(whole.trained, new.trained), np.append(whole.validated, new.validated))
+    return whole
+
+
+def write_exposure(folder: str, own: Exposure, inherited: Exposure) -> None:
+    if not (own or inherited) or files.exists(location := files.join(folder, FILE)):
+        return
+    tables = [
+        pa.table({"hash": hashes, "use": pa.repeat(use, len(hashes)), "inherited": pa.repeat(flag, len(hashes))})
+        for flag, exposure in ((False, own - inherited), (True, inherited))
+        for use, hashes in zip(_USES, (exposure.trained, exposure.validated), strict=True)
+    ]
+    files.write(location, as_parquet(pa.concat_tables(tables)))
+
+
+def read_exposure(folder: str, only_inherited: bool) -> Exposure:
+    """What was inherited is what decided that folder's own splits."""
+    if not files.exists(location := files.join(folder, FILE)):
+        return Exposure()
+    with files.open_file(location) as file:
+        table = pyarrow.parquet.read_table(file, filters=[("inherited", "=", True)] if only_inherited else None)
+    return Exposure(*(table.filter(pc.field("use") == use)["hash"].to_numpy() for use in _USES))
