@@ -55,3 +55,10 @@ def describe(error: BaseException) -> str:
     while frames and any(part in frames.tb_frame.f_code.co_filename for part in ours):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+
+
+def cause_of(described: str) -> str:
+    """One line of what `describe` gave: the error's type, and the start of its message."""
+    _, frames, last = described.rpartition('\n  File "')
+    unindented = [line for line in last.splitlines()[1:] if line[:1].strip()]
+    return unindented[0] if frames and unindented else described.strip().rpartition("\n")[2]

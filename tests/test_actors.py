@@ -86,10 +86,17 @@ def test_a_category_with_corrupted_labels_loses_weight_for_every_actor(toy, stri
     drawn = sum(map(Counter, last_state(result)["actors"]["shards"]["drawn"]), Counter())
     assert drawn["corrupted"] < 0.6 * drawn["first"]
     assert_same_training(run(toy, overrides), result)
+    assert series(result, "val/version") == {step: step for step in range(50, 301, 50)}
+    assert orchestration.evaluate(result.folder).metrics == result.best.metrics
+
+
+def test_a_section_that_is_turned_on_with_its_defaults_gets_a_folder_of_its_own(toy):
+    plain = PSI | {"trainer.steps": 1, "actors.psi": False, "model.free.without_psi": 1}
+    assert run(toy, plain).folder != run(toy, plain | {"actors.psi": True}).folder
 
 
 def test_held_out_data_reaches_neither_the_weights_nor_batch_norm(toy):
-    overrides = PSI | {"actors.psi": {"lr": 1e-30, "every": 2}}
+    overrides = PSI | {"actors.psi": {"lr": 1e-30, "every": 2}, "model.free.samples_dropout": 1}
     first, second = run(toy, overrides), run(toy, overrides | {"trainable": "project/acting.py:OtherHeldOut"})
 
     assert last_state(first)["actors"]["psi"]["agreement"] != last_state(second)["actors"]["psi"]["agreement"]
@@ -210,6 +217,17 @@ def test_a_server_batches_the_actors_requests_and_is_replaced_when_it_dies(toy, 
     assert max(series(result, "train/server_batch").values()) > 1
     assert Path(tmp_path, "died").exists()
     assert result.trials.finished == 2
+
+
+def test_any_experience_reaches_the_learner_as_it_was_and_patience_ends_the_run_where_it_would_locally(toy):
+    overrides = {"trainable": "project/acting.py:Unusual", "actors": {"count": 1, "server": "0"}, "optimizer.lr": 0.3}
+    overrides |= {"trainer": {"patience": 2, "validate_every": "2 steps", "batch_size": 8}}
+    result = on_ray("sweep", toy, overrides | {"search.space": {"model.free": {"choice": [{}, {"peeks": 1}]}}})
+    local = run(toy, overrides | {"storage": "local"})
+
+    assert series(result, "val/loss") == pytest.approx(series(local, "val/loss"), rel=1e-4)
+    assert set(series(result, "train/reward").values()) == set(series(result, "val/reward").values()) == {0.5}
+    assert "names a module that act() may only call" in trials(result)[1]["error"]
 
 
 def test_an_evaluator_scores_ordinary_training_late_and_outlives_its_own_death(toy, tmp_path):

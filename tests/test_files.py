@@ -81,6 +81,11 @@ def test_data_that_only_resembles_a_fault_is_kept():
     assert read_table("table.csv", text=True)["team"].to_pylist() == ["a", "b", "Total"]
 
 
+def test_separators_inside_quoted_cells_are_text():
+    inner = "a;b\n1;2\n3;4\n5;6"
+    assert read_table(f'name,table\nx,"{inner}"\n'.encode()).to_pylist() == [{"name": "x", "table": inner}]
+
+
 def test_a_columns_name_matches_however_its_accents_are_encoded():
     written = unicodedata.normalize("NFD", "Größe\xa0cm")
     assert find_column(pa.table({written: [1]}), "größe cm") == written

@@ -243,3 +243,17 @@ def test_similar_questions_support_programs_of_the_same_shape():
     cache = {"near": shares_of([theirs, other], [0.75, 0.25]), "far": shares_of([theirs], [1.0])}
     votes = support([ours, same, other], [("near", 0.8), ("far", 0.1), ("unseen", 1.0)], cache)
     assert votes == pytest.approx([0.8 * 0.75 + 0.1, 0, 0.8 * 0.25])
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("a,b,c\nx,1,p\ny,2,q\nSum,3,\n", [1, 2]),
+        ("a;b;c\nx;1;p\ny;2;q\n;3;Total\n;;\n", [1, 2]),
+        ("a,c,b\nx,p,1\ny,q,2\nz,total,5\n", [1, 2, 5]),
+        ("a,b\nx,-$1700\ny,1.7E3\nz,1.2 million\n", [-1700, 1700, 1_200_000]),
+    ],
+)
+def test_totals_are_left_out_and_numbers_mean_what_they_say(text, numbers):
+    [column] = (own for own in inline_table(text).columns if own.suffix == "number")
+    assert [cell[0] for cell in column.cells] == numbers

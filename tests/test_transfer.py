@@ -10,7 +10,7 @@ import pytest
 import scans
 import torch
 from graph_files import molecules, train, write_tu
-from support import run
+from support import last_state, run
 
 import orchestration
 from orchestration import InputError
@@ -153,3 +153,21 @@ def test_a_regression_starts_from_the_pretrained_models_own_predictions(table):
     first = trained(table[:250])
     before, after = (predictions(result, table[["x", "y"]]) for result in (first, trained(table[250:], first)))
     assert after.prediction.tolist() == before.prediction.tolist()
+
+
+def test_words_keep_their_embeddings_on_other_questions():
+    def trained_on(word, trainer):
+        rows = [(f"what is the {word} score?", f"name,score\np,{n}\n", n) for n in range(20)]
+        pd.DataFrame(rows, columns=["question", "table", "answer"]).to_csv("questions.csv", index=False)
+        settings = {"trainable": "table_qa", "data": {"path": "questions.csv", "search": 1}, "model": {"width": 8}}
+        Path("e.yaml").write_text(json.dumps(settings | {"trainer": trainer, "optimizer": {"lr": 0}}))
+        result = run("e.yaml", {"mlflow.enabled": False, "seed": len(word)})
+        state = last_state(result)
+        words = state["info"]["vocabulary"]
+        return result, dict(
+            zip(words, state["model"]["encoder.embedding.embedding.weight"][-len(words) :].tolist(), strict=True)
+        )
+
+    first, before = trained_on("top", {"steps": 1})
+    _, after = trained_on("best", {"steps": 1, "pretrained": first.folder})
+    assert before.items() < after.items()

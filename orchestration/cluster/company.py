@@ -1,6 +1,7 @@
 """The Ray actors that work beside one learner: their reservation, and replacing those that die."""
 
 import contextlib
+import pickle
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -122,6 +123,7 @@ class RayEvaluator:
         seat.begin(settings)
 
     def submit(self, weights: dict[str, Any]) -> None:
+        self.seat.await_beginning()  # or a short run would skip most of its validations
         self.weights, self.answer = weights, self.seat.handle.score.remote(weights)
 
     def is_done(self) -> bool:
@@ -183,7 +185,9 @@ class RayTroupe:
         if handle is not seat.handle:  # its successor's buffer doesn't have this
             return None
         try:
-            harvest: Harvest = seat.get(answer)
+            harvest: Harvest = pickle.loads(seat.get(answer))
+        except RayTaskError:  # the user's own error, and no death
+            raise
         except (Lost, RayError) as why:
             if self.server and isinstance(why, RayError) and server is self.server.handle:
                 self.server.replace(why, self.settings)

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 import ray
 import torch
+from ray import cloudpickle
+from ray.exceptions import RayError
 
 from orchestration.cluster.prints import PrintCapture
 from orchestration.data.batches import to_device
+from orchestration.errors import InputError, SettingError, describe
 from orchestration.messages import Member, RunId
 from orchestration.records.user_mlflow import inbox_for
-from orchestration.training.acting.player import Harvest, Player, Ticket
+from orchestration.training.acting.player import Player, Ticket
 from orchestration.training.artifacts import collecting
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former
@@ -32,11 +35,16 @@ class Reply(NamedTuple):
 
 
 def replying(method: Callable[..., Any]) -> Callable[..., Reply]:
-    """What the user's code prints or hands in goes to the learner, which passes it on as its own."""
+    """What the user's code prints, hands in or raises goes to the learner, which passes it on as its own."""
 
     @functools.wraps(method)
     def call(self: "Role", *arguments: Any) -> Reply:
-        return Reply(method(self, *arguments), self.prints.take(), self.take_artifacts(False))
+        try:
+            return Reply(method(self, *arguments), self.prints.take(), self.take_artifacts(False))
+        except (RayError, InputError):
+            raise
+        except Exception as error:
+            raise InputError(describe(error)) from None
 
     return call
 
@@ -79,23 +87,33 @@ class ActorRole(Role):
         self.enter(settings)
         experiment, workload = self.former.workloads.prepare(settings)
         self.player, self.buffer, self.cache = Player(experiment, workload, self.device), buffer, cache
-        if experiment.actors.server:  # without weights here, any use but a call is an error, and not stale
-            served = self.player.model.get_submodule(experiment.actors.server).to("meta")
-            served.forward = self._ask_server
+        self.served: list[torch.nn.Module] = []
+        if experiment.actors.server:
+            served = self.player.model.get_submodule(experiment.actors.server)
+            served.forward, self.served = self._ask_server, list(served.modules())
+            for module in self.served:  # without weights here, any use but a call is an error, and not stale
+                for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+                    delattr(module, name)
             for hooks in (served._forward_pre_hooks, served._forward_hooks):  # the server runs them
                 hooks.clear()
 
     @replying
-    def play(self, ticket: Ticket, weights: list[Any], writes: dict[Any, Any], server: Any) -> Harvest:
+    def play(self, ticket: Ticket, weights: list[Any], writes: dict[Any, Any], server: Any) -> bytes:
         """`weights` are references, so that a version is fetched once: this actor's part, and the server's."""
         if self.player.version != ticket.version:
             self.player.load(ticket.version, ray.get(weights[0]))
         self.cache |= writes
         self.server, self.served_weights = server, weights[1:]
         self.server_batches: list[int] = []
-        harvest = self.player.play(ticket, self.buffer, self.cache)
+        try:
+            harvest = self.player.play(ticket, self.buffer, self.cache)
+        except AttributeError as error:
+            if any(error.obj is module for module in self.served):
+                raise SettingError("actors.server", f"names a module that act() may only call: {error}.") from None
+            raise
         logged = harvest.logged + [("server_batch", float(size)) for size in self.server_batches]
-        return harvest._replace(experience=to_device(harvest.experience, CPU), logged=logged)
+        # As bytes, since Ray would hand the learner read-only NumPy arrays.
+        return bytes(cloudpickle.dumps(harvest._replace(experience=to_device(harvest.experience, CPU), logged=logged)))
 
     def _ask_server(self, *arguments: Any, **keywords: Any) -> Any:
         inputs = to_device((arguments, keywords), CPU)

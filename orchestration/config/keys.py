@@ -47,12 +47,12 @@ def _slot(node: Any, name: str, key: str) -> Any:
     raise SettingError(key, f"matches nothing: there is no '{name}' in {node!r}")
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(settings: Mapping[str, Any], prefix: str = "", keep_empty: bool = False) -> dict[str, Any]:
     """Settings by dotted key. Lists stay whole."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{name}.")
+        if isinstance(value, dict) and (value or not keep_empty):
+            flat |= flatten(value, f"{prefix}{name}.", keep_empty)
         else:
             flat[f"{prefix}{name}"] = value
     return flat

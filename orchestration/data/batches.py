@@ -1,5 +1,7 @@
 """Draws of rows to batches on the device, with augmentation that repeats exactly."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -84,15 +86,17 @@ def load(
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=batch.is_cpu)  # a copy from a GPU could be read before it is done
-    if hasattr(batch, "to"):
+    if callable(getattr(batch, "to", None)):
         return batch.to(device)
     if isinstance(batch, Mapping):
         return {name: to_device(part, device) for name, part in batch.items()}
     if isinstance(batch, list | tuple):
         parts = [to_device(part, device) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    if hasattr(batch, "__dataclass_fields__"):
-        return type(batch)(**to_device(vars(batch), device))
+    if dataclasses.is_dataclass(batch):
+        batch = copy.copy(batch)  # making it anew would run its __post_init__ again
+        for field in dataclasses.fields(batch):
+            object.__setattr__(batch, field.name, to_device(getattr(batch, field.name, None), device))
     return batch
 
 

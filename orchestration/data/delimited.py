@@ -162,7 +162,10 @@ def _layout(sample: str, shown: str) -> Layout:
         fullest = max(count for _, _, count in named)
         line, header, _ = next(entry for entry in named if 2 * entry[2] > min(width, fullest))
         fitting = sum(len(row) == len(header) for _, row in rows)
-        layouts.append(((len(header) > 1, fitting, len(header)), separator, line, header, rows))
+        # Another separator may fit more lines, from inside quoted cells.
+        layouts.append(
+            ((len(header) > 1, 1 < fitting == len(rows), fitting, len(header)), separator, line, header, rows)
+        )
     if not layouts:
         raise InputError(f"{shown}: has a quote that is never closed, or a cell of over 131,072 characters.")
     _, separator, line, header, rows = max(layouts, key=lambda layout: layout[0])

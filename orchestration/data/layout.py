@@ -1,5 +1,6 @@
 """The shapes and types of a batch's tensors. A checkpoint holds these, and no samples, which may be private."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,16 +8,27 @@ import torch
 Layout = dict[str, Any]
 
 
-def layout_of(batch: Any) -> Layout | None:
-    """None unless the batch is a tensor, or a list or dict of tensors."""
-    parts = parts_of(batch)
+def layout_of(batches: Iterator[Any]) -> Layout | None:
+    """None unless a batch is a tensor, or a list or dict of tensors. An axis whose length differs gets a label."""
+    parts = parts_of(batch := next(batches))
     if not all(isinstance(part, torch.Tensor) and part.dim() for part in parts.values()):
         return None
+    every = [parts, *map(parts_of, batches)]
+    labels: dict[tuple[int, ...], str] = {}
+    tensors = {}
+    for name, part in parts.items():
+        axes = list(zip(*(own.get(name, part).shape[1:] for own in every), strict=False))
+        varying = {
+            axis: labels.setdefault(sizes, f"length_{len(labels)}")
+            for axis, sizes in enumerate(axes, start=1)
+            if len(set(sizes)) > 1
+        }
+        tensors[name] = {
+            "shape": list(map(max, axes)),
+            "dtype": str(part.dtype).removeprefix("torch."),
+            "varying": varying,
+        }
     kind = "dict" if isinstance(batch, dict) else "list" if isinstance(batch, list | tuple) else "tensor"
-    tensors = {
-        name: {"shape": list(part.shape[1:]), "dtype": str(part.dtype).removeprefix("torch.")}
-        for name, part in parts.items()
-    }
     return {"kind": kind, "tensors": tensors}
 
 
@@ -30,13 +42,23 @@ def parts_of(batch: Any) -> dict[str, Any]:
 def joined(layout: Layout, given: dict[str, torch.Tensor]) -> Any:
     """A batch of the given tensors, with zeros for the rest."""
     first = next(iter(given.values()))
-    parts = {
-        name: given[name]
-        if name in given
-        else first.new_zeros((first.shape[0], *tensor["shape"]), dtype=getattr(torch, tensor["dtype"]))
-        for name, tensor in layout["tensors"].items()
+    lengths = {
+        label: part.shape[axis] for name, part in given.items() for axis, label in free_axes(layout, name).items()
     }
-    return arranged(layout, parts)
+
+    def zeros(name: str, tensor: dict[str, Any]) -> torch.Tensor:
+        labels = free_axes(layout, name)
+        shape = [lengths.get(labels.get(axis, ""), size) for axis, size in enumerate([0, *tensor["shape"]])]
+        return first.new_zeros(shape, dtype=getattr(torch, tensor["dtype"]))
+
+    return arranged(
+        layout, {name: given[name] if name in given else zeros(name, own) for name, own in layout["tensors"].items()}
+    )
+
+
+def free_axes(layout: Layout, name: str) -> dict[int, str]:
+    """Those with the same label are equally long."""
+    return {0: "batch", **layout["tensors"][name].get("varying", {})}
 
 
 def arranged(layout: Layout, parts: dict[str, torch.Tensor]) -> Any:
@@ -44,10 +66,11 @@ def arranged(layout: Layout, parts: dict[str, torch.Tensor]) -> Any:
 
 
 def made_up(layout: Layout, rows: int, seed: int = 0) -> dict[str, torch.Tensor]:
-    """Values from 0 to 1, which are valid as nearly any input, index or label."""
+    """Values from 0 to 1, which are valid as nearly any input, index or label. What may be a length is 1."""
     generator = torch.Generator().manual_seed(seed)
     parts = {}
     for name, tensor in layout["tensors"].items():
         values, dtype = torch.rand(rows, *tensor["shape"], generator=generator), getattr(torch, tensor["dtype"])
-        parts[name] = (values if dtype.is_floating_point else values.round()).to(dtype)
+        whole = values.round() if tensor["shape"] else torch.ones(rows)
+        parts[name] = (values if dtype.is_floating_point else whole).to(dtype)
     return parts

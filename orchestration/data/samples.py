@@ -52,11 +52,14 @@ def content_digest(value: Any) -> str:
     return hashlib.sha256(b"".join(map(bytes, _content(value)))).hexdigest()
 
 
-def _items(dataset: Any, first: int) -> Iterator[Any]:
+def sampled_rows(dataset: Any, first: int) -> torch.Tensor:
     if isinstance(dataset, Sequential | Stream):  # far-flung items would be slow to reach
         first = min(first, SAMPLED_ITEMS)
-    rows = torch.from_numpy(np.unique(np.linspace(0, first - 1, SAMPLED_ITEMS).astype(np.int64)))
-    fetcher = Fetcher(dataset, lambda samples: samples)
+    return torch.from_numpy(np.unique(np.linspace(0, first - 1, SAMPLED_ITEMS).astype(np.int64)))
+
+
+def _items(dataset: Any, first: int) -> Iterator[Any]:
+    rows, fetcher = sampled_rows(dataset, first), Fetcher(dataset, lambda samples: samples)
     return (fetcher.fetch(draw) for draw in Draw(rows, 0).pieces(len(rows)))
 
 

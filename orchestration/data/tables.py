@@ -26,19 +26,27 @@ _PARQUET, _ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc")
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt")
 _EXCEL = (".xlsx", ".xlsm")
 _FROM_A_WORKBOOK = {b"source": b"workbook"}
+_UNNAMED = "the table"
 _PIECE_ROWS = 2**16
 _ROW_NUMBERS = ("__index_level_", "Unnamed: 0")  # what pandas leaves of its index
 
 
-def read_table(location: str | os.PathLike[str], text: Collection[str] | Literal[True] = ()) -> pa.Table:
+def read_table(location: str | os.PathLike[str] | bytes, text: Collection[str] | Literal[True] = ()) -> pa.Table:
     """Reads a table by its file's ending. In CSV, TSV and Excel, the columns in `text` (with True, all) stay text.
 
     Names and cells lose their surrounding spaces, empty rows are dropped, and the usual marks of a missing
     value become nulls. A column becomes numeric only if all of its cells are numbers, and
-    likewise for ISO dates and for true and false.
+    likewise for ISO dates and for true and false. Bytes are the contents of a CSV file.
     """
     as_text = () if text is True else set(map(_folded, text))
-    [table] = _read(os.fspath(location), lambda name: text is True or _folded(name) in as_text, whole=True)
+
+    def is_text(name: str) -> bool:
+        return text is True or _folded(name) in as_text
+
+    if isinstance(location, bytes):
+        pieces = read_delimited(functools.partial(pa.BufferReader, location), _UNNAMED, is_text, whole=True)
+        return next(_checked(pieces, _UNNAMED, ".csv"))
+    [table] = _read(os.fspath(location), is_text, whole=True)
     return table
 
 
@@ -77,17 +85,26 @@ def _ending(location: str) -> tuple[str, str | None]:
 
 
 def _read(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterator[pa.Table]:
-    shown, rows = files.without_credentials(location), 0
+    shown = files.without_credentials(location)
     if not is_table(location):
         raise InputError(f"{shown}: should end in {ENDINGS}.")
-    try:
+
+    def pieces() -> Iterator[pa.Table | pa.RecordBatch]:
         if whole:
             _require_room(location)
-        for table in map(pa.table, _pieces(location, is_text, whole)):
+        yield from _pieces(location, is_text, whole)
+
+    yield from _checked(pieces(), shown, _ending(location)[0])
+
+
+def _checked(pieces: Iterator[pa.Table | pa.RecordBatch], shown: str, ending: str) -> Iterator[pa.Table]:
+    rows = 0
+    try:
+        for table in map(pa.table, pieces):
             table = table.rename_columns([column.strip() for column in table.column_names])
             if repeated := [column for column, count in Counter(table.column_names).items() if count > 1]:
                 raise InputError(f"{shown}: has two columns named '{repeated[0]}'. Rename one.")
-            if _ending(location)[0] in _EXCEL:
+            if ending in _EXCEL:
                 table = table.replace_schema_metadata(_FROM_A_WORKBOOK)
             rows += table.num_rows
             if table.num_rows:
@@ -96,7 +113,7 @@ def _read(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterato
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{shown}, line {line}: is not UTF-8 text. Save the file as UTF-8.") from None
     except (pa.ArrowException, OSError, csv.Error) as error:
-        raise InputError(f"{shown}: can't be read as {_ending(location)[0][1:]}: {error}") from None
+        raise InputError(f"{shown}: can't be read as {ending[1:]}: {error}") from None
     if not rows:
         raise InputError(f"{shown}: has no rows.")
 

@@ -198,7 +198,10 @@ def _hashed_settings(experiment: Experiment) -> dict[str, Any]:
         for key, _ in locations(experiment)
         if key.startswith(("data.", "model.", "sources.", "trainer."))
     }
-    return keys.flatten(files.scrubbed(keys.with_values(settings, places)))
+    # An empty section counts where it turns something on, with its defaults.
+    always_on = {name for name, field in Experiment.model_fields.items() if field.default is not None}
+    settings = {name: value for name, value in settings.items() if value != {} or name not in always_on}
+    return keys.flatten(files.scrubbed(keys.with_values(settings, places)), keep_empty=True)
 
 
 def _with_start_files(document: Document, outline: Experiment, storage: str) -> tuple[Document, Validation | None]:

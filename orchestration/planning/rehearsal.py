@@ -3,6 +3,8 @@
 import torch
 
 from orchestration.config.experiment import Experiment
+from orchestration.data import randomness
+from orchestration.data.batches import Fetcher
 from orchestration.data.samples import content_digest
 from orchestration.messages import RunId
 from orchestration.training import checkpoints, starts
@@ -13,6 +15,7 @@ from orchestration.training.history import cuts_for, history_of
 from orchestration.training.observations import predictions
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
+from orchestration.training.trainable import overrides
 from orchestration.training.workload import Job, Workload
 
 
@@ -69,7 +72,16 @@ def depends_on_workers(experiment: Experiment, workload: Workload) -> str | None
     cohort.settle()
     if content_digest(run.random) != before:
         return "each worker draws random numbers of its own"
+    if overrides(run.trainable, "collate") and _collates_at_random(run):
+        return "collate() draws random numbers for one worker's share of a batch"
     return "batch norm sees one worker's share of a batch" if run.has_batch_norm else None
+
+
+def _collates_at_random(run: Run) -> bool:
+    samples = Fetcher(run.workload.fetcher("train", run.ranks.device).dataset, list).fetch(next(run.order.draws(0, 1)))
+    before = content_digest(randomness.capture(run.ranks.device))
+    run.trainable.collate(samples)
+    return content_digest(randomness.capture(run.ranks.device)) != before
 
 
 def _start(experiment: Experiment, workload: Workload, job: Job) -> Run:

@@ -17,7 +17,7 @@ from orchestration.config.document import absolute
 from orchestration.config.space import Space, as_settings
 from orchestration.console import text
 from orchestration.data import files
-from orchestration.errors import InputError
+from orchestration.errors import InputError, cause_of
 from orchestration.figures import FIGURES, FIGURES_FILE, Figure, Heatmap, Picture
 from orchestration.records.folder import REPORT, Folder, find_folder, storage_root
 from orchestration.records.ledger import Ledger
@@ -169,7 +169,7 @@ def _failures(ledger: Ledger) -> list[dict[str, Any]]:
     for trial in ledger.trials.values():
         for replicate in trial.trainings:
             if replicate.error:
-                cause = "A score wasn't finite" if replicate.diverged else replicate.error.splitlines()[-1]
+                cause = "A score wasn't finite" if replicate.diverged else cause_of(replicate.error)
                 causes[cause].append((trial, str(replicate.id), replicate.error))
     return [
         {

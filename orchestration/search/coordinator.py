@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress
 from orchestration.data import files
-from orchestration.errors import InputError
+from orchestration.errors import InputError, cause_of
 from orchestration.messages import Assignment, Member, News, Report, RunId
 from orchestration.planning.plan import Plan
 from orchestration.records.recorder import Recorder
@@ -258,7 +258,7 @@ class Coordinator:
         if error:
             self.progress.warn(error)
             if assignment.task == "test":
-                self.fatal = f"Scoring the test data failed: {error.splitlines()[-1]}"
+                self.fatal = f"Scoring the test data failed: {cause_of(error)}"
         elif report.news and assignment.task == "figures":
             self.recorder.record("figures", checkpoint=member.checkpoints[0])
         elif news.rows:

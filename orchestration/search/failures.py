@@ -3,6 +3,7 @@
 from collections import Counter
 
 from orchestration.console.progress import Progress
+from orchestration.errors import cause_of
 from orchestration.messages import RunId
 from orchestration.planning.plan import Plan
 from orchestration.records.ledger import Ledger
@@ -29,7 +30,7 @@ class Failures:
 
     def after_error(self, run: RunId, error: str) -> str | None:
         """Shows each traceback once. Returns a reason to give up the whole sweep, if there is one."""
-        *frames, cause = error.splitlines()
+        frames, cause = error.splitlines()[:-1], cause_of(error)
         place = "\n".join(line for line in frames if line.startswith("  File")) or cause
         shown = cause if place in self.places_shown else "\n" * bool(frames) + error
         self.progress.warn(f"Trial {run} failed: {shown}")
@@ -51,7 +52,7 @@ class Failures:
         ended = counts["finished"] + counts["pruned"] + counts["failed"]
         if 2 * counts["failed"] > ended:
             last = [trial.error or "" for trial in self.ledger.trials.values() if trial.state == "failed"][-1]
-            return f"{counts['failed']} of {ended} trials failed: " * (ended > 1) + last.splitlines()[-1]
+            return f"{counts['failed']} of {ended} trials failed: " * (ended > 1) + cause_of(last)
         if not self.ledger.best:
             return "The time budget ran out before any trial was validated. Raise search.time."
         return None

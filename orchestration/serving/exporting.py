@@ -105,8 +105,8 @@ def _as_mlflow(saved: Saved, path: Path, origin: dict[str, str]) -> None:
     task, model = next(iter(models.items()))
     alone = trained_models(blueprint, CPU) if model.has_data else models
     if model.has_data and model.inputs:
-        batch = layout.joined(model.layout, layout.made_up(model.layout, 8))
-        for ours, theirs in zip(alone[task].predict(batch).values(), model.predict(batch).values(), strict=True):
+        parts = layout.made_up(model.layout, 8)
+        for ours, theirs in zip(*(own.predict_repeatably(parts).values() for own in (alone[task], model)), strict=True):
             if torch.is_tensor(ours) and not torch.allclose(ours, theirs, equal_nan=True):
                 raise NeedsData(
                     "The model predicts differently without its training data. Keep what it needs in Splits.info."

@@ -18,7 +18,7 @@ from orchestration.data.columns import Columns
 from orchestration.data.datasets import as_dataset
 from orchestration.data.tables import ENDINGS, find_column, is_table, stream_table
 from orchestration.errors import InputError
-from orchestration.serving.model import TrainedModel
+from orchestration.serving.model import Collated, TrainedModel
 from orchestration.serving.rereading import path_key, read_as_in_training
 
 _ARRAYS = (".npy", ".npz")
@@ -104,7 +104,7 @@ class NewData:
         if not set(wanted) <= set(found) and len(found) != len(wanted):
             raise InputError(f"{self.shown}: has {len(found)} arrays, and the model takes {self._described(wanted)}.")
         named = (
-            {name: found[name] for name in wanted}
+            {name: found[name] for name in self._all if name in found}
             if set(wanted) <= set(found)
             else dict(zip(wanted, found.values(), strict=True))
         )
@@ -154,10 +154,13 @@ def encoded(model: TrainedModel, table: pa.Table, labelled: bool, shown: str) ->
     return model.trainable.encode(used, model.info, labelled), table.drop_columns(list(names.values()))
 
 
-def from_arrays(model: TrainedModel, arrays: Mapping[str, np.ndarray]) -> Columns:
+def from_arrays(model: TrainedModel, arrays: Mapping[str, np.ndarray]) -> Collated:
     tensors = {}
     for name, array in arrays.items():
         shape, dtype = (model.layout["tensors"][name][part] for part in ("shape", "dtype"))
+        if array.ndim == len(shape) + 1:
+            free = layout.free_axes(model.layout, name)
+            shape = [array.shape[axis] if axis in free else size for axis, size in enumerate(shape, start=1)]
         # Only axes of length one may differ, or all be flat: any other reshaping would scramble an image.
         fits = [size for size in array.shape[1:] if size != 1] in (
             [size for size in shape if size != 1],
@@ -172,6 +175,6 @@ def from_arrays(model: TrainedModel, arrays: Mapping[str, np.ndarray]) -> Column
         if not tensors[name].is_floating_point() and not tensors[name].to(given.dtype).equal(given):
             raise InputError(f"{name} should be whole numbers that fit {dtype}.")
     batch = layout.joined(model.layout, tensors)
-    return Columns(
+    return Collated(
         list(layout.parts_of(batch).values()), list(batch) if isinstance(batch, dict) else None, torch.is_tensor(batch)
     )

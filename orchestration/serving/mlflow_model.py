@@ -102,10 +102,11 @@ def _signature(models: dict[str, TrainedModel]) -> ModelSignature:
     else:
         names, parts = model.inputs, layout.made_up(model.layout, 2)
         example = {name: parts[name].numpy() for name in names}
-        specs = [
-            (array.dtype, (-1, *array.shape[1:]), name if len(names) > 1 else None) for name, array in example.items()
-        ]
-        inputs = Schema([TensorSpec(*spec) for spec in specs])
+        specs: list[Any] = []
+        for name, array in example.items():
+            shape = [-1 if axis in layout.free_axes(model.layout, name) else n for axis, n in enumerate(array.shape)]
+            specs.append(TensorSpec(array.dtype, shape, name if len(names) > 1 else None))
+        inputs = Schema(specs)
     return ModelSignature(
         inputs, Schema([ColSpec(_type(field.type), field.name) for field in served.table(example).schema])
     )

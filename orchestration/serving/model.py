@@ -1,6 +1,8 @@
 """A trained model, rebuilt from its source and its checkpoint. An exported model loads through this too."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,14 +14,16 @@ from torch.utils.data import Dataset
 from orchestration.config.experiment import Trainer
 from orchestration.config.source import Source
 from orchestration.config.validation import validate
-from orchestration.data import layout
+from orchestration.data import layout, randomness
 from orchestration.data.batches import Fetcher, to_device
+from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits, as_dataset
 from orchestration.data.imbalance import ClassWeights
+from orchestration.data.samples import content_digest
 from orchestration.errors import InputError, describe
 from orchestration.training.evaluation import batches_of, score
 from orchestration.training.modes import autocast, evaluating
-from orchestration.training.prediction import DefaultPrediction, as_table, joined_batches, predictor
+from orchestration.training.prediction import DefaultPrediction, as_table, capturing, joined_batches, predictor
 from orchestration.training.ranks import Ranks
 from orchestration.training.trainable import File, Multitask, Trainable, build_model, metrics_on, overrides
 from orchestration.training.workload import Workload, import_trainable
@@ -29,6 +33,7 @@ FOR_USE = (
     "model",
     "evaluation_model",
     "extra",
+    "acting_at",
     "info",
     "layout",
     "class_weights",
@@ -36,6 +41,13 @@ FOR_USE = (
     "tasks",
     "settings",
 )
+
+
+_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
+
+
+class Collated(Columns):
+    """Tensors as `loss` gets them."""
 
 
 class NeedsData(InputError):
@@ -111,6 +123,8 @@ class TrainedModel:
         self.module = self.trainable.evaluation_model(trained)
         if "evaluation_model" in state:
             self.module.load_state_dict(state["evaluation_model"])
+        if self.has("act"):
+            self.trainable.acting_at = state["acting_at"]
         self.module.eval()
         self._predict = predictor(self.trainable, self.module, self.info)
 
@@ -118,7 +132,8 @@ class TrainedModel:
         return overrides(self.trainable, method)
 
     def batches(self, dataset: Any, most: int | None = None) -> Iterator[tuple[Any, int]]:
-        fetcher = Fetcher(as_dataset("new", dataset), self.trainable.collate if self.has("collate") else None)
+        collates = self.has("collate") and not isinstance(dataset, Collated)
+        fetcher = Fetcher(as_dataset("new", dataset), self.trainable.collate if collates else None)
         return batches_of(fetcher, self.trainable, self.trainer, self.ranks, most)
 
     def score(self, batches: Iterator[tuple[Any, int]]) -> dict[str, float]:
@@ -135,22 +150,39 @@ class TrainedModel:
         except AttributeError as error:
             raise error if self.has_data or error.obj is not self.trainable else _needs_data(error) from None
 
+    def predict_repeatably(self, parts: dict[str, torch.Tensor]) -> Mapping[str, Any]:
+        """For comparing predictions, since a model may sample."""
+        with randomness.preserved(self.ranks.device):
+            randomness.seed_all(0)
+            return self.predict(layout.joined(self.layout, copy.deepcopy(parts)))
+
     @cached_property
     def inputs(self) -> list[str]:
-        """The tensors of a batch that the prediction depends on. The rest are labels, and may be left out."""
+        """The tensors of a batch that a layer or the prediction depends on. The rest, labels, may be left out."""
+        needs = "so for new data it needs read(), or encode() and schema(); and for ONNX, graph()."
         if self.layout is None:
-            hooks = "read(), or encode() and schema()"
-            raise InputError(f"The trainable's batches aren't plain tensors, so for new data it needs {hooks}.")
+            raise InputError(f"The trainable's batches aren't plain tensors, {needs}")
         parts = to_device(layout.made_up(self.layout, 8), self.ranks.device)
+        try:
+            usual = self._computed_from(parts)
+        except _REFUSALS as error:
+            raise InputError(f"The model refuses made-up values, {needs}\n{describe(error)}") from None
 
-        def predicted(changes: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-            columns = self.predict(layout.joined(self.layout, parts | changes)).values()
-            return [column.nan_to_num() for column in columns if isinstance(column, torch.Tensor)]
+        def matters(name: str, fill: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+            try:
+                return self._computed_from(parts | {name: fill(parts[name])}) != usual
+            except _REFUSALS:
+                return True
 
-        usual = predicted({})
-        changed = ({name: fill(part)} for name, part in parts.items() for fill in (torch.zeros_like, torch.ones_like))
-        found = [next(iter(change)) for change in changed if not all(map(torch.equal, usual, predicted(change)))]
-        return list(dict.fromkeys(found)) or list(parts)[:1]
+        found = [name for name in parts if matters(name, torch.zeros_like) or matters(name, torch.ones_like)]
+        return found or list(parts)[:1]
+
+    def _computed_from(self, parts: dict[str, torch.Tensor]) -> str:
+        """A digest. The layers count too, since a prediction such as a class may not show a change."""
+        layers = (module for module in self.module.modules() if list(module.parameters(recurse=False)))
+        with ExitStack() as stack:
+            outputs = [stack.enter_context(capturing(layer)) for layer in layers if not list(layer.children())]
+            return content_digest([dict(self.predict_repeatably(parts)), outputs])
 
     def as_module(self) -> torch.nn.Module:
         """From the input tensors, by name, to the prediction: the trainable's own, if that is all tensors."""

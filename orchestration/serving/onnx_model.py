@@ -64,4 +64,5 @@ def _graph(model: TrainedModel) -> Graph:
     if model.has("graph"):
         return model.trainable.graph(model.module, model.info)
     names, parts = model.inputs, layout.made_up(model.layout, 8)
-    return Graph(model.as_module(), {name: parts[name] for name in names})
+    axes = {name: layout.free_axes(model.layout, name) for name in names}
+    return Graph(model.as_module(), {name: parts[name] for name in names}, axes)

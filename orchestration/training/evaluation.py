@@ -86,7 +86,7 @@ def score(
                 output = as_output(trainable.evaluate(model, batch))
             means.add_output(output, samples)
             # Metrics may raise on NaN, and the loss will end this run anyway.
-            if metrics and (output.weight == 0 or math.isfinite(output.loss)):
+            if metrics and (output.prediction is not None if output.weight == 0 else math.isfinite(output.loss)):
                 _update_metrics(metrics, output)
 
     scores = means.take(ranks)

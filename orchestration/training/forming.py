@@ -14,6 +14,7 @@ from orchestration.training.evaluation import evaluate
 from orchestration.training.fusion.probe import Probe
 from orchestration.training.fusion.tracing import CannotFuse
 from orchestration.training.memory import is_out_of_memory
+from orchestration.training.ownership import has_tied_memory
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.workload import Job, Workload
@@ -86,6 +87,7 @@ def _gains_from_channels_last(run: Run) -> bool:
         pays
         and not (run.heads or run.crew)
         and any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in run.model.modules())
+        and not has_tied_memory(run.model)
     )
 
 

@@ -43,7 +43,8 @@ class LatePacer(Pacer):
     def ends_after(self, step: int) -> bool:
         due, timeline, saved = self.due(), self.timeline, {}
         is_last = step == timeline.total
-        cannot_be_skipped = is_last or (timeline.validates(step) and self.run.progress.validations in self.judged)
+        is_judged = self.run.experiment.trainer.patience or self.run.progress.validations in self.judged
+        cannot_be_skipped = is_last or (timeline.validates(step) and is_judged)
         if held := self.held:
             [is_scored] = self.ranks.flags_from_first(bool(self.evaluator and self.evaluator.is_done()))
             has_files = timeline.observes(step) or step in timeline.numbered or step in timeline.saved

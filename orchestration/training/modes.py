@@ -46,12 +46,45 @@ def autocast(name: str, device: torch.device) -> Callable[[], AbstractContextMan
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode back: a frozen batch norm stays frozen."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Afterwards each module has its own mode back: a frozen batch norm stays frozen.
+
+    Batch norm has its statistics back too, in case the code inside has called `train()`, to sample dropout.
+    """
+    modes = {module: module.training for module in model.modules()}
+    norms = (module for module in modes if isinstance(module, nn.modules.batchnorm._BatchNorm))
+    statistics = [(own, own.clone()) for norm in norms for own in norm.buffers() if not nn.parameter.is_lazy(own)]
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:
-            module.training = training
+        _set_modes(modes)
+        for buffer, before in statistics:
+            buffer.copy_(before)
+
+
+def for_training(model: nn.Module) -> nn.Module:
+    """Parts that the user put in eval mode stay so, unless that is all of it, as with a downloaded model."""
+    idle = {module for module in model.modules() if model.training and not module.training}
+    model.train()
+    _set_modes({module: module.training and module not in idle for module in model.modules()})
+    return model
+
+
+def switches_of(model: nn.Module) -> dict[str, bool]:
+    """What a step may turn on or off, and no state_dict holds: modules' modes, and which parameters learn."""
+    modes = {name: module.training for name, module in model.named_modules()}
+    return modes | {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+
+
+def set_switches(model: nn.Module, changes: dict[str, bool]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(changes.get(name, parameter.requires_grad))
+    _set_modes({module: changes.get(name, module.training) for name, module in model.named_modules()})
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    """Parents first, and through `train`, which a model may override: to merge adapters, say."""
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)

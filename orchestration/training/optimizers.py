@@ -93,7 +93,12 @@ def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any], keeps_its_
     # Fused kernels assume, without checking, that state is laid out in memory as its parameter is.
     for parameter, own in optimizer.state.items():
         for name, value in own.items():
-            if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dim() > 1:
+            if (
+                isinstance(value, torch.Tensor)
+                and value.shape == parameter.shape
+                and value.dim() > 1
+                and not value.is_sparse
+            ):
                 own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 

@@ -1,7 +1,5 @@
 """Trials run in one process, so a model must share nothing that changes with the one before it."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -13,28 +11,53 @@ _taken = WeakIdKeyDictionary()
 
 def as_its_own(model: nn.Module) -> nn.Module:
     """Copies what training changes, since it may be the memory of a tensor from `data()` or from an import."""
-    copies: dict[Any, torch.Tensor] = {}
-
-    def copied(tensor: torch.Tensor) -> torch.Tensor:
-        """Tensors that shared their memory still do."""
-        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        if key not in copies:
-            copies[key] = tensor.detach().clone()
-        return copies[key]
-
-    for parameter in model.parameters():
-        if parameter.requires_grad and _is_plain(parameter):
-            if parameter in _taken:
-                raise InputError(
-                    "model() and head() have to make new modules each time, or trials would share weights."
-                )
-            parameter.data, _taken[parameter] = copied(parameter), True
+    for parameter in (one for one in model.parameters() if one.requires_grad and _is_plain(one)):
+        if parameter in _taken:
+            raise InputError("model() and head() have to make new modules each time, or trials would share weights.")
+        _taken[parameter] = True
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+    for group in _by_memory(model):
+        if any(tensor.requires_grad or not isinstance(tensor, nn.Parameter) for tensor in group):
+            copies |= dict(zip(group, _copied(group), strict=True))
+    for parameter in (one for one in model.parameters() if one in copies):
+        parameter.data = copies[parameter]
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if _is_plain(buffer):
-                setattr(module, name, copied(buffer))
+            setattr(module, name, copies.get(buffer, buffer))
     return model
 
 
+def has_tied_memory(model: nn.Module) -> bool:
+    """Whether distinct tensors are views of one, as a decoder's weight may be of the encoder's."""
+    return any(len(group) > 1 for group in _by_memory(model))
+
+
+def _by_memory(model: nn.Module) -> list[list[torch.Tensor]]:
+    """The model's tensors, with those that overlap in one group."""
+    groups: list[list[torch.Tensor]] = []
+    end = 0
+    for tensor in sorted(filter(_is_plain, [*model.parameters(), *model.buffers()]), key=torch.Tensor.data_ptr):
+        if tensor.data_ptr() >= end:
+            groups.append([])
+        groups[-1].append(tensor)
+        end = max(end, _end_of(tensor))
+    return groups
+
+
+def _copied(group: list[torch.Tensor]) -> list[torch.Tensor]:
+    if len(group) == 1:
+        return [group[0].detach().clone()]
+    storage, start = group[0].untyped_storage(), group[0].data_ptr()
+    own = storage[start - storage.data_ptr() : max(map(_end_of, group)) - storage.data_ptr()].clone()
+    return [
+        one.new_empty(0).set_(own, (one.data_ptr() - start) // one.itemsize, one.shape, one.stride()) for one in group
+    ]
+
+
+def _end_of(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and bool(tensor.data_ptr())

@@ -21,6 +21,7 @@ from orchestration.training.acting.crew import Crew
 from orchestration.training.course import Course
 from orchestration.training.heads import Heads
 from orchestration.training.means import Means, combine
+from orchestration.training.modes import evaluating, for_training, set_switches, switches_of
 from orchestration.training.optimizers import (
     build_optimizers,
     build_part_optimizer,
@@ -35,7 +36,7 @@ from orchestration.training.schedules import Schedule
 from orchestration.training.trainable import Multitask, build_model, metrics_on
 from orchestration.training.workload import Workload
 
-WEIGHTS = ("model", "extra", "evaluation_model")  # the parts of a checkpoint that validation needs
+WEIGHTS = ("model", "extra", "evaluation_model", "acting_at")  # the parts of a checkpoint that validation needs
 
 
 @dataclass
@@ -83,6 +84,7 @@ class Run:
             self.optimizers = build_optimizers(experiment, self.model, self.trainable.parameters(self.model))
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=trainer.precision == "fp16")
         self.extra = dict(self.trainable.state(self.model))
+        self.first_switches = switches_of(self.core)
         self.metrics = {} if workload.tasks else self.metrics_of(workload)
         if ranks.rank:
             randomness.seed_all(derive_seed("rank", experiment.seed, ranks.rank))
@@ -118,7 +120,7 @@ class Run:
         return metrics_on(self.ranks.device, self.trainable, source.splits)
 
     def _build_head(self, task: str) -> nn.Module:
-        head = as_its_own(self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)).train()
+        head = for_training(as_its_own(self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)))
         if self.experiment.trainer.init:
             weights.initialise(head, self.experiment.trainer.init)
         on_gpus = self.ranks.size > 1 and self.ranks.device.type == "cuda"
@@ -132,10 +134,8 @@ class Run:
                 raise SettingError("trainable", "has Tasks or actors, so its modules need sizes and can't be lazy.")
             first = next(Order(len(self.workload.splits.train), 2, 0, shuffle=False).draws(0, 1))
             [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
-            with torch.no_grad():
-                self.trainable.loss(model.eval(), batch)
-        if not model.training:  # as downloaded models are; parts that the user froze keep their mode
-            model.train()
+            with evaluating(model):
+                self.trainable.loss(model, batch)
         if trainer.init:
             weights.initialise(model, trainer.init)
         if trainer.pretrained:
@@ -227,8 +227,12 @@ class Run:
         state = {
             "progress": dict(vars(self.progress)),
             "model": self.core.state_dict(),
+            "switched": {
+                name: on for name, on in switches_of(self.core).items() if on != self.first_switches.get(name)
+            },
             "heads": self.heads and self.heads.state_dict(),
             "actors": self.crew and self.crew.state_dict(),
+            "acting_at": self.trainable.acting_at,
             "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
             "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
             "scaler": self.scaler.state_dict(),
@@ -243,6 +247,8 @@ class Run:
 
     def load_weights(self, state: dict[str, Any]) -> None:
         self.core.load_state_dict(state["model"])
+        if self.crew:
+            self.trainable.acting_at = state["acting_at"]
         for name, part in self.extra.items():
             part.load_state_dict(state["extra"][name])
         if "evaluation_model" in state:
@@ -254,6 +260,7 @@ class Run:
             self.heads.load(state["heads"], location, under_own_rates)
         self.progress = progress = Progress(**state["progress"])
         self.load_weights(state)
+        set_switches(self.core, state.get("switched", {}))
         if self.crew:
             self.crew.load_state_dict(state["actors"])
         for name, schedule in self.schedules.items():

@@ -22,6 +22,16 @@ def precision(run: Run) -> Callable[[], AbstractContextManager[Any]]:
     return autocast(run.experiment.trainer.precision, run.ranks.device)
 
 
+def _for_clipping(parameter: nn.Parameter) -> torch.Tensor:
+    """torch can't clip a sparse gradient, but it can clip its values in place."""
+    if parameter.grad is None or not parameter.grad.is_sparse:
+        return parameter
+    parameter.grad = parameter.grad.coalesce()
+    holder = torch.empty_like(parameter.grad.values())
+    holder.grad = parameter.grad.values()
+    return holder
+
+
 class LossModule(nn.Module):
     """Makes a loss function a module's forward, so that DDP sees every way in which it uses the model."""
 
@@ -49,6 +59,7 @@ class SingleStepper:
             if run.ranks.size > 1 and not run.heads
             else None
         )
+        self.unknown_to_ddp = [parameter for parameter in self.parameters if not parameter.requires_grad]
         self.forward = self.ddp or module.forward
         if self.trainer.compile:
             self.forward = torch.compile(self.forward)
@@ -101,8 +112,8 @@ class SingleStepper:
                 run.means.add_output(output, samples, "loss" if optimizer == "main" else f"{optimizer}_loss")
                 if run.heads:
                     run.means.add(f"{self.task}/loss", output.loss, samples if output.weight is None else output.weight)
-        if run.heads:  # DDP is tied to one set of parameters
-            run.ranks.average_gradients(self.parameters)
+        # DDP is tied to the parameters that were trainable when it was made.
+        run.ranks.average_gradients(self.parameters if run.heads else self.unknown_to_ddp)
         if counted:
             self._divide_gradients_by_mean(sum(counted))
         if run.crew and optimizer == next(iter(run.optimizers)):
@@ -125,7 +136,7 @@ class SingleStepper:
         if trainer.clip_norm or trainer.clip_value:
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
-            own = [parameter for group in groups for parameter in group["params"]]
+            own = [_for_clipping(parameter) for group in groups for parameter in group["params"]]
             if trainer.clip_value:
                 nn.utils.clip_grad_value_(own, trainer.clip_value)
             if trainer.clip_norm:

@@ -11,6 +11,7 @@ from orchestration.data.datasets import Splits
 from orchestration.errors import InputError
 from orchestration.figures import Figure
 from orchestration.training.acting.actor import Actor
+from orchestration.training.modes import for_training
 from orchestration.training.ownership import as_its_own
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class Trainable(ABC):
     loss_is_per_sample: ClassVar[bool] = False  # no sample affects another's loss, so a batch may be split to fit
     fitted: dict[str, Any] | None = None  # in `data()` for a further source: the first one's `Splits.info`
     inherited: dict[str, Any] | None = None  # in `data()`: that of the model in `pretrained` or `resume_from`
+    acting_at: tuple[int, dict[str, float]] = (0, {})  # the learner's step and psi, for `act` on held-out data
 
     @abstractmethod
     def data(self, settings: Any) -> Any:
@@ -110,7 +112,7 @@ class Trainable(ABC):
         """The same for a validation or test batch. With `act`, the loss of the experience that it makes."""
         if not overrides(self, "act"):
             return self.loss(model, batch)
-        experience = self.act(model, batch, Actor(-1, 0, {}, {}, {}))
+        experience = self.act(model, batch, Actor(-1, *self.acting_at, {}, {}))
         return Output(zeros(()), weight=0) if experience is None else self.loss(model, experience)
 
     def metrics(self, data: Splits) -> Mapping[str, "Metric"]:
@@ -181,7 +183,7 @@ def build_model(trainable: Trainable, settings: Any, data: Splits, place: device
     for helper in vars(trainable).values():
         if isinstance(helper, nn.Module):  # a loss with class weights, say
             helper.to(place)
-    return as_its_own(model).to(place)
+    return for_training(as_its_own(model)).to(place)
 
 
 def metrics_on(place: device, trainable: Trainable, data: Splits) -> dict[str, Any]:

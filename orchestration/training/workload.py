@@ -23,6 +23,7 @@ from orchestration.data.mixtures import joined
 from orchestration.data.order import Chances, Draw, derive_seed
 from orchestration.data.overlap import Keys, agreed, input_keys, keys_of
 from orchestration.data.randomness import seed_all
+from orchestration.data.samples import sampled_rows
 from orchestration.data.splits import Population, SplitRows, avoiding, watching_splits
 from orchestration.data.streams.sequential import Sequential
 from orchestration.data.streams.stream import Cuts, keeping_cuts
@@ -177,7 +178,9 @@ class Workload:
             return next(iter(self.tasks.values())).layout
         splits = self.splits
         fetcher = self.fetcher("train" if splits.val is None else "val", torch.device("cpu"))
-        return layout_of(fetcher.fetch(Draw(torch.zeros(1, dtype=torch.int64), 0)))
+        # Only collate() can join samples of different lengths.
+        rows = sampled_rows(fetcher.dataset, len(fetcher.dataset)) if fetcher.collate else torch.zeros(1).long()
+        return layout_of(map(fetcher.fetch, Draw(rows, 0).pieces(len(rows))))
 
     @functools.cached_property
     def row_keys(self) -> Keys:

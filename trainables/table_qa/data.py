@@ -34,7 +34,8 @@ class Preparation(NamedTuple):
     neighbours: dict[str, list[tuple[str, float]]]
 
 
-def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
+def load(settings: QuestionSettings, known_words: Sequence[str] = ()) -> tuple[Splits, Preparation]:
+    """`known_words` are a pretrained model's, which keep their places."""
     reader = Reader([settings.tables] if settings.tables else [], _folders(settings))
     if settings.path:
         training, development = _files_of(settings.path, settings.train)
@@ -50,7 +51,12 @@ def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
     numbers: dict[Table, int] = {}
     tables = [numbers.setdefault(question.table, len(numbers)) for question in questions]
     contents = [[question.id for question in questions], [question.text for question in questions]]
-    rows = split_rows(len(questions), settings.model_copy(update={"val": val}), groups=tables, contents=contents)
+    rows = split_rows(
+        len(questions),
+        settings.model_copy(update={"val": val}),
+        groups=tables if len(numbers) > 1 else None,
+        contents=contents,
+    )
     train, validation, test = (
         reader.questions(given) if isinstance(given, str) else [questions[row] for row in own]
         for given, own in zip((None, val, settings.test), rows, strict=True)
@@ -69,7 +75,7 @@ def load(settings: QuestionSettings) -> tuple[Splits, Preparation]:
         train,
         validation,
         test,
-        info={"vocabulary": prepared.vocabulary},
+        info={"vocabulary": list(dict.fromkeys([*known_words, *prepared.vocabulary]))},
         description=f"The warm start has programs for {covered:.1%} of the training questions.",
         contents=digest([reader.digests, settings.generate]),
         categories=[question.category or "none" for question in train] if has_categories else None,

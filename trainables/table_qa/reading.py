@@ -97,13 +97,11 @@ class Reader:
         """The data set's own tables escape with backslashes, and may repeat or leave out a column's name."""
         if not _RAW_TABLE.search(location):
             self.digests.append(digest(files.read(location)))
-            table = read_table(location, text=True)
-            rows = (["" if cell is None else str(cell) for cell in row.values()] for row in table.to_pylist())
-            return [table.column_names, *rows]
+            return _cells_of(location)
         text = self._read(location)
         if location.endswith(".tsv"):
             return [list(map(_unescaped, cells)) for cells in _tab_separated(text.rstrip("\r\n"))]
-        return _comma_separated(text, escapechar="\\")
+        return _comma_separated(text)
 
     def _listed(self, location: str) -> dict[str, Table]:
         if location not in self.listed:
@@ -130,7 +128,13 @@ def naming(where: str) -> Iterator[None]:
 
 
 def inline_table(text: str) -> Table:
-    return table_of_text("the table", _comma_separated(text.removeprefix("\ufeff"), skipinitialspace=True))
+    return table_of_text("the table", _cells_of(text.encode()))
+
+
+def _cells_of(source: str | bytes) -> list[list[str]]:
+    table = read_table(source, text=True)
+    rows = (["" if cell is None else str(cell) for cell in row.values()] for row in table.to_pylist())
+    return [table.column_names, *rows]
 
 
 def question_of(record: Record, default_id: str, table: Table, labelled: bool) -> Question:
@@ -215,9 +219,9 @@ def _json_object(text: str) -> Record:
     return found
 
 
-def _comma_separated(text: str, **dialect: Any) -> list[list[str]]:
+def _comma_separated(text: str) -> list[list[str]]:
     try:
-        return [cells for cells in csv.reader(io.StringIO(text, newline=None), **dialect) if cells]
+        return [cells for cells in csv.reader(io.StringIO(text, newline=None), escapechar="\\") if cells]
     except csv.Error as error:
         raise InputError(f"the table can't be read as CSV: {error}.") from None
 

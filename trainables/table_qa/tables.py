@@ -1,5 +1,6 @@
 """Tables as typed columns. A set of rows is an int with a bit for each row, and so is a set of columns."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ _LONGEST_CELL = 10_000
 _WORDS_OF_PROSE = 10
 _LEAST_FILLED = 0.2
 _TOTAL = re.compile(r"(?i)(?:\w+ )?totals?\b(?::| ?\(.*\))?")
+_SUM = re.compile(r"(?i)(?:sum|summe|gesamt|all|overall):?")
 
 
 def members(bits: int) -> Iterator[int]:
@@ -135,7 +137,7 @@ def table_of_text(shown: str, lines: Sequence[Sequence[str]]) -> Table:
             raise InputError(f"{shown}, row {number}: has {len(row)} cells where the header has {len(header)}.")
     if any(len(cell) > _LONGEST_CELL for line in lines for cell in line):
         raise InputError(f"{shown}: has a cell of over {_LONGEST_CELL:,} characters.")
-    if len(rows) > 2 and _is_total(rows[-1]) and not any(map(_is_total, rows[:-1])):
+    if len(rows) > 2 and _ends_in_totals(rows):
         rows.pop()
 
     def parse() -> list[Column]:
@@ -148,8 +150,19 @@ def table_of_text(shown: str, lines: Sequence[Sequence[str]]) -> Table:
     return Table(shown, len(rows), parse)
 
 
-def _is_total(row: Sequence[str]) -> bool:
-    return any(map(_TOTAL.fullmatch, row[:2]))
+def _ends_in_totals(rows: Sequence[Sequence[str]]) -> bool:
+    """The last row starts with such a word, or else it has one and adds up."""
+    if any(_TOTAL.fullmatch(cell) for row in rows[:-1] for cell in row[:2]):
+        return False
+    if _TOTAL.fullmatch(next((cell for cell in rows[-1] if any(map(str.isalnum, cell))), "")):
+        return True
+    is_named = any(_TOTAL.fullmatch(cell) or _SUM.fullmatch(cell) for cell in rows[-1])
+    return is_named and any(map(_adds_up, zip(*rows, strict=True)))
+
+
+def _adds_up(cells: Sequence[str]) -> bool:
+    *parts, whole = (sum(numbers_in(cell)[:1]) for cell in with_decimal_points(cells))
+    return sum(map(bool, parts)) > 1 and math.isclose(sum(parts), whole, rel_tol=1e-3)
 
 
 def _readings(cells: Sequence[str]) -> dict[str, Sequence[Value | None]]:

@@ -15,7 +15,9 @@ STOP_WORDS = frozenset(
 )
 _WORD = re.compile(r"\d+(?:[.:]\d+)*(?:(?:st|nd|rd|th)\b)?|[^\W\d_]+|[#%$]")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?::\d\d)*(?:\.\d+)?(?:e[+-]\d\d?\b)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"((?<![\w)])-[$€£¥]?)?(\d+(?::\d\d)*(?:\.\d+)?(?:e[+-]?\d\d?\b)?|(?<![\w.])\.\d+)(?: ?(thousand|[mb]illion))?"
+)
 _CONTINENTAL = re.compile(r"-?(?:\d{1,3}(?:[.\s]\d{3})+|\d+)(?:,\d+)?(?:\s?[^\d\s,.]{1,3})?")
 _ONLY_CONTINENTAL = re.compile(r",(?!\d{3}\b)\d|\d\s\d|\.\d{3}[.,]")
 _ISO_DATE = re.compile(r"(\d{4}|xx|xxxx)-(\d\d?|xx)-(\d\d?|xx)")
@@ -69,9 +71,10 @@ def stem(word: str) -> str:
 def numbers_in(text: str) -> list[float]:
     """A time such as 3:36 counts in its smallest unit, which keeps times in order."""
     numbers = []
-    for written in _NUMBER.findall(_THOUSANDS.sub("", plain(text))):
-        size = functools.reduce(lambda total, part: 60 * total + float(part), written.lstrip("-").split(":"), 0.0)
-        numbers.append(-size if written[0] == "-" else size)
+    for sign, written, scale in _NUMBER.findall(_THOUSANDS.sub("", plain(text))):
+        size = functools.reduce(lambda total, part: 60 * total + float(part), written.split(":"), 0.0)
+        size = round(size * _SCALES[scale], 6) if scale else size
+        numbers.append(-size if sign else size)
     return numbers
 
 
@@ -89,7 +92,7 @@ def number_spans(words: Sequence[str]) -> Iterator[tuple[int, int, float]]:
         for number in [float(_SPELLED[word])] if word in _SPELLED else numbers_in(word)[:1]:
             yield start, start + 1, number
             if scale := _SCALES.get("".join(words[start + 1 : start + 2])):
-                yield start, start + 2, number * scale
+                yield start, start + 2, round(number * scale, 6)
 
 
 def year_of(word: str) -> int | None:

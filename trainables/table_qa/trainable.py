@@ -13,7 +13,8 @@ from trainables.table_qa.acting import Experience
 from trainables.table_qa.answers import written
 from trainables.table_qa.data import load, new_questions
 from trainables.table_qa.decoding import Found, decode
-from trainables.table_qa.encoders import Pretrained
+from trainables.table_qa.encoders import Pretrained, Words
+from trainables.table_qa.inputs import UNKNOWN
 from trainables.table_qa.parser import Parser
 from trainables.table_qa.programs import readable
 from trainables.table_qa.questions import Question
@@ -27,12 +28,20 @@ class TableQa(Trainable):
     val_batch_size = 128
 
     def data(self, settings: QuestionSettings) -> Splits:
-        splits, self.prepared = load(settings)
+        splits, self.prepared = load(settings, (self.inherited or {}).get("vocabulary", ()))
         return splits
 
     def model(self, settings: ParserSettings, data: Splits) -> Parser:
         self.settings = settings
         return Parser(settings, data.info["vocabulary"])
+
+    def adapt(self, weights: dict[str, Tensor], model: Parser, data: Splits) -> dict[str, Tensor]:
+        """A new word starts where that model had it: among the unknown."""
+        for name, module in model.named_modules() if self.inherited else ():
+            if isinstance(module, Words) and (saved := weights.get(key := f"{name}.embedding.weight")) is not None:
+                new = saved[UNKNOWN].expand(module.embedding.num_embeddings - len(saved), -1)
+                weights[key] = torch.cat([saved, new])
+        return weights
 
     def collate(self, samples: list[Question]) -> list[Question]:
         return samples

@@ -4,6 +4,7 @@ Tickets go to the actors in turn and are taken up in order, and each names its w
 doesn't depend on timing, or on whether the actors are processes of their own.
 """
 
+import copy
 import math
 from collections import defaultdict, deque
 from typing import Any, Protocol
@@ -60,6 +61,7 @@ class Crew:
         self.troupe: Troupe = InTurn(self)
         self.has_begun = False
         self.unchecked: defaultdict[int, dict[Any, Any]] = defaultdict(dict)  # changes since the last checkpoint
+        trainable.acting_at = 0, self.chances
 
     @property
     def chances(self) -> dict[str, float]:
@@ -77,8 +79,12 @@ class Crew:
     def _begin_step(self, step: int) -> None:
         if self.psi:
             self.psi.before_step(step, self.trainable, self.model)
+        self.trainable.acting_at = step + 1, self.chances
         if not self.weights or step - max(self.weights) >= min(self.settings.sync_every, self.max_lag + 1):
-            self.weights[step] = {name: one.to("cpu", copy=True) for name, one in self.model.state_dict().items()}
+            self.weights[step] = {
+                name: one.to("cpu", copy=True) if torch.is_tensor(one) else copy.deepcopy(one)
+                for name, one in self.model.state_dict().items()
+            }
         if not self.has_begun:
             self.has_begun = True
             for ticket in self.tickets:

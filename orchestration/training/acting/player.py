@@ -46,7 +46,9 @@ class Player:
         self.version: int | None = None
 
     def load(self, version: int, weights: Weights) -> None:
-        self.model.load_state_dict(weights, strict=False)  # a served module's are elsewhere
+        # The weights are those of training mode. A served module's are elsewhere.
+        self.model.train().load_state_dict(weights, strict=False)
+        self.model.eval()
         self.version = version
 
     def play(self, ticket: Ticket, buffer: dict[Any, Any], cache: dict[Any, Any]) -> Harvest:

@@ -38,7 +38,8 @@ class Shards:
             )
             self._draws[actor, name] = order.draws(drawn[name], ENDLESS)
         drawn[name] += 1
-        return name, own[name][next(self._draws[actor, name]).rows.numpy()].tolist(), seed
+        rows = own[name][next(self._draws[actor, name]).rows.numpy()].tolist()
+        return name, rows * 2 if self.has_batch_norm and len(rows) == 1 else rows, seed
 
     def state_dict(self) -> dict[str, list[dict[str, int]]]:
         return {"drawn": self.drawn}

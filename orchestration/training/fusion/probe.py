@@ -15,6 +15,7 @@ from orchestration.messages import Fusion
 from orchestration.training.fusion.stacks import FUSABLE_OPTIMIZERS
 from orchestration.training.fusion.stepper import FusedStepper
 from orchestration.training.fusion.tracing import CannotFuse, Trace, trace
+from orchestration.training.ownership import has_tied_memory
 from orchestration.training.run import Run
 from orchestration.training.step import SingleStepper
 
@@ -36,6 +37,8 @@ class Probe:
     def __init__(self, first: Run) -> None:
         if type(first.optimizers["main"]) not in FUSABLE_OPTIMIZERS:
             raise CannotFuse("only SGD, Adam and AdamW can be fused")
+        if has_tied_memory(first.model):
+            raise CannotFuse("some of the model's tensors are views of others")
         self.batches = {first.feed: next_batch(first)}
         self.runs, self.traces = [first], [self._trace(first)]
         self.trained = set(self.traces[0].gradients)

@@ -1,10 +1,12 @@
 """Trainables with actors, whose experience depends on all that an actor is given."""
 
+import dataclasses
 import os
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -29,7 +31,7 @@ class Remembering(Steered):
         inputs, labels, rows = batch
         free = self.settings.free
         time.sleep(free.get("slow", 0))
-        if "mistake" in free:
+        if "mistake" in free and 7 in rows:
             raise ValueError("a mistake in act")
         if "always_dies" in free or (actor.version >= free.get("dies_at", 1e9) and once(free["marker"])):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -87,6 +89,8 @@ class SlowlyScored(Steered):
 class Mislabelled(Steered):
     """Three categories of one size. In `corrupted`, the labels are random."""
 
+    version = 0  # that act() last had on held-out data
+
     def data(self, settings):
         inputs, labels = points(900, 0)
         labels[600:] = torch.randint(2, (300,))
@@ -99,7 +103,12 @@ class Mislabelled(Steered):
         return nn.Sequential(nn.Linear(6, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 2))
 
     def act(self, model, batch, actor):
-        actor.log(**{f"seen_by_{actor.number}": actor.psi.get("corrupted", 0)})
+        actor.log(**{f"seen_by_{actor.number}": 0 if "without_psi" in self.settings.free else actor.psi["corrupted"]})
+        if actor.number < 0:
+            self.version = actor.version
+        if "samples_dropout" in self.settings.free:
+            model.train()(batch[0])
+            model.eval()
         return batch
 
     def step(self, model, update):
@@ -108,12 +117,39 @@ class Mislabelled(Steered):
 
     def loss(self, model, batch):
         logits = model(batch[0])
-        return Output(
-            F.cross_entropy(logits, batch[1]), log={"accuracy": (logits.argmax(1) == batch[1]).float().mean()}
-        )
+        return Output(F.cross_entropy(logits, batch[1]), log={} if model.training else {"version": self.version})
 
 
 class OtherHeldOut(Mislabelled):
     def data(self, settings):
         splits = super().data(settings)
         return Splits(splits.train, TensorDataset(*points(300, 2)), categories=splits.categories)
+
+
+@dataclasses.dataclass(slots=True)
+class Episode:
+    inputs: np.ndarray
+    labels: torch.Tensor
+    reward: float
+
+    def __post_init__(self):
+        self.reward /= 2
+
+
+class Unusual(Steered):
+    """Its experience is a dataclass with an array, or none; `model.free.peeks` reads a weight."""
+
+    def act(self, model, batch, actor):
+        if "peeks" in self.settings.free:
+            model[0].weight.sum()
+        return Episode(batch[0].numpy().copy(), batch[1], 1.0) if batch[2][0] % 3 else None
+
+    def loss(self, model, episode):
+        episode.inputs -= episode.inputs.mean(0)
+        logits = model(torch.from_numpy(episode.inputs))
+        return Output(F.cross_entropy(logits, episode.labels), logits, episode.labels, log={"reward": episode.reward})
+
+    def metrics(self, data):
+        from torchmetrics import Accuracy
+
+        return {"accuracy": Accuracy("multiclass", num_classes=2)}
