@@ -19,7 +19,6 @@ from orchestration.console import text
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress, choose_progress
 from orchestration.data import files
-from orchestration.data.exposure import write_exposure
 from orchestration.errors import ExperimentError, InputError
 from orchestration.planning.outline import read_outline
 from orchestration.records import lock
@@ -113,8 +112,7 @@ def conduct(
             describe_experiment(
                 folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint
             )
-            describe_data(folder, plan.folds, plan.workload.class_weights)
-            write_exposure(folder.location, plan.exposure, plan.workload.exposure)
+            describe_data(folder, plan.folds, plan.workload.class_weights, plan.workload.exposure)
         except OSError as error:
             raise InputError(
                 files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")

@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 import torch
 from support import assert_same_training, last_state, run, search, series, sweep
+from torch.nn.utils import parametrizations, prune
 
 import orchestration
 from orchestration.errors import cause_of, describe
+from orchestration.training.weights import initialise
 
 PLAIN = {"optimizer": {"name": "SGD", "lr": 0.1}, "trainer": {"epochs": 3, "batch_size": 16, "shuffle": False}}
 
@@ -60,15 +62,31 @@ def test_own_modes_and_tied_views_train_as_in_a_plain_loop_alone_and_in_a_fused_
     "overrides",
     [
         habit("Thawing") | {"model.dropout": 0.3},
+        habit("ThawingTasks"),
         habit("Sparse") | {"model.free.sparse": True, "optimizer.momentum": 0.9},
+        habit("Thawing") | {"lr_scheduler": "project/habits.py:numpy_schedule"},
     ],
 )
-def test_a_resume_keeps_what_a_step_has_thawed_and_sparse_momentum(toy, strike, overrides):
+def test_a_resume_keeps_what_a_step_has_thawed_sparse_momentum_and_numpys_rates(toy, strike, overrides):
     unbroken = run(toy, overrides | {"storage": "unbroken"})
     strike(14, "SIGINT")
     with pytest.raises(KeyboardInterrupt):
         run(toy, overrides)
     assert_same_training(run(toy, overrides), unbroken)
+
+
+def test_what_a_step_thaws_is_trained_and_belongs_to_one_trial(toy):
+    swept = sweep(toy, habit("ThawingVectors") | search({"optimizer.lr": [0.5, 0.1]}))
+    assert series(swept, "val/loss", trial=1) == series(run(toy, habit("ThawingVectors")), "val/loss")
+    frozen, thawed = (last_state(run(toy, habit("ThawingTasks") | {"trainer.steps": n}))["model"] for n in (3, 4))
+    assert not frozen["weight"].equal(thawed["weight"])
+
+
+@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, lambda layer: prune.identity(layer, "weight")])
+def test_an_initialisation_reaches_computed_weights(wrap):
+    initialise(layer := wrap(torch.nn.Linear(4, 4)), "orthogonal")
+    outputs = layer(torch.eye(4))
+    torch.testing.assert_close(outputs @ outputs.T, torch.eye(4))
 
 
 def test_sparse_gradients_are_clipped_as_dense_ones_are(toy):

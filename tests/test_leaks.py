@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import scans
 from graph_files import molecules, train, write_npz, write_tables, write_tu
-from support import run
+from support import last_state, run
 
 from orchestration import InputError
 from orchestration.planning.outline import read_outline
@@ -88,6 +88,29 @@ def test_rows_that_two_sources_share_stay_in_the_first_ones_split(table, own):
     easy = set(sorted(everything)[-(table.x > 0).sum() :])
     assert found["easy"] == {split: found["data"][split] & easy for split in found["easy"]}
     assert [len(rows) for rows in found["data"].values()] == [240, 80, 80]
+
+
+def test_one_loss_is_weighted_by_all_sources_and_a_mixture_is_the_same_in_any_order(table):
+    table[table.label == "a"][:100].assign(x=lambda own: own.x + 9).to_csv("easy.csv", index=False)
+    settings = TABLE | {"sources": {"easy": {"path": "easy.csv"}}}
+    first, second = (
+        run(
+            written(settings | {"curriculum": [{"duration": "3 steps", "data": data}]}),
+            {"data.weighted_loss": True},
+            fresh=True,
+        )
+        for data in ({"easy": 1, "data": 1}, {"data": 1, "easy": 1})
+    )
+    assert last_state(first)["class_weights"]["counts"] == [120 + 60, 120]
+    assert first.best.metrics == second.best.metrics
+    with pytest.raises(InputError, match="One loss serves all"):
+        run("e.yaml", {"sources.easy.weighted_loss": True})
+
+
+def test_a_search_around_test_folds_learns_nothing_from_them_by_default(table):
+    settings = TABLE | {"search": {"trials": 2, "space": {"optimizer.lr": {"loguniform": [1e-4, 1]}}}}
+    for changes, algorithm in (({}, "tpe"), ({"replicates.test_folds": 2, "data.test": None}, "random")):
+        assert read_outline(written(settings), changes, True)[1].search.algorithm == algorithm
 
 
 def test_a_subject_stays_in_one_split_though_the_sources_have_other_rows_of_it(table):

@@ -169,6 +169,10 @@ def test_a_continual_run_has_its_matrix_and_its_forgetting(toy):
         {40: 0, 80: matrix[1, 0] - matrix[0, 0], 120: np.mean(falls)}
     )
     assert np.mean(falls) > 0.1
+    for objective in ("val/a/loss", {"metric": "val/forgetting", "mode": "min"}):
+        other = run(toy, HEADED | overrides | {"trainer.validate_every": "40 steps", "objective": objective})
+        assert series(other, "val/forgetting") == series(result, "val/forgetting")
+        assert other.best.step == 120
     page = Path(orchestration.report(result.folder)).read_text()
     plots = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
     assert next(plot["data"][0]["z"] for plot in plots if plot["data"][0].get("type") == "heatmap") == matrix.tolist()

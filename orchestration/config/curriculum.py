@@ -32,7 +32,7 @@ class Stage(Settings):
     def _has_weight(cls, weights: dict[str, float]) -> dict[str, float]:
         if not 0 < sum(weights.values()) < float("inf"):
             raise ValueError("needs a source with a weight above 0")
-        return weights
+        return dict(sorted(weights.items()))  # the order in which they were written decides nothing
 
     @property
     def weights(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -169,6 +170,12 @@ class Objective(Goal):
             return value
         return (value[0] if isinstance(value[0], dict) else {"metric": value[0]}) | {"also": value[1:]}
 
+    def of_each(self, tasks: Iterable[str]) -> Goal:
+        """The score that forgetting is measured in, without a task's name: this one, if each task has it."""
+        split, _, name = self.metric.partition("/")
+        name = next((name.removeprefix(f"{task}/") for task in tasks if name.startswith(f"{task}/")), name)
+        return Goal(metric=f"val/{name}", mode=self.mode) if split == "val" and name != "forgetting" else Goal()
+
     @property
     def goals(self) -> list[Goal]:
         return [self, *self.also]
@@ -254,6 +261,17 @@ class Experiment(Settings):
     def _empty_sections(cls, value: Any) -> Any:
         """A heading with nothing under it, such as `model:`, means the defaults."""
         return {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_test_folds_out_of_the_search(cls, value: Any) -> Any:
+        """TPE would learn from every fold's validation rows, which are the other folds' test rows."""
+        search, replicates = value.get("search"), value.get("replicates")
+        is_nested = isinstance(replicates, dict) and replicates.get("test_folds", 1) != 1
+        is_drawn = isinstance(search, dict) and (search.get("trials") or search.get("time"))
+        if is_nested and is_drawn and not search.get("algorithm"):
+            return {**value, "search": {**search, "algorithm": "random"}}
+        return value
 
     @field_validator("name")
     @classmethod

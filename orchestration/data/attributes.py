@@ -2,50 +2,67 @@
 
 import math
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sized
 from numbers import Number
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from orchestration.data.columns import Columns
+from orchestration.data.columns import as_columns
+from orchestration.data.row_hashes import hash_rows
 
 _MOST_ROWS, _MOST_VALUES = 2_000_000, 2**26
 
 
 def contents_of(dataset: Any) -> list[Any]:
     """Columns by which its rows can be known in another data set."""
-    if isinstance(dataset, Columns):
-        return dataset.columns
+    if (whole := as_columns(dataset)) is not None:
+        return whole.columns
     if isinstance(dataset, Subset):
-        rows = np.asarray(dataset.indices)
-        return [
-            [own[row] for row in rows] if isinstance(own, list) else own[rows] for own in contents_of(dataset.dataset)
-        ]
-    return [list(map(repr, own)) if isinstance(own, list) else own for own in attributes_by_row(dataset, paths=True)]
+        rows = np.asarray(dataset.indices, np.int64).copy()
+        return [hash_rows(len(dataset.dataset), columns)[rows]] if (columns := contents_of(dataset.dataset)) else []  # type: ignore[arg-type]
+    if isinstance(dataset, ConcatDataset):
+        return [np.concatenate([hash_rows(len(part), contents_of(part)) for part in dataset.datasets])]  # type: ignore[arg-type]
+    wrapped = (
+        own for own in getattr(dataset, "__dict__", {}).values() if isinstance(own, Dataset) and own is not dataset
+    )
+    inner = (own for own in wrapped if isinstance(own, Sized) and len(own) == len(dataset))
+    return [*attributes_by_row(dataset, whole=True), *(column for own in inner for column in contents_of(own))]
 
 
-def attributes_by_row(dataset: Any, paths: bool) -> Iterator[Any]:
-    """Those with an entry for each row, such as labels: arrays of numbers, or lists of each row's cells as text."""
+def attributes_by_row(dataset: Any, whole: bool) -> Iterator[Any]:
+    """Those with an entry for each row: arrays, or lists of cells. Paths and arrays in cells need `whole`."""
     if len(dataset) > _MOST_ROWS:
         return
     for value in [dataset] if isinstance(dataset, list) else getattr(dataset, "__dict__", {}).values():
         is_table = type(value).__name__ in ("DataFrame", "Series")
         if is_table and len(value) == len(dataset):
             value = np.asarray(value)
-        if isinstance(value, np.ndarray | torch.Tensor) and value.shape[:1] == (len(dataset),):
-            if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
-                yield [_cells(row, paths) for row in value.tolist()]
+        if _is_array(value) and value.shape[:1] == (len(dataset),):
+            if isinstance(value, np.ndarray) and value.dtype.kind in "OUSTV":
+                yield [_cells(row, len(value), whole) for row in value.tolist()]
             elif math.prod(value.shape) <= _MOST_VALUES:
                 yield value
         elif isinstance(value, list | tuple) and len(value) == len(dataset):
-            yield [_cells(row, paths) for row in value]
+            yield [_cells(row, len(value), whole) for row in value]
 
 
-def _cells(row: Any, paths: bool) -> list[str]:
+def _cells(row: Any, rows: int, whole: bool) -> list[str]:
     cells = row.values() if isinstance(row, dict) else row if isinstance(row, list | tuple) else [row]
-    if paths:
-        return [str(cell) for cell in cells if isinstance(cell, Number | str | os.PathLike)]
-    return [str(cell) for cell in cells if isinstance(cell, Number) or (isinstance(cell, str) and "/" not in cell)]
+    if not whole:
+        return [str(cell) for cell in cells if isinstance(cell, Number) or (isinstance(cell, str) and "/" not in cell)]
+    arrays = (cell for cell in cells if _is_array(cell) and rows * math.prod(cell.shape) <= _MOST_VALUES)
+    return [*(str(cell) for cell in cells if isinstance(cell, Number | str | os.PathLike)), *map(_checksum, arrays)]
+
+
+def _is_array(value: Any) -> TypeGuard[np.ndarray | torch.Tensor]:
+    return isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.layout == torch.strided)
+
+
+def _checksum(array: Any) -> str:
+    if isinstance(array, torch.Tensor):
+        array = array.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    return str(zlib.crc32(array.tobytes()))

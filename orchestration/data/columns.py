@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from orchestration.data.splits import Indices
+from orchestration.errors import InputError
 
 
 class Batched(ABC):
@@ -102,19 +103,24 @@ def gathered(rows: torch.Tensor, owners: torch.Tensor, take: Callable[[int, torc
 
 def as_columns(data: Any) -> Columns | None:
     if type(data).__name__ == "DataFrame":
-        data = pa.table(data)
+        try:
+            data = pa.table(data)
+        except pa.ArrowException as error:
+            raise InputError(f"A DataFrame's columns should each hold one plain type: {error.args[-1]}.") from None
     if isinstance(data, pa.Table):
         return Columns([_as_column(column) for column in data.columns], data.column_names)
     if type(data) is TensorDataset and not any(tensor.is_sparse for tensor in data.tensors):
         return Columns(list(data.tensors))
     if type(data) is Subset and (whole := as_columns(data.dataset)) is not None:
-        return whole.subset(torch.as_tensor(data.indices, dtype=torch.int64).numpy())
+        return whole.subset(np.asarray(data.indices, np.int64).copy())
     return data if isinstance(data, Columns) else None
 
 
 def _as_column(column: pa.ChunkedArray) -> Any:
     if pa.types.is_floating(column.type) or (pa.types.is_integer(column.type) and column.null_count):
         return torch.tensor(column.to_numpy(), dtype=torch.float32)
+    if pa.types.is_unsigned_integer(column.type) and column.type.bit_width > 8:  # torch can't index these
+        return torch.tensor(column.to_numpy().astype(np.int64))
     if pa.types.is_integer(column.type) or (pa.types.is_boolean(column.type) and not column.null_count):
         return torch.tensor(column.to_numpy())
     return column.combine_chunks()

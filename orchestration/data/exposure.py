@@ -14,7 +14,8 @@ from orchestration.data import files
 from orchestration.data.outputs import as_parquet
 from orchestration.data.row_hashes import Hashes, among
 
-FILE = "exposure.parquet"
+FOLDER = "exposure"
+INHERITED = f"{FOLDER}/inherited.parquet"
 SHARE_BY_CHANCE = 0.01
 _USES = ("trained", "validated")
 
@@ -50,21 +51,24 @@ def united(parts: Iterable[Exposure]) -> Exposure:
     return whole
 
 
-def write_exposure(folder: str, own: Exposure, inherited: Exposure) -> None:
-    if not (own or inherited) or files.exists(location := files.join(folder, FILE)):
-        return
-    tables = [
-        pa.table({"hash": hashes, "use": pa.repeat(use, len(hashes)), "inherited": pa.repeat(flag, len(hashes))})
-        for flag, exposure in ((False, own - inherited), (True, inherited))
-        for use, hashes in zip(_USES, (exposure.trained, exposure.validated), strict=True)
-    ]
-    files.write(location, as_parquet(pa.concat_tables(tables)))
+def encode_exposure(exposure: Exposure) -> bytes:
+    each = zip(_USES, (exposure.trained, exposure.validated), strict=True)
+    return as_parquet(pa.concat_tables(pa.table({"hash": own, "use": pa.repeat(use, len(own))}) for use, own in each))
 
 
-def read_exposure(folder: str, only_inherited: bool) -> Exposure:
-    """What was inherited is what decided that folder's own splits."""
-    if not files.exists(location := files.join(folder, FILE)):
-        return Exposure()
+def inherited_exposure(folder: str) -> Exposure:
+    """That of the model that a folder's runs started from, which decided their splits."""
+    return _read(location) if files.exists(location := files.join(folder, INHERITED)) else Exposure()
+
+
+def exposure_of(folder: str, name: str | None) -> Exposure:
+    """With what it inherited. A checkpoint that was copied in may name no file here, and then all of them count."""
+    names = [f"{FOLDER}/{entry.base_name}" for entry in files.listing(files.join(folder, FOLDER))]
+    names = [own for own in names if own.endswith(".parquet") and (own in (name, INHERITED) or name not in names)]
+    return united(_read(files.join(folder, own)) for own in names)
+
+
+def _read(location: str) -> Exposure:
     with files.open_file(location) as file:
-        table = pyarrow.parquet.read_table(file, filters=[("inherited", "=", True)] if only_inherited else None)
+        table = pyarrow.parquet.read_table(file)
     return Exposure(*(table.filter(pc.field("use") == use)["hash"].to_numpy() for use in _USES))

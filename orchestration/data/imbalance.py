@@ -28,5 +28,10 @@ class ClassWeights(NamedTuple):
         inverse = torch.where(counts > 0, 1 / counts, 0)
         return cls(counts, counts / counts.sum(), inverse / inverse.sum(), inverse / inverse.sum())
 
+    def pooled_with(self, others: list["ClassWeights"]) -> "ClassWeights":
+        """For one loss over several sources. Each is still sampled by its own chances."""
+        counts = torch.nn.utils.rnn.pad_sequence([own.counts for own in (self, *others)]).sum(1)
+        return self.of_voxels(counts)._replace(sampling=self.sampling)
+
     def as_lists(self) -> dict[str, list[float]]:
         return {name: values.tolist() for name, values in self._asdict().items()}

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Hashes = NDArray[np.int64]
+_OFTEN_REPEATED = (pa.types.is_string, pa.types.is_large_string, pa.types.is_boolean, pa.types.is_timestamp)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,17 +35,16 @@ def _of_column(count: int, column: Any) -> NDArray[np.uint64]:
         return _of_bytes(
             column.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().reshape(count, -1)
         )
-    if isinstance(column, np.ndarray) and column.dtype.kind not in "OUS":
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biufcmM":
         return _of_bytes(np.ascontiguousarray(column).reshape(count, -1).view(np.uint8))
-    column = pa.chunked_array([column]) if not isinstance(column, pa.ChunkedArray) else column
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
+        return _of_cells(column.tolist() if isinstance(column, np.ndarray) else column)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):  # 1 in one file is 1.0 in another
-        return _of_column(count, pc.cast(column, pa.float64(), safe=False).fill_null(np.nan).to_numpy())
-    if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
+        return _of_column(count, np.asarray(pc.cast(column, pa.float64(), safe=False).fill_null(np.nan)))
+    if not any(is_kind(column.type) for is_kind in _OFTEN_REPEATED):
         return _of_cells(column.to_pylist())
     distinct = pc.unique(column)
-    return _of_cells(distinct.to_pylist())[pc.index_in(column, distinct).to_numpy()]
+    return _of_cells(distinct.to_pylist())[np.asarray(pc.index_in(column, distinct))]
 
 
 def _of_bytes(rows: NDArray[np.uint8]) -> NDArray[np.uint64]:

@@ -31,7 +31,7 @@ def _held_by_row(dataset: Any) -> Iterator[Any]:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     if not isinstance(dataset, Columns | Stream | Sequential):
-        yield from (repr(own) if isinstance(own, list) else own for own in attributes_by_row(dataset, paths=False))
+        yield from (repr(own) if isinstance(own, list) else own for own in attributes_by_row(dataset, whole=False))
 
 
 def _digest(splits: Splits) -> str:

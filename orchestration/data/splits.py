@@ -47,17 +47,16 @@ class Population(NamedTuple):
             map(np.array_equal, self.split(), self._replace(exposure=Exposure()).split())
         )
 
-    def exposure_in(self, folds: list[SplitRows]) -> Exposure:
-        """Of a model from any of these folds. A row counts once in its group, where repeats aren't by chance."""
+    @property
+    def met(self) -> Exposure:
+        """By a model on this split. A row counts once in its group, where repeats aren't by chance."""
         if self.hashes is None:
             return Exposure()
-        uses = np.zeros((2, self.size), bool)
-        for fold in folds:
-            uses[0, fold.train] = uses[1, fold.val] = True
+        used = self.rows[:2]
         if self.groups is not None:
             firsts = np.unique(hash_rows(self.size, [self.hashes, self.groups]), return_index=True)[1]
-            uses &= np.isin(np.arange(self.size), firsts)
-        return Exposure(self.hashes[uses[0]], self.hashes[uses[1]])
+            used = np.intersect1d(used[0], firsts), np.intersect1d(used[1], firsts)
+        return Exposure(self.hashes[used[0]], self.hashes[used[1]])
 
     def split(self, **folds: Fold) -> SplitRows:
         none = np.arange(0)

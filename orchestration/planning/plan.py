@@ -14,10 +14,9 @@ from orchestration.config.experiment import Experiment, Trainer
 from orchestration.config.validation import locations
 from orchestration.config.values import Fold, is_uri
 from orchestration.data import files, randomness
-from orchestration.data.exposure import Exposure, united
 from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.samples import content_digest, sample_digest
-from orchestration.data.splits import Population, SplitRows
+from orchestration.data.splits import SplitRows
 from orchestration.errors import InputError, SettingError
 from orchestration.planning.project import STARTS, Project
 from orchestration.planning.rehearsal import check_names_and_starts, cuts_after
@@ -88,24 +87,12 @@ class Plan:
     @cached_property
     def folds(self) -> list[SplitRows]:
         """Each fold's rows, if the splits were drawn by our code."""
-        return self._folds_of(self.workload.population) if self.workload.population else []
-
-    @property
-    def exposure(self) -> Exposure:
-        """The rows that this experiment's models meet."""
-        return united(
-            own.exposure_in(self.folds if own is self.workload.population else self._folds_of(own))
-            for own in self.workload.populations
-        )
-
-    def _folds_of(self, population: Population) -> list[SplitRows]:
-        if (design := self.experiment.replicates).splits == 1:
-            return [population.rows]
+        design, population = self.experiment.replicates, self.workload.population
         held_out = (
             {key.removeprefix("data."): Fold(**fold) for key, fold in design.changes(index, 0).items()}
             for index in range(design.splits)
         )
-        return [population.split(**own) for own in held_out]
+        return [population.split(**own) for own in held_out] if population else []
 
     @property
     def validations(self) -> int:

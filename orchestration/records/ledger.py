@@ -67,6 +67,10 @@ class Ledger:
     def cost(self, validation: Validation) -> float:
         return self.objective.cost(validation.metrics[self.objective.metric])
 
+    def best_of(self, replicate: Replicate, validations: Iterable[Validation]) -> Validation | None:
+        """A model that has met every task beats any that hasn't."""
+        return min(validations, key=lambda one: (replicate.turns_left(one), self.cost(one)), default=None)
+
     def cost_at(self, trial: Trial, rung: int) -> float:
         """The mean over replicates. One that ended sooner counts with its last validation."""
         latest = ([one for one in own.validations if one.number <= rung] or own.validations for own in trial.replicates)
@@ -80,7 +84,11 @@ class Ledger:
     def ranked(self, most: int | None = None, among: Iterable[Trial] | None = None) -> list[Trial]:
         """The best trials first. Failed ones aren't ranked; of equals, the earlier trial wins."""
         trials = self.trials.values() if among is None else among
-        scored = ((t.cost, self._own_cost(t), t.number) for t in trials if t.cost is not None and t.state != "failed")
+        scored = (
+            (t.lead.turns_left(t.lead.best), t.cost, self._own_cost(t), t.number)
+            for t in trials
+            if t.cost is not None and t.lead.best and t.state != "failed"
+        )
         return [self.trials[number] for *_, number in heapq.nsmallest(most or len(self.trials), scored)]
 
     def _own_cost(self, trial: Trial) -> float:
@@ -172,8 +180,7 @@ class Ledger:
 
     def _add_validation(self, replicate: Replicate, validation: Validation) -> None:
         replicate.validations.append(validation)
-        if replicate.best is None or self.cost(validation) < self.cost(replicate.best):
-            replicate.best = validation
+        replicate.best = self.best_of(replicate, filter(None, [replicate.best, validation]))
 
     def _rewind(self, replicate: Replicate) -> None:
         """What came after the step that a training restarts from is about to happen again."""
@@ -181,4 +188,4 @@ class Ledger:
         replicate.checkpoints = {step: name for step, name in replicate.checkpoints.items() if step <= replicate.step}
         replicate.validations = [one for one in replicate.validations if one.step <= replicate.step]
         replicate.shared_steps = min(replicate.shared_steps, replicate.step)
-        replicate.best = min(replicate.validations, key=self.cost, default=None)
+        replicate.best = self.best_of(replicate, replicate.validations)

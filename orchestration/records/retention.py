@@ -66,6 +66,7 @@ class Retention:
             steps = reversed(replicate.checkpoints)
             last, before = next(steps), next(steps)
             needed.add(replicate.checkpoints[before])
-            if replicate.best and replicate.best.step == last and len(replicate.validations) > 1:
-                needed.add(min(replicate.validations[:-1], key=self.ledger.cost).checkpoint)
+            is_newest = replicate.best and replicate.best.step == last
+            if is_newest and (earlier := self.ledger.best_of(replicate, replicate.validations[:-1])):
+                needed.add(earlier.checkpoint)
         return {name for name in needed if isinstance(name, str)}

@@ -59,6 +59,10 @@ class Replicate:
     def share_done(self) -> float:
         return 1.0 if self.has_ended else self.step / self.facts.get("total_steps", 1)
 
+    def turns_left(self, validation: Validation) -> int:
+        """In a continual run, the tasks that hadn't been trained at all by then."""
+        return sum(validation.step <= end for end in list(self.facts.get("turns", {}).values())[:-1])
+
     @property
     def is_tested(self) -> bool:
         return bool(self.test and self.best and self.test.step == self.best.step)

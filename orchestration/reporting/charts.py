@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from orchestration.config.experiment import Objective
 from orchestration.config.space import Range, Space
 from orchestration.console.text import value
 from orchestration.figures import Heatmap
@@ -106,9 +107,10 @@ def by_source(trial: Trial, metric: str) -> Chart | None:
     )
 
 
-def continual(trial: Trial, metric: str) -> list[Chart]:
+def continual(trial: Trial, objective: Objective) -> list[Chart]:
     """Each task's score after each task's turn, and the forgetting."""
-    turns, (split, _, name) = trial.lead.facts.get("turns", {}), metric.partition("/")
+    turns = trial.lead.facts.get("turns", {})
+    split, _, name = (metric := objective.of_each(turns).metric).partition("/")
     after = {task: row.metrics for row in trial.curve for task, end in turns.items() if row.step == end}
     if not after:
         return []

@@ -65,7 +65,7 @@ def render(folder: Folder) -> str:
         "Leaders": _comparisons(ledger, ranked) if space and ranked else [],
         "Learning curves": [charts.by_source(ranked[0], ledger.objective.metric) if ranked else None]
         + [charts.curves(ranked, metric, bool(space)) for metric in _curve_metrics(ledger, ranked)],
-        "Continual learning": charts.continual(ranked[0], ledger.objective.metric) if ranked else [],
+        "Continual learning": charts.continual(ranked[0], ledger.objective) if ranked else [],
         "Settings": _about_settings(ledger, space, ranked) if space and len(ranked) > 1 else [],
         "The winning model": [charts.heatmap(figure) for figure in figures if isinstance(figure, Heatmap)],
         "Use of the cluster": [charts.workers(ledger)],

@@ -86,6 +86,8 @@ def _as_safetensors(saved: Saved, path: Path, origin: dict[str, str]) -> None:
         weights = {f"{prefix}.{name}": value for prefix, part in parts.items() for name, value in part.items()}
     tensors = {name: value.to_dense().contiguous().clone() for name, value in weights.items() if torch.is_tensor(value)}
     facts = {"model": _as_json(state["settings"]["model"]), "info": _as_json(state["info"])}
+    if "tasks" in state:
+        facts["tasks"] = _as_json({task: {"info": own["info"]} for task, own in state["tasks"].items()})
     safetensors.torch.save_file(tensors, path, origin | facts | {"format": "pt"})
 
 

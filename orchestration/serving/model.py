@@ -178,11 +178,18 @@ class TrainedModel:
         return found or list(parts)[:1]
 
     def _computed_from(self, parts: dict[str, torch.Tensor]) -> str:
-        """A digest. The layers count too, since a prediction such as a class may not show a change."""
-        layers = (module for module in self.module.modules() if list(module.parameters(recurse=False)))
+        """A digest. Where a prediction such as a class may not show a change, the layers' outputs count too."""
+        leaves = (
+            module for module in self.module.modules() if list(module.parameters()) and not list(module.children())
+        )
         with ExitStack() as stack:
-            outputs = [stack.enter_context(capturing(layer)) for layer in layers if not list(layer.children())]
-            return content_digest([dict(self.predict_repeatably(parts)), outputs])
+            outputs = [
+                stack.enter_context(capturing(own)) for own in leaves if not isinstance(own, torch.jit.ScriptModule)
+            ]
+            columns = dict(self.predict_repeatably(parts))
+        # The default prediction comes with the loss, whose own layers may take the labels.
+        has_scores = any(torch.is_tensor(own) and own.is_floating_point() for own in columns.values())
+        return content_digest([columns, [] if has_scores and not self.has("predict") else outputs])
 
     def as_module(self) -> torch.nn.Module:
         """From the input tensors, by name, to the prediction: the trainable's own, if that is all tensors."""

@@ -15,7 +15,7 @@ from orchestration.config.source import Source
 from orchestration.config.space import as_settings
 from orchestration.config.validation import locations, with_absolute_locations
 from orchestration.data import files
-from orchestration.data.exposure import read_exposure
+from orchestration.data.exposure import inherited_exposure
 from orchestration.data.fingerprints import fingerprint
 from orchestration.errors import InputError, suggest
 from orchestration.planning import packages
@@ -121,7 +121,7 @@ class Saved:
                 raise DataIsGone(f"The experiment's data is no longer at {shown}. {fix.format(key)}")
             if key in known and fingerprint(location, storage) not in known[key]:
                 raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
-        saved = Inheritance(blueprint.state["info"], read_exposure(self.folder.location, only_inherited=True))
+        saved = Inheritance(blueprint.state["info"], inherited_exposure(self.folder.location))
         try:
             workload = assemble(trainable, experiment, [], saved)
         except FileNotFoundError as error:

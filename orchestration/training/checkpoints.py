@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from typing import Any
 
+import numpy as np
 import torch
 
 from orchestration.data import files
@@ -26,6 +27,15 @@ def encode(state: dict[str, Any]) -> bytes:
 def copied(state: dict[str, Any]) -> dict[str, Any]:
     """On the CPU. Unpickling is safe for bytes that were made a moment ago, and is much faster."""
     return dict(torch.load(io.BytesIO(encode(state)), weights_only=False, map_location="cpu"))
+
+
+def without_numpy(value: Any) -> Any:
+    """A schedule that computes with NumPy gives rates that only unpickling could load."""
+    if type(value) is dict:
+        return {name: without_numpy(part) for name, part in value.items()}
+    if type(value) is list:
+        return list(map(without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def require_loadable(part: Any, what: str) -> None:

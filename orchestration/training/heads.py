@@ -1,6 +1,5 @@
 """A module, an optimizer and a schedule for each task. Only the current one is on the device."""
 
-import contextlib
 import tempfile
 import uuid
 from collections import OrderedDict
@@ -13,11 +12,11 @@ import torch
 from torch import nn
 
 from orchestration.config.experiment import Experiment
-from orchestration.data import files, randomness
+from orchestration.data import randomness
 from orchestration.data.order import derive_seed
-from orchestration.errors import SettingError, suggest
 from orchestration.training import checkpoints, weights
-from orchestration.training.optimizers import build_part_optimizer, load_optimizer_state, move_state
+from orchestration.training.modes import set_switches, switched_since, switches_of
+from orchestration.training.optimizers import build_part_optimizer, load_optimizer_state, move_state, optimizer_state
 from orchestration.training.rotation import Rotation
 from orchestration.training.schedules import Schedule
 from orchestration.training.timeline import Stretch, Timeline
@@ -36,18 +35,23 @@ class Head:
     validations: list[tuple[int, float]] = field(default_factory=list)  # its steps and its score, for its schedule
 
     def __post_init__(self) -> None:
-        self.parameters = list(self.module.parameters())
+        self.parameters, self.first_switches = list(self.module.parameters()), switches_of(self.module)
         self.nbytes = sum(tensor.nbytes for tensor in self.module.buffers()) + sum(
             parameter.nbytes * (_COPIES_OF_WEIGHTS if parameter.requires_grad else 1) for parameter in self.parameters
         )
 
     def encode(self) -> bytes:
-        parts = {"model": self.module, "optimizer": self.optimizer, "schedule": self.schedule}
-        states = {name: None if part is None else part.state_dict() for name, part in parts.items()}
-        return checkpoints.encode(states | {"steps": self.steps, "validations": self.validations})
+        state = {
+            "model": self.module.state_dict(),
+            "switched": switched_since(self.first_switches, self.module),
+            "optimizer": self.optimizer and optimizer_state(self.optimizer),
+            "schedule": self.schedule and self.schedule.state_dict(),
+        }
+        return checkpoints.encode(state | {"steps": self.steps, "validations": self.validations})
 
     def load(self, state: dict[str, Any], under_own_rates: bool = False) -> None:
         self.module.load_state_dict(state["model"])
+        set_switches(self.module, state["switched"])
         self.steps, self.validations = state["steps"], state["validations"]
         if self.schedule and under_own_rates:
             self.schedule.replay(self.steps, dict(self.validations), only_when_scored=True)
@@ -78,7 +82,6 @@ class Heads:
             name: Stretch(0, max(1, steps), order.steps_per_epoch)
             for name, (steps, order) in zip(self.names, planned, strict=True)
         }
-        self.donors = _pretrained_heads(experiment, self.names)
         self.in_memory: OrderedDict[str, Head] = OrderedDict()  # the longest idle first
         self.bytes_in_memory = 0
         self.on_disk: set[str] = set()  # those whose file in `scratch` is up to date
@@ -171,10 +174,6 @@ class Heads:
         with randomness.preserved(self.device):
             randomness.seed_all(derive_seed("head", experiment.seed, name))
             module = self.build(name)
-        if name in self.donors and name not in self.on_disk:
-            # A task of the same name may have other classes now; a head that was asked for has to fit.
-            with contextlib.suppress(*[] if experiment.tasks.head_from else [SettingError]):
-                weights.load_pretrained(module, self.donors[name])
         if experiment.tasks.freeze == "heads":
             weights.freeze(module)
         optimizer = build_part_optimizer(experiment, "head", module)
@@ -195,14 +194,3 @@ class Heads:
     def _file(self, name: str) -> Path:
         self.scratch = self.scratch or tempfile.TemporaryDirectory(prefix="orchestration-heads-")
         return Path(self.scratch.name, f"{self.names.index(name)}.pt")
-
-
-def _pretrained_heads(experiment: Experiment, names: list[str]) -> dict[str, str]:
-    """The file that each task's first weights come from, if any."""
-    location, wanted = experiment.trainer.pretrained, experiment.tasks.head_from
-    state = checkpoints.load(location) if location and not files.name_of(location).endswith(".safetensors") else {}
-    saved = (state.get("heads") or {}).get("files", {}) if "progress" in state else {}
-    if wanted and wanted not in saved:
-        raise SettingError("tasks.head_from", f"should name a task of trainer.pretrained. {suggest(wanted, saved)}")
-    beside = files.parent(location or "")
-    return {name: files.join(beside, saved[wanted or name]) for name in names if (wanted or name) in saved}

@@ -77,6 +77,11 @@ def switches_of(model: nn.Module) -> dict[str, bool]:
     return modes | {name: parameter.requires_grad for name, parameter in model.named_parameters()}
 
 
+def switched_since(first: dict[str, bool], model: nn.Module) -> dict[str, bool]:
+    """Only changes are saved, so that a run with other settings keeps its own."""
+    return {name: on for name, on in switches_of(model).items() if on != first.get(name)}
+
+
 def set_switches(model: nn.Module, changes: dict[str, bool]) -> None:
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(changes.get(name, parameter.requires_grad))

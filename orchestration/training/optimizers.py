@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from orchestration.config import experiment as settings
 from orchestration.errors import SettingError, suggest
+from orchestration.training.checkpoints import without_numpy
 from orchestration.training.factories import check_arguments, find_class
 
 # Fused SGD leaves its momentum uninitialised when fp16 skips the first step, and fails if a gradient first comes later.
@@ -49,7 +50,8 @@ def build_part_optimizer(experiment: settings.Experiment, part: str, module: nn.
     """For the `shared` module or a `head`. Groups match names such as `head.bias`, and may be for the other part."""
     key = f"optimizers.{part}" if part in experiment.optimizers else "optimizer"
     chosen = experiment.optimizers.get(part, experiment.optimizer)
-    named = {name: parameter for name, parameter in module.named_parameters(part) if parameter.requires_grad}
+    is_frozen = experiment.tasks.freeze == {"head": "heads"}.get(part, part)
+    named = {} if is_frozen else dict(module.named_parameters(part))  # also those that a step may thaw
     groups = _groups(key, chosen, named, may_miss=True)
     return build_optimizer(key, chosen, groups, _can_fuse(module, named.values())) if named else None
 
@@ -81,6 +83,11 @@ def build_optimizer(key: str, chosen: settings.Optimizer, groups: Any, can_fuse:
         return factory(groups, **arguments)
     except (ValueError, TypeError) as error:
         raise SettingError(key, f"{factory.__name__} refused {chosen.arguments}: {error}") from None
+
+
+def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
+    state = optimizer.state_dict()
+    return state | {"param_groups": without_numpy(state["param_groups"])}
 
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any], keeps_its_rates: bool = False) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+from orchestration.data import files
+from orchestration.data.exposure import encode_exposure, united
 from orchestration.messages import News, Report, RunId, beside
 from orchestration.training import checkpoints, observations, starts
 from orchestration.training.artifacts import Take
@@ -9,7 +11,7 @@ from orchestration.training.cohort import Cohort
 from orchestration.training.profiling import stopwatch
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
-from orchestration.training.workload import Job
+from orchestration.training.workload import Job, Workload
 
 Files = dict[str, bytes]
 
@@ -35,6 +37,7 @@ class Outbox:
     def __init__(self, job: Job, ranks: Ranks, link: Link, take_artifacts: Take) -> None:
         self.job, self.ranks, self.link, self.take_artifacts = job, ranks, link, take_artifacts
         self.state_is_loadable = False
+        self.exposures: set[str] = set()
 
     def send(self, runs: list[Run], saved: Files | None = None, **flags: Any) -> None:
         logged = self.take_artifacts(bool(saved or flags.get("last")))
@@ -75,7 +78,13 @@ class Outbox:
             self.state_is_loadable = True
         run.news.checkpoint = run.id.checkpoint(run.progress.step)
         run.news.numbered = run.progress.step in run.timeline.numbered
-        return {run.news.checkpoint: checkpoints.encode(state)}
+        return self._exposure(run.workload, state["exposure"]) | {run.news.checkpoint: checkpoints.encode(state)}
+
+    def _exposure(self, workload: Workload, name: str) -> Files:
+        with files.storage_errors():
+            is_saved = name in self.exposures or files.exists(files.join(self.job.folder, name))
+        self.exposures.add(name)
+        return {} if is_saved else {name: encode_exposure(united(own.met for own in workload.populations))}
 
     def observations_of(self, cohort: Cohort) -> Files:
         cohort.settle()

@@ -15,16 +15,22 @@ def as_its_own(model: nn.Module) -> nn.Module:
         if parameter in _taken:
             raise InputError("model() and head() have to make new modules each time, or trials would share weights.")
         _taken[parameter] = True
-    copies: dict[torch.Tensor, torch.Tensor] = {}
-    for group in _by_memory(model):
-        if any(tensor.requires_grad or not isinstance(tensor, nn.Parameter) for tensor in group):
-            copies |= dict(zip(group, _copied(group), strict=True))
-    for parameter in (one for one in model.parameters() if one in copies):
-        parameter.data = copies[parameter]
+    buffers = {}
+    for group in _by_memory(model):  # frozen parameters too, since a step may thaw them
+        for tensor, own in zip(group, _copied(group), strict=True):
+            if isinstance(tensor, nn.Parameter):
+                tensor.data = own
+            else:
+                buffers[tensor] = own
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, copies.get(buffer, buffer))
+            setattr(module, name, buffers.get(buffer, buffer))
     return model
+
+
+def is_tied_to(head: nn.Module, shared: nn.Module) -> bool:
+    trained = {one.untyped_storage().data_ptr() for one in shared.parameters() if one.requires_grad and _is_plain(one)}
+    return any(one.untyped_storage().data_ptr() in trained for one in head.parameters() if _is_plain(one))
 
 
 def has_tied_memory(model: nn.Module) -> bool:

@@ -76,9 +76,9 @@ def forgetting(
     rotation: Rotation, objective: Objective, step: int, metrics: dict[str, float], peaks: dict[str, float]
 ) -> dict[str, float]:
     """How far earlier tasks have fallen from their best since their turn ended, on average. Updates `peaks`."""
-    split, _, metric = objective.metric.partition("/")
+    split, _, metric = (goal := objective.of_each(rotation.names)).metric.partition("/")
     ended = (name for name, end in zip(rotation.names, rotation.bounds[1:], strict=True) if end <= step)
-    costs = {name: objective.cost(metrics[key]) for name in ended if (key := f"{split}/{name}/{metric}") in metrics}
+    costs = {name: goal.cost(metrics[key]) for name in ended if (key := f"{split}/{name}/{metric}") in metrics}
     falls = [costs[name] - peak for name, peak in peaks.items()]
     peaks |= {name: min(cost, peaks.get(name, cost)) for name, cost in costs.items()}
     return {f"{split}/forgetting": sum(falls) / len(falls) if falls else 0.0}

@@ -1,6 +1,5 @@
 """Everything that one trial carries from step to step, and so everything that a checkpoint holds."""
 
-import functools
 import math
 import time
 from dataclasses import dataclass, field
@@ -13,22 +12,24 @@ from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
 from orchestration.data.batches import load
 from orchestration.data.order import Order, derive_seed
-from orchestration.errors import SettingError, suggest
+from orchestration.errors import InputError, SettingError, suggest
 from orchestration.messages import News, Row, RunId
 from orchestration.training import weights
 from orchestration.training.acting.checks import has_evaluator
 from orchestration.training.acting.crew import Crew
 from orchestration.training.course import Course
+from orchestration.training.head_donors import HeadDonors
 from orchestration.training.heads import Heads
 from orchestration.training.means import Means, combine
-from orchestration.training.modes import evaluating, for_training, set_switches, switches_of
+from orchestration.training.modes import evaluating, for_training, set_switches, switched_since, switches_of
 from orchestration.training.optimizers import (
     build_optimizers,
     build_part_optimizer,
     check_part_optimizers,
     load_optimizer_state,
+    optimizer_state,
 )
-from orchestration.training.ownership import as_its_own
+from orchestration.training.ownership import as_its_own, is_tied_to
 from orchestration.training.parts import has_batch_norm, named_module, set_apart
 from orchestration.training.ranks import Ranks
 from orchestration.training.rotation import forgetting
@@ -74,10 +75,14 @@ class Run:
                 module.to(memory_format=layout)  # type: ignore[call-overload]
         if isinstance(self.model, Multitask):
             with randomness.preserved(ranks.device):  # one to look at; `Heads` makes those that train
-                self.model.take_up("", self._build_head(next(iter(workload.tasks))))
+                self.model.take_up("", self._new_head(next(iter(workload.tasks))))
             check_part_optimizers(experiment, self.model)
             if experiment.tasks.freeze == "shared":
                 weights.freeze(self.core)
+                if not list(self.model.head.parameters()):
+                    raise SettingError(
+                        "tasks.freeze", "leaves nothing to train, since a task has no head() with weights."
+                    )
             shared = build_part_optimizer(experiment, "shared", self.core)
             self.optimizers = {"main": shared} if shared else {}
         else:
@@ -110,6 +115,10 @@ class Run:
             raise SettingError("lr_scheduler", f"{problem} Set trainer.evaluator to false.")
         self.crew = Crew(experiment, workload, self.trainable, self.model, ranks.device) if workload.acts else None
         self.heads: Heads | None = None
+        self.donors = HeadDonors(experiment, workload, self.trainable)
+        if trainer.pretrained and workload.tasks:
+            with randomness.preserved(ranks.device):
+                self.notes += self.donors.accounts(self._new_head)
         self.renew_heads()
 
     def renew_heads(self) -> None:
@@ -120,7 +129,16 @@ class Run:
         return metrics_on(self.ranks.device, self.trainable, source.splits)
 
     def _build_head(self, task: str) -> nn.Module:
-        head = for_training(as_its_own(self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)))
+        self.donors.load(task, head := self._new_head(task))
+        return head
+
+    def _new_head(self, task: str) -> nn.Module:
+        head = self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)
+        if is_tied_to(head, self.core):
+            raise InputError(
+                "A head can't hold weights of the shared module, since it comes and goes. Use them in loss()."
+            )
+        head = for_training(as_its_own(head))
         if self.experiment.trainer.init:
             weights.initialise(head, self.experiment.trainer.init)
         on_gpus = self.ranks.size > 1 and self.ranks.device.type == "cuda"
@@ -139,8 +157,8 @@ class Run:
         if trainer.init:
             weights.initialise(model, trainer.init)
         if trainer.pretrained:
-            adapt = functools.partial(self.trainable.adapt, model=model, data=self.workload.splits)
-            self.notes.append(weights.load_pretrained(model, trainer.pretrained, adapt))
+            info = self.workload.splits.info
+            self.notes.append(weights.load_whole_model(model, trainer.pretrained, self.trainable, info))
         if self.ranks.size > 1 and device.type == "cuda":
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         if served := self.experiment.actors.server:
@@ -227,13 +245,11 @@ class Run:
         state = {
             "progress": dict(vars(self.progress)),
             "model": self.core.state_dict(),
-            "switched": {
-                name: on for name, on in switches_of(self.core).items() if on != self.first_switches.get(name)
-            },
+            "switched": switched_since(self.first_switches, self.core),
             "heads": self.heads and self.heads.state_dict(),
             "actors": self.crew and self.crew.state_dict(),
             "acting_at": self.trainable.acting_at,
-            "optimizers": {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()},
+            "optimizers": {name: optimizer_state(optimizer) for name, optimizer in self.optimizers.items()},
             "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
             "scaler": self.scaler.state_dict(),
             "extra": {name: part.state_dict() for name, part in self.extra.items()},

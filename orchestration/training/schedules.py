@@ -10,6 +10,7 @@ from torch.optim import Optimizer, lr_scheduler
 from orchestration.config.experiment import Experiment, LrScheduler, known_mode
 from orchestration.config.values import Interval
 from orchestration.errors import SettingError
+from orchestration.training.checkpoints import without_numpy
 from orchestration.training.factories import check_arguments, find_class, keywords
 from orchestration.training.timeline import Timeline
 
@@ -54,6 +55,9 @@ class Triangle(Warmup):
 def scheduler_class(chosen: LrScheduler) -> Any:
     ours = {"warmup": Warmup, "cosine": Cosine, "triangle": Triangle, "plateau": lr_scheduler.ReduceLROnPlateau}
     factory = find_class(_KEY, chosen.name, lr_scheduler, lr_scheduler.LRScheduler, ours)
+    if {"lr_lambda", "schedulers"} & set(keywords(factory)) and factory.__module__ == lr_scheduler.__name__:
+        fix = "Name a function that makes it from the optimizer, as in my_file.py:make_schedule."
+        raise SettingError(_KEY, f"is {factory.__name__}, which takes Python objects. {fix}")
     check_arguments(_KEY, factory, chosen.arguments, ("name", "interval", "metric"))
     return factory
 
@@ -83,6 +87,8 @@ class Schedule:
             self.scheduler = factory(optimizer, **peaks | self._arguments(factory, chosen, experiment))
         except (ValueError, TypeError) as error:
             raise SettingError(_KEY, f"{factory.__name__} refused {chosen.arguments}: {error}") from None
+        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau) and not self.metric:
+            raise SettingError(_KEY, "makes a ReduceLROnPlateau. Name that class itself, so that it gets its metric.")
 
     def advance(self, step: int, metrics: dict[str, float] | None) -> None:
         """Called after each step, with the metrics if that step was validated."""
@@ -105,7 +111,7 @@ class Schedule:
                     self.advance(step, None)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.scheduler.state_dict()
+        return dict(without_numpy(self.scheduler.state_dict()))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scheduler.load_state_dict(state)

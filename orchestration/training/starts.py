@@ -54,6 +54,7 @@ def _described(run: Run, job: Job) -> dict[str, Any]:
         "data_fingerprint": job.data_fingerprint,
         "stages": history_of(run.course, job),
         "sources": list(run.workload.sources),
+        "exposure": run.workload.exposure_file,
     }
 
 

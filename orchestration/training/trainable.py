@@ -145,8 +145,10 @@ class Trainable(ABC):
         """The model to validate and to hand on, such as an EMA copy."""
         return model
 
-    def adapt(self, weights: dict[str, Tensor], model: Any, data: Splits) -> dict[str, Tensor]:
-        """Rearranges `pretrained` weights for this model, such as for other classes than in `self.inherited`."""
+    def adapt(
+        self, weights: dict[str, Tensor], model: Any, old: dict[str, Any], new: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        """Rearranges the `pretrained` weights of a model or a head, given the `Splits.info` of then and of now."""
         return weights
 
     def figures(self, model: Any, data: Splits, batches: Iterable[Any]) -> Iterable[Figure]:

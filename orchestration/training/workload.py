@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
+from orchestration.data import exposure, files
 from orchestration.data.batches import Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits, Tasks, as_splits, shuffler_of
@@ -83,8 +84,8 @@ class Workload:
         self.settings = settings
         self.follows: list[DataSettings] = []  # the sources before it, which decide its preprocessing and its splits
         self._prototype = trainable()
-        inherited, exposure = inheritance or (None, Exposure())
-        self.exposure: Exposure = after.exposure if after else exposure
+        inherited, met = inheritance or (None, Exposure())
+        self.exposure: Exposure = after.exposure if after else met
         self._prototype.fitted, self._prototype.inherited = after.splits.info if after else None, inherited
         before = dict(vars(self._prototype))
         with (
@@ -139,12 +140,23 @@ class Workload:
         own |= {"weighted_loss": self.splits.loss_weights is not None}
         return own | ({"tasks": {name: task.facts() for name, task in self.tasks.items()}} if self.tasks else {})
 
+    @property
+    def exposure_file(self) -> str:
+        """Where a folder keeps the rows that models on this data have met."""
+        settings = [own.settings.dump() for own in (self, *self.sources.values())]
+        return f"{exposure.FOLDER}/{digest(files.scrubbed(settings))[:16]}.parquet"
+
     def with_sources(
         self, sources: dict[str, "Workload"], parts: dict[tuple[str, int | None], "Workload"]
     ) -> "Workload":
         _ = self.layout
         whole = copy.copy(self)
         whole.sources, whole.parts, whole._fetchers = sources, parts, {}
+        others = [own.splits.class_weights for own in set(sources.values()) - {self} if parts]
+        if (first := self.splits.class_weights) and self.splits.loss_weights is not None:
+            pooled = first.pooled_with(list(filter(None, others)))
+            whole.splits = replace(self.splits, class_weights=pooled, loss_weights=pooled.penalty.float())
+            whole.class_weights = pooled.as_lists()
         whole.populations = [own for source in dict.fromkeys([self, *sources.values()]) for own in source.populations]
         return whole
 

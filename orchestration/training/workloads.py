@@ -13,14 +13,14 @@ from orchestration.config.experiment import Experiment, TaskSettings, Trainer
 from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold
 from orchestration.data import files
-from orchestration.data.exposure import SHARE_BY_CHANCE, Exposure, read_exposure
+from orchestration.data.exposure import SHARE_BY_CHANCE, Exposure, exposure_of, inherited_exposure
 from orchestration.data.overlap import agreed, share_trained_on
 from orchestration.data.samples import content_digest
 from orchestration.data.streams.stream import Stream
 from orchestration.errors import ExperimentError, SettingError
 from orchestration.training.acting.checks import require_fit_for_roles
 from orchestration.training.trainable import Trainable, overrides
-from orchestration.training.weights import info_beside
+from orchestration.training.weights import facts_beside
 from orchestration.training.workload import Inheritance, Job, Workload, import_trainable
 
 _MEMORY_PERCENT_FOR_FOLDS = 50
@@ -108,14 +108,19 @@ def _inheritance(trainer: Trainer, saved: Inheritance | None) -> Inheritance | N
         return None
     if saved:
         return saved
-    # A run that goes on from another has to get the same splits.
+    info, exposure_file = facts_beside(start)
     folder = files.parent(checkpoints := files.parent(files.parent(start)))
-    is_in_a_folder = files.name_of(checkpoints) == "checkpoints"
-    exposure = read_exposure(folder, only_inherited=bool(trainer.resume_from)) if is_in_a_folder else Exposure()
-    return Inheritance(info_beside(start), exposure)
+    if files.name_of(checkpoints) != "checkpoints":
+        return Inheritance(info, Exposure())
+    # A run that goes on from another has to get the same splits.
+    return Inheritance(info, inherited_exposure(folder) if trainer.resume_from else exposure_of(folder, exposure_file))
 
 
 def _further_source(trainable: type[Trainable], key: str, settings: DataSettings, earlier: list[Workload]) -> Workload:
+    if settings.weighted_loss != earlier[0].settings.weighted_loss:
+        raise SettingError(
+            f"{key}.weighted_loss", "differs from the first source's. One loss serves all; set it in data."
+        )
     fitted = earlier[0].splits.info
     source = Workload(trainable, settings, earlier[-1])
     if content_digest(info := source.splits.info) != content_digest(fitted):
@@ -166,8 +171,6 @@ def _require_fit_for_tasks(workload: Workload, experiment: Experiment) -> None:
     trainable = workload.new_trainable()
     for method in filter(lambda method: overrides(trainable, method), ("parameters", "evaluation_model")):
         raise SettingError("trainable", f"has Tasks, so it can't have a {method}() of its own: heads come and go.")
-    if experiment.tasks.freeze == "shared" and not overrides(trainable, "head"):
-        raise SettingError("tasks.freeze", "leaves nothing to train, since the trainable has no head().")
 
 
 def _parts(experiment: Experiment) -> dict[tuple[str, int | None], DataSettings]:

@@ -21,7 +21,7 @@ class GraphLog(Trainable):
     loss_is_per_sample = True
 
     def data(self, settings: WorldSettings) -> Tasks:
-        return load_worlds(settings)
+        return load_worlds(settings, (self.inherited or {}).get("classes", []))
 
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
         self.labels = data.info["classes"]

@@ -16,11 +16,14 @@ SPLITS = ("train", "valid", "test")  # also the names of the groups of worlds
 _GENERATED_BY_DEFAULT = 5
 
 
-def load_worlds(settings: WorldSettings) -> Tasks:
-    if not (root := settings.path):
+def load_worlds(settings: WorldSettings, known: list[str]) -> Tasks:
+    """A pretrained model's `known` relations keep their numbers, if they include all of these."""
+    labels = _read_labels(files.join(root, "train", "label2id.json")) if (root := settings.path) else LABELS
+    labels = known if set(labels) <= set(known) else labels
+    if not root:
         names = _chosen(settings.worlds or _GENERATED_BY_DEFAULT, GROUPS)
-        return Tasks({name: _generated(name, settings.generate) for name in names}, {"classes": LABELS})
-    labels, groups = _read_labels(files.join(root, "train", "label2id.json")), _groups(root)
+        return Tasks({name: _generated(name, settings.generate, labels) for name in names}, {"classes": labels})
+    groups = _groups(root)
     folders = {name: files.join(root, groups[name], name) for name in _chosen(settings.worlds, groups)}
     return Tasks({name: _read_world(folder, labels) for name, folder in folders.items()}, {"classes": labels})
 
@@ -83,10 +86,10 @@ def _read_world(folder: str, labels: list[str]) -> Splits:
     return _as_splits(splits, labels, encoder.world_graph(*parsed(files.without_credentials(graph), _read(graph))))
 
 
-def _generated(name: str, settings: Generation) -> Splits:
-    encoder, world = Encoder(LABELS), generate(name, settings)
+def _generated(name: str, settings: Generation, labels: list[str]) -> Splits:
+    encoder, world = Encoder(labels), generate(name, settings)
     splits = (encoder.questions((name, question) for question in world.splits[split]) for split in SPLITS)
-    return _as_splits(splits, LABELS, encoder.world_graph(name, {"edges": world.world_graph}))
+    return _as_splits(splits, labels, encoder.world_graph(name, {"edges": world.world_graph}))
 
 
 def _as_splits(splits: Iterable[TensorDataset], labels: list[str], world_graph: Tensor | None) -> Splits:

@@ -60,7 +60,9 @@ def collate(samples: list[Batch]) -> Batch:
     return batch
 
 
-def make_splits(found: Collection, settings: GraphSettings, fitted: Info | None) -> tuple[Splits, Batch]:
+def make_splits(
+    found: Collection, settings: GraphSettings, fitted: Info | None, inherited: Info | None
+) -> tuple[Splits, Batch]:
     """With them come the encoded graphs. For nodes, a split is one sample, since a step covers the whole graph."""
     if found.labels is None:
         raise InputError(f"{found.source}: has no labels. Name them y, or say which they are in data.target.")
@@ -85,6 +87,7 @@ def make_splits(found: Collection, settings: GraphSettings, fitted: Info | None)
     graphs = encoding.unscaled(raw, len(owners), info)
     if not fitted:
         info |= encoding.fit_scaling(graphs["x"] if found.level == "node" else graphs["x"][nodes], info)
+        info |= encoding.scaling_as_before(info, inherited or {})
     graphs["x"] = encoding.scaled(graphs["x"], raw.get("categories"), info)
 
     facts: dict[str, Any] = {

@@ -119,6 +119,20 @@ def fit_scaling(x: Tensor, info: Info) -> Info:
     return {"mean": mean, "scale": scale, "features": x.shape[1] + sum(map(len, info["categories"].values()))}
 
 
+def scaling_as_before(info: Info, inherited: Info) -> Info:
+    """A trained model has to get the features that it knows on the scale that it knows."""
+    form = ("node_features", "numbers", "number_columns", "nodes", "channels", "weights", "scaling")
+    is_alike = all(info[key] == inherited.get(key) for key in form)
+    return {key: torch.as_tensor(inherited[key], dtype=torch.float32) for key in ("mean", "scale") if is_alike}
+
+
+def feature_names(info: Info) -> list[Any]:
+    """A number without a name is known by its place, among as many."""
+    count, columns = len(info["mean"]), info["number_columns"]
+    numbers = columns if len(columns) == count else [(place, count) for place in range(count)]
+    return [*numbers, *((column, value) for column, values in info["categories"].items() for value in values)]
+
+
 def scaled(x: Tensor, categories: Tensor | None, info: Info) -> Tensor:
     """A missing number becomes 0, and a category that training never saw says nothing."""
     x = (x - info["mean"]) / info["scale"]

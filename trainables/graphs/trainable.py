@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -16,9 +17,10 @@ from orchestration import (
     confusion_matrix,
     digest,
 )
+from trainables.by_name import Weights, moved_by_name
 from trainables.graphs import datasets, serving
 from trainables.graphs.collection import Collection, from_arrays
-from trainables.graphs.encoding import Info
+from trainables.graphs.encoding import Info, feature_names
 from trainables.graphs.losses import Loss
 from trainables.graphs.networks import build_network
 from trainables.graphs.reading import read_graphs
@@ -37,7 +39,7 @@ class Graphs(Trainable):
     def data(self, settings: GraphSettings) -> Splits:
         given = self.graphs(settings)
         found = given if isinstance(given, Collection) else from_arrays(given, f"{type(self).__name__}.graphs()")
-        splits, graphs = datasets.make_splits(found, settings, self.fitted)
+        splits, graphs = datasets.make_splits(found, settings, self.fitted, self.inherited)
         self.ids = found.names
         if found.level == "graph":
             return splits
@@ -48,9 +50,19 @@ class Graphs(Trainable):
         return replace(splits, contents=digest([digest(part.numpy().tobytes()) for part in graphs.values()]))
 
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
-        self.level, self.labels = data.info["level"], data.info.get("labels")
+        self.settings, self.level, self.labels = settings, data.info["level"], data.info.get("labels")
         self.criterion = Loss(settings.loss, data.info, data.loss_weights)
         return build_network(settings, data.info)
+
+    def adapt(self, weights: Weights, model: nn.Module, old: Info, new: Info) -> Weights:
+        if "node_features" not in old:  # another trainable's
+            return weights
+        wider = functools.partial(build_network, self.settings, new | {"features": new["features"] + 1})
+        weights = moved_by_name(weights, model, wider, feature_names(old), feature_names(new))
+        if not (classes := new.get("classes")) or len(classes) != len(old.get("classes", ())):
+            return weights
+        wider = functools.partial(build_network, self.settings, new | {"classes": [*classes, ""]})
+        return moved_by_name(weights, model, wider, old["classes"], classes)
 
     def collate(self, samples: list[Batch]) -> Batch:
         return datasets.collate(samples)

@@ -22,8 +22,12 @@ Info = dict[str, Any]
 _LARGEST_SIDE = {2: 256, 3: 96}  # of a patch or a resized image, where the file gives no size
 
 
-def load_splits(train: str, settings: ImageSettings, fitted: Info | None = None) -> Splits:
-    manifests, surveys, info = _read_and_check(train, settings, fitted)
+def load_splits(
+    train: str, settings: ImageSettings, fitted: Info | None = None, inherited: Info | None = None
+) -> Splits:
+    """A pretrained model gets its channels in the order, and on the scale, that it knows."""
+    inherited = inherited if inherited and "preparation" in inherited else None
+    manifests, surveys, info = _read_and_check(train, settings, fitted, fitted or inherited)
     whole = manifests["train"].cases
     labels = None
     if info["task"] == "classification":
@@ -42,6 +46,8 @@ def load_splits(train: str, settings: ImageSettings, fitted: Info | None = None)
     entries |= {name: [entries["train"][row] for row in own] for name, own in rows._asdict().items() if len(own)}
     training = entries["train"]
     voxels = _fit(training, info, settings)
+    if inherited and "image_fit" in info and inherited["channels"] == info["channels"]:
+        info |= _taken(inherited, "image_fit")
     info |= _taken(
         fitted, "columns", "usual_shape", "image_fit", "target_fit", *["patch_size"] * (not settings.patch_size)
     )
@@ -104,7 +110,7 @@ def _new_images(manifest: Manifest, info: Info) -> Images:
 
 
 def _read_and_check(
-    train: str, settings: ImageSettings, fitted: Info | None
+    train: str, settings: ImageSettings, fitted: Info | None, earlier: Info | None
 ) -> tuple[dict[str, Manifest], dict[str, list[Surveyed]], Info]:
     first = read_manifest(train, settings.columns)
     task = targets.infer_task(first, settings)
@@ -112,6 +118,11 @@ def _read_and_check(
     if not segments and settings.patch_sampler == "label":
         raise SettingError("data.patch_sampler", f"can be 'label' only for segmentation, and this is {task}.")
     columns = first.columns.model_copy(update={"values" if segments else "mask": None})
+    spelling = {name.casefold(): name for name in columns.channels or ()}
+    if sorted(order := [name.casefold() for name in (earlier["columns"]["channels"] if earlier else ())]) == sorted(
+        spelling
+    ):
+        columns = columns.model_copy(update={"channels": [spelling[name] for name in order]})
     locations = {"train": train} | {n: own for n in ("val", "test") if isinstance(own := getattr(settings, n), str)}
     manifests = {
         name: first if name == "train" and columns == first.columns else read_manifest(own, settings.columns, columns)

@@ -1,3 +1,4 @@
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from orchestration import Figure, File, Graph, Output, SettingError, Splits, Trainable, class_columns, confusion_matrix
+from trainables.by_name import Weights, moved_by_name
 from trainables.imaging.data import load_splits, read_new, read_request, request_schema
 from trainables.imaging.datasets import Whole
 from trainables.imaging.images import mask_file
@@ -29,7 +31,7 @@ class Imaging(Trainable):
     loss_is_per_sample = True
 
     def data(self, settings: Any) -> Splits:
-        return load_splits(settings.train, settings, self.fitted)
+        return load_splits(settings.train, settings, self.fitted, self.inherited)
 
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
         self.info, self.task, self.hausdorff = data.info, data.info["task"], settings.hausdorff
@@ -37,6 +39,12 @@ class Imaging(Trainable):
         # Small images are scored many at a time, and large ones singly.
         self.val_batch_size = max(1, min(256, VOXELS_AT_ONCE // math.prod(data.info["usual_shape"])))  # type: ignore[misc]
         return Network(settings, data.info)
+
+    def adapt(self, weights: Weights, model: Network, old: dict[str, Any], new: dict[str, Any]) -> Weights:
+        if not (classes := new.get("classes")) or len(classes) != len(old.get("classes", ())):
+            return weights
+        wider = functools.partial(Network, model.settings, new | {"classes": [*classes, ""]})
+        return moved_by_name(weights, model, wider, old["classes"], classes)
 
     def default_batch_size(self, data: Splits) -> int:
         fitting = min(64, max(2, _VOXELS_IN_A_BATCH // math.prod(data.info["patch_size"])))

@@ -53,6 +53,12 @@ def decode(tokens: list[int], info: dict[str, Any]) -> str:
     return str(_loaded(info["tokenizer"]).decode(tokens))
 
 
+def token_names(info: dict[str, Any]) -> list[str | int]:
+    """A token that no tokenizer names is known by its number."""
+    numbers = range(info["vocabulary"])
+    return [_loaded(info["tokenizer"]).id_to_token(n) or n for n in numbers] if info["tokenizer"] else list(numbers)
+
+
 @functools.lru_cache(2)
 def _loaded(definition: str) -> Any:
     from tokenizers import Tokenizer

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -19,9 +20,10 @@ from orchestration import (
     read_table,
     stream,
 )
+from trainables.by_name import Weights, moved_by_name
 from trainables.language_model.data import TextSettings, packed, text_splits, token_stream
 from trainables.language_model.networks import Gpt, HuggingFace, NetworkSettings
-from trainables.language_model.tokenizers import decode, encode
+from trainables.language_model.tokenizers import decode, encode, token_names
 
 _CONTINUATION_TOKENS = 32
 
@@ -40,8 +42,14 @@ class LanguageModel(Trainable):
         return text_splits(settings, self.fitted)
 
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
-        self.info, vocabulary = data.info, data.info["vocabulary"]
+        self.settings, self.info, vocabulary = settings, data.info, data.info["vocabulary"]
         return Gpt(settings, vocabulary) if settings.name == "gpt" else HuggingFace(settings.name, vocabulary)
+
+    def adapt(self, weights: Weights, model: nn.Module, old: dict[str, Any], new: dict[str, Any]) -> Weights:
+        if not isinstance(model, Gpt) or "tokenizer" not in old:
+            return weights
+        wider = functools.partial(Gpt, self.settings, new["vocabulary"] + 1)
+        return moved_by_name(weights, model, wider, token_names(old), token_names(new))
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Output:
         tokens = batch[0].long()

@@ -69,7 +69,7 @@ class Parser(nn.Module):
         return inputs_of(questions, self.sketch_spelling, self.builtins.device) if self.sketch_spelling else inputs
 
     def encode(self, inputs: Inputs) -> Encoded:
-        is_served = self.encoder.slot.weight.is_meta
+        is_served = not hasattr(self.encoder.slot, "weight")
         states, slots = self.encoder(*(in_common_sizes(inputs) if is_served else inputs)[:-1])
         states, slots = states[:, : inputs.words.shape[1]], slots[:, : inputs.slots.shape[1]]
         count = len(states)

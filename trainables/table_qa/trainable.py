@@ -35,9 +35,9 @@ class TableQa(Trainable):
         self.settings = settings
         return Parser(settings, data.info["vocabulary"])
 
-    def adapt(self, weights: dict[str, Tensor], model: Parser, data: Splits) -> dict[str, Tensor]:
+    def adapt(self, weights: dict[str, Tensor], model: Parser, old: Any, new: Any) -> dict[str, Tensor]:
         """A new word starts where that model had it: among the unknown."""
-        for name, module in model.named_modules() if self.inherited else ():
+        for name, module in model.named_modules():
             if isinstance(module, Words) and (saved := weights.get(key := f"{name}.embedding.weight")) is not None:
                 new = saved[UNKNOWN].expand(module.embedding.num_embeddings - len(saved), -1)
                 weights[key] = torch.cat([saved, new])

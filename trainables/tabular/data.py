@@ -98,10 +98,21 @@ def encode_splits(
         for name in targets
     }
     strata = next((columns.codes(table[name], known) for name, known in classes.items() if known), None)
-    inputs = table.select(sorted(features))
+    known_by = fitted.get("known_by", features) if fitted else features
+    with contextlib.suppress(LookupError):  # a pretrained model knows a row by its own features, whatever ours are
+        known_by = [find_column(table, name) for name in (inherited or {})["known_by"]]
     copies = None if group else copies_in(table.select(features))
-    rows = split_rows(table.num_rows, settings, strata, groups, copies=copies, contents=inputs.columns)
-    shared = fitted or _as_before(_fit_features(table.select(features), rows.train, categorical, source), inherited)
+    rows = split_rows(
+        table.num_rows,
+        settings,
+        strata,
+        groups,
+        copies=copies,
+        contents=[table[name] for name in known_by if name in table.column_names],
+    )
+    shared = fitted or _as_before(_fit_features(table.select(features), rows.train, categorical, source), inherited) | {
+        "known_by": known_by
+    }
     whole = columns.encode_features(table, shared, source)
     parts = {name: (table, whole, own, source) for name, own in rows._asdict().items()}
     for name in ("val", "test"):
@@ -116,8 +127,6 @@ def encode_splits(
         info = fitted or {"target": target, **shared} | _fit_target(
             table[target], rows.train, classes[target], f"{source}, column '{target}'"
         )
-        if inherited and inherited.get("target") == target and "target_fit" in info.keys() & inherited.keys():
-            info["target_fit"] = inherited["target_fit"]
         info |= {"may_be_missing": True} if has_several else {}
         # A task with no labels in a split keeps it, empty, or it would get one from rows that other tasks train on.
         splits = {name: _labelled(*part, info) for name, part in parts.items() if len(part[2])}

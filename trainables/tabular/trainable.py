@@ -18,10 +18,11 @@ from orchestration import (
     confusion_matrix,
     read_table,
 )
+from trainables.by_name import Weights
 from trainables.tabular.data import FileSettings, TableSettings, encode_new, encode_splits, table_schema
 from trainables.tabular.network import Mlp, MlpSettings, Target, last_layer
 from trainables.tabular.raw import FromRawColumns
-from trainables.tabular.transfer import by_name
+from trainables.tabular.transfer import with_own_categories, with_own_target
 
 
 class Tabular(Trainable):
@@ -43,9 +44,17 @@ class Tabular(Trainable):
         layer.target = Target(data)
         return layer
 
-    def adapt(self, weights: dict[str, Tensor], model: Mlp, data: Splits) -> dict[str, Tensor]:
-        old = self.inherited or {}
-        return by_name(weights, model, old, data.info) if {"categorical", "kinds"} <= old.keys() else weights
+    def adapt(self, weights: Weights, model: Any, old: dict[str, Any], new: dict[str, Any]) -> Weights:
+        if "kinds" not in old:  # another trainable's
+            return weights
+        if not isinstance(model, Mlp):
+            return with_own_target(weights, model, "", old, new)
+        weights, last = with_own_categories(weights, old, new), len(model.layers) - 1
+        return (
+            with_own_target(weights, cast(nn.Linear, model.layers[last]), f"layers.{last}.", old, new)
+            if "target" in new
+            else weights
+        )
 
     def _target(self, model: Any) -> Target:
         return cast(Target, model.head.target if isinstance(model, Multitask) else self.target)

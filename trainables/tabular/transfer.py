@@ -1,25 +1,34 @@
-"""A pretrained model's rows for categories and classes, put where this model has those names."""
+"""A pretrained model's weights, for this model's categories, classes and scale."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 
-from trainables.tabular.network import Mlp
+from trainables.by_name import Weights, moved_by_name
+
+Info = dict[str, Any]
 
 
-def by_name(weights: dict[str, Tensor], model: Mlp, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Tensor]:
+def with_own_categories(weights: Weights, old: Info, new: Info) -> Weights:
     adapted = {name: value for name, value in weights.items() if not name.startswith("embeddings.")}
-    for index, (column, categories) in enumerate(new["categorical"].items()):
-        if column in old["categorical"]:
-            saved = weights[f"embeddings.{list(old['categorical']).index(column)}.weight"]
-            rows = {category: row for row, category in enumerate(old["categorical"][column], start=1)}
+    for before, (column, known) in enumerate(old["categorical"].items()):
+        if column in new["categorical"] and (saved := weights.get(f"embeddings.{before}.weight")) is not None:
+            rows = {category: row for row, category in enumerate(known, start=1)}
             # A new category starts where that model had it: among the unknown.
-            adapted[f"embeddings.{index}.weight"] = saved[[0, *(rows.get(own, 0) for own in categories)]]
-    if "classes" in old and "classes" in new:
-        rows = {label: row for row, label in enumerate(old["classes"])}
-        known = [row for row, label in enumerate(new["classes"]) if label in rows]
-        for name, fresh in model.layers[-1].state_dict(prefix=f"layers.{len(model.layers) - 1}.").items():
-            if name in weights and weights[name].shape == (len(rows), *fresh.shape[1:]):
-                adapted[name] = fresh.cpu().clone()
-                adapted[name][known] = weights[name][[rows[new["classes"][row]] for row in known]]
+            order = [0, *(rows.get(category, 0) for category in new["categorical"][column])]
+            adapted[f"embeddings.{list(new['categorical']).index(column)}.weight"] = saved[order]
     return adapted
+
+
+def with_own_target(weights: Weights, last: nn.Linear, prefix: str, old: Info, new: Info) -> Weights:
+    """`prefix` is that of the last layer's weights."""
+    own = {name: weights[prefix + name] for name in ("weight", "bias") if prefix + name in weights}
+    if "classes" in old.keys() & new.keys():
+        wider = lambda: nn.Linear(last.in_features, last.out_features + 1)  # noqa: E731
+        own = moved_by_name(own, last, wider, old["classes"], new["classes"])
+    elif len(own) == 2 and "target_fit" in old.keys() & new.keys() and old["target"] == new["target"]:
+        before, now = old["target_fit"], new["target_fit"]
+        factor, shift = before["scale"] / now["scale"], (before["mean"] - now["mean"]) / now["scale"]
+        own = {"weight": own["weight"] * factor, "bias": own["bias"] * factor + shift}
+    rest = {name: value for name, value in weights.items() if not name.startswith(prefix)}
+    return rest | {prefix + name: value for name, value in own.items()}

@@ -1,12 +1,13 @@
 """Things that people do in plain PyTorch."""
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 from toy import Toy, points, strike
 
-from orchestration import Output, Splits
+from orchestration import Output, Splits, Tasks
 
 
 class KeptFrozen(nn.Sequential):
@@ -131,3 +132,35 @@ class Packed(Padded):
     def loss(self, model, batch):
         last = model[1](nn.utils.rnn.pack_padded_sequence(model[0](batch[0]), batch[1], True, False))[1].flatten()
         return Output(F.mse_loss(last, batch[2]), last)
+
+
+class ThawingVectors(Thawing):
+    def data(self, settings):
+        self.vectors = torch.randn(16, 6)
+        return super().data(settings)
+
+    def model(self, settings, data):
+        model = super().model(settings, data)
+        model[0].weight = nn.Parameter(self.vectors, requires_grad=False)
+        return model
+
+
+class ThawingTasks(Toy):
+    def data(self, settings):
+        return Tasks(dict.fromkeys("ab", super().data(settings)))
+
+    def model(self, settings, data):
+        return nn.Linear(6, 8).requires_grad_(False)
+
+    def head(self, settings, data):
+        return nn.Sequential(nn.Dropout(0.3).eval(), nn.Linear(8, 2))
+
+    def step(self, model, update):
+        strike(update.step)
+        if update.step == 3:
+            model.requires_grad_().train()
+        update(self.loss)
+
+
+def numpy_schedule(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.cos(epoch / 4))
