@@ -19,6 +19,7 @@ from orchestration.console import text
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress, choose_progress
 from orchestration.data import files
+from orchestration.data.exposure import save_inherited
 from orchestration.errors import ExperimentError, InputError
 from orchestration.planning.outline import read_outline
 from orchestration.records import lock
@@ -112,7 +113,8 @@ def conduct(
             describe_experiment(
                 folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint
             )
-            describe_data(folder, plan.folds, plan.workload.class_weights, plan.workload.exposure)
+            describe_data(folder, plan.folds, plan.workload.class_weights)
+            save_inherited(folder.location, plan.workload.exposure)
         except OSError as error:
             raise InputError(
                 files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")

@@ -59,7 +59,9 @@ def _cells(row: Any, rows: int, whole: bool) -> list[str]:
 
 
 def _is_array(value: Any) -> TypeGuard[np.ndarray | torch.Tensor]:
-    return isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.layout == torch.strided)
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not (value.is_nested or value.is_conj())
+    return isinstance(value, np.ndarray)
 
 
 def _checksum(array: Any) -> str:

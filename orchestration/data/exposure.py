@@ -56,6 +56,11 @@ def encode_exposure(exposure: Exposure) -> bytes:
     return as_parquet(pa.concat_tables(pa.table({"hash": own, "use": pa.repeat(use, len(own))}) for use, own in each))
 
 
+def save_inherited(folder: str, exposure: Exposure) -> None:
+    if exposure and not files.exists(location := files.join(folder, INHERITED)):
+        files.write(location, encode_exposure(exposure))
+
+
 def inherited_exposure(folder: str) -> Exposure:
     """That of the model that a folder's runs started from, which decided their splits."""
     return _read(location) if files.exists(location := files.join(folder, INHERITED)) else Exposure()

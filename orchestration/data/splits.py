@@ -32,13 +32,13 @@ class Population(NamedTuple):
     settings: DataSettings
     given: SplitRows | None
     names: NDArray[Any] | None = None  # by which another source's same rows are known
-    imposed: SplitRows | None = None
+    settled: SplitRows | None = None  # once it is drawn, or imposed by an earlier source
     hashes: Hashes | None = None  # of each row's contents
     exposure: Exposure = Exposure()  # of the model that the run starts from
 
     @property
     def rows(self) -> SplitRows:
-        return self.imposed or self.split()
+        return self.settled or self.split()
 
     @property
     def is_redrawn(self) -> bool:
@@ -154,7 +154,8 @@ def split_rows(
     found, imposed = _watched.get(([], None))
     population = Population(count, columns[0], columns[1], settings, own, columns[2], None if found else imposed)
     hashes = hash_rows(count, contents) if (contents := list(contents)) else None
-    found.append(population._replace(hashes=hashes, exposure=_exposure.get(Exposure())))
+    population = population._replace(hashes=hashes, exposure=_exposure.get(Exposure()))
+    found.append(population._replace(settled=population.rows))
     return found[-1].rows
 
 

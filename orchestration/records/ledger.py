@@ -68,8 +68,9 @@ class Ledger:
         return self.objective.cost(validation.metrics[self.objective.metric])
 
     def best_of(self, replicate: Replicate, validations: Iterable[Validation]) -> Validation | None:
-        """A model that has met every task beats any that hasn't."""
-        return min(validations, key=lambda one: (replicate.turns_left(one), self.cost(one)), default=None)
+        """A continual run's result is its latest model, since an earlier one has yet to learn and to forget."""
+        is_continual = "turns" in replicate.facts
+        return min(validations, key=lambda one: -one.step if is_continual else self.cost(one), default=None)
 
     def cost_at(self, trial: Trial, rung: int) -> float:
         """The mean over replicates. One that ended sooner counts with its last validation."""

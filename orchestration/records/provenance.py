@@ -16,7 +16,6 @@ from orchestration.config import yaml_text
 from orchestration.config.experiment import Experiment
 from orchestration.config.source import Source
 from orchestration.data import files
-from orchestration.data.exposure import INHERITED, Exposure, encode_exposure
 from orchestration.data.outputs import as_parquet
 from orchestration.records.folder import FORMAT, MANIFEST, Folder
 from orchestration.records.identity import RESUMED_AS, Identity, answers
@@ -73,9 +72,7 @@ def describe_experiment(
     folder.write_json(MANIFEST, manifest)
 
 
-def describe_data(
-    folder: Folder, folds: Sequence[Any], class_weights: dict[str, Any] | None, inherited: Exposure
-) -> None:
+def describe_data(folder: Folder, folds: Sequence[Any], class_weights: dict[str, Any] | None) -> None:
     """Which rows each fold holds out; the rest are for training."""
     parts = [
         pa.table({"fold": pa.repeat(fold, len(rows)), "split": pa.repeat(name, len(rows)), "row": rows})
@@ -84,8 +81,6 @@ def describe_data(
     ]
     if parts and not files.exists(folder / SPLITS):
         files.write(folder / SPLITS, as_parquet(pa.concat_tables(parts)))
-    if inherited and not files.exists(folder / INHERITED):
-        files.write(folder / INHERITED, encode_exposure(inherited))
     if class_weights:
         folder.write_json(CLASS_WEIGHTS, class_weights)
 

@@ -189,7 +189,8 @@ def build_model(trainable: Trainable, settings: Any, data: Splits, place: device
 
 
 def metrics_on(place: device, trainable: Trainable, data: Splits) -> dict[str, Any]:
-    metrics = trainable.metrics(data)
+    if not hasattr(metrics := trainable.metrics(data), "items"):
+        raise InputError('metrics() should give a dict, such as {"accuracy": Accuracy(...)}.')
     for name in (name for name, metric in metrics.items() if not isinstance(metric, nn.Module)):
         raise InputError(f"metrics() should give torchmetrics Metrics, and '{name}' isn't one.")
     return {name: metric.to(place) for name, metric in metrics.items()}
