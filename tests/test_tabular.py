@@ -155,6 +155,7 @@ def test_preprocessing_is_fitted_on_training_rows_only_and_saved():
         "size,colour,label\n1,red,0\n3,blue,1\n", **{"data.val": "held out.csv", "data.test": "held out.csv"}
     )
     assert last_state(result)["info"] == {
+        "known_by": ["size", "colour"],
         "kinds": ANY,
         "labels": [0, 1],
         "target": "label",
