@@ -15,6 +15,14 @@ from support import PROJECTS  # noqa: E402
 # A shell starts its background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_LONGEST = ("private_ray", "nodes", "jobs", "actors", "contract", "kills", "mlflow", "fusion", "walkthrough")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no process is left alone with one at the end."""
+    places = {f"test_{name}": place for place, name in enumerate(_LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def offline_environment(tmp_path_factory):
@@ -39,6 +47,7 @@ def offline_environment(tmp_path_factory):
             "AWS_EC2_METADATA_DISABLED": "true",
         }.items():
             patch.setenv(name, value)
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
         for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "ORCHESTRATION_STORAGE"):
             patch.delenv(name, raising=False)
         yield

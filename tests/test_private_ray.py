@@ -5,7 +5,8 @@ import json
 import os
 import signal
 import subprocess
-import sys
+import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
@@ -179,8 +180,14 @@ def test_extra_packages_reach_the_driver_and_the_workers(toy):
     code = toy.with_suffix(".py")
     code.write_text("from toy_extra import WIDTH\n" + code.read_text().replace("width: int = 16", "width: int = WIDTH"))
     toy.write_text(toy.read_text() + "environment: {pip: [toy_extra-1.0-py3-none-any.whl]}")
-    assert trials(result_of("run", toy))[0]["parameter_count"] == 47
-    assert subprocess.run([sys.executable, "-c", "import toy_extra"], capture_output=True).returncode == 1
+    # Ray copies the environment, so this one only points to ours.
+    venv.create("thin", symlinks=True)
+    pointer = next(Path("thin").glob("lib/*/site-packages")) / "ours.pth"
+    pointer.write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    python = Path("thin/bin/python").absolute()
+    subprocess.run([python, "-m", "orchestration", "run", toy], check=True, timeout=300)
+    assert trials(result_of("status", "toy"))[0]["parameter_count"] == 47
+    assert subprocess.run([python, "-c", "import toy_extra"], capture_output=True).returncode == 1
 
 
 def test_htru2_with_tpe_and_asha(htru2):
