@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Installs the last commit into new environments outside the checkout, from a wheel and from a git URL, and uses each
 # from a folder that holds only a user's files. It downloads the dependencies once, and removes all that it makes.
-# OFFLINE may name a command that runs another without a network.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
+offline=()  # as in .ci/run: cut off the network, where there is a way to
+[ ! -x "$repository/../shared/bin/offline" ] || offline=("$repository/../shared/bin/offline")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -25,7 +26,7 @@ rm -rf source
 for environment in wheel git; do
   echo "== $environment"
   mkdir "$environment-home" "$environment's projéct"
-  (cd "$environment's projéct" && env -u PYTHONPATH PATH="$work/$environment/bin:$PATH" ${OFFLINE:-} \
+  (cd "$environment's projéct" && env -u PYTHONPATH PATH="$work/$environment/bin:$PATH" "${offline[@]}" \
     python -I "$repository/tests/installed.py" "$work/$environment-home")
 done
 
@@ -34,4 +35,4 @@ PATH="$work/git/bin:$PATH" && unset PYTHONPATH
 advice=$(orchestrate check phantoms 2>&1) && exit 1
 echo "$advice"
 eval "${advice##*Run: } --quiet --constraint '$repository/constraints.txt'"
-${OFFLINE:-} orchestrate check phantoms | grep "ready to run"
+"${offline[@]}" orchestrate check phantoms | grep "ready to run"

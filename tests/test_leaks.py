@@ -103,6 +103,8 @@ def test_one_loss_is_weighted_by_all_sources_and_a_mixture_is_the_same_in_any_or
     )
     assert last_state(first)["class_weights"]["counts"] == [120 + 60, 120]
     assert first.best.metrics == second.best.metrics
+    watched = run("e.yaml", {"data.weighted_loss": True, "curriculum.0.data": "data"})
+    assert last_state(watched)["class_weights"]["counts"] == [120, 120]
     with pytest.raises(InputError, match="One loss serves all"):
         run("e.yaml", {"sources.easy.weighted_loss": True})
 

@@ -119,11 +119,14 @@ def test_rows_are_known_though_columns_are_renamed_or_added(table, change):
 
 def test_a_sweeps_winner_is_known_by_its_own_split(table):
     trained(table)
-    first = sweep("e.yaml", search({"data.split_seed": [5, 6], "optimizer.lr": [0.05]}))
+    first = sweep("e.yaml", search(space := {"data.split_seed": [5, 6], "optimizer.lr": [0.05]}))
     for trial in trials(first):
         own = trained(table, data__split_seed=trial["data.split_seed"])
         second = trained(table, trainer__pretrained=f"{first.folder}/{trial['last_checkpoint']}")
         assert held_out(second) == held_out(own)
+    joined = sweep("e.yaml", {"trainer.pretrained": None} | search(space, start_from=first.folder))
+    winner = trained(table, data__split_seed=joined.best.params["data.split_seed"])
+    assert held_out(trained(table, joined)) == held_out(winner)
 
 
 def test_columns_of_any_type_can_be_hashed():
@@ -236,7 +239,8 @@ def test_heads_keep_their_classes_and_their_scale(table, exported, capsys):
         )
 
 
-def test_graphs_keep_their_scale_categories_and_classes():
+@pytest.mark.parametrize("model", [{}, {"model.network": "gin", "model.hidden": [2, 16]}])
+def test_graphs_keep_their_scale_categories_and_classes(model):
     def nodes(folder, seed, atoms, youngest):
         generator = np.random.default_rng(seed)
         frame = pd.DataFrame(
@@ -247,9 +251,13 @@ def test_graphs_keep_their_scale_categories_and_classes():
         Path(folder, "edges.csv").write_text("source,target\n0,1\n")
         return folder
 
-    first = train(nodes("old", 0, ["C", "N", "O"], 0), {"data.classes": ["q", "p"]})
-    second = train(nodes("new", 1, ["N", "O"], 60), {"trainer.pretrained": first.folder, "optimizer.lr": 0})
-    before, after = (orchestration.evaluate(own.folder, data="new").metrics["data/loss"] for own in (first, second))
+    first = train(nodes("old", 0, ["C", "N", "O"], 0), model | {"data.classes": ["q", "p"]})
+    second = train(
+        nodes("new", 1, ["N", "O", "S"], 60),
+        model | {"trainer.pretrained": first.folder, "optimizer.lr": 0},
+    )
+    nodes("common", 2, ["N", "O"], 0)
+    before, after = (orchestration.evaluate(own.folder, data="common").metrics["data/loss"] for own in (first, second))
     assert after == pytest.approx(before, rel=1e-5)
 
 

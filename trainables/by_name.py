@@ -19,15 +19,19 @@ def moved_by_name(
         return weights
     places = {name: place for place, name in enumerate(old)}
     pairs = torch.tensor([(place, places[name]) for place, name in enumerate(new) if name in places]).view(-1, 2)
-    moved, other = dict(weights), wider().state_dict()
-    for name, fresh in model.state_dict().items():
-        if name not in weights or fresh.shape == other[name].shape:
-            continue
-        axis = next(axis for axis, size in enumerate(fresh.shape) if size != other[name].shape[axis])
-        own, saved = fresh.cpu().clone().movedim(axis, 0), weights[name].movedim(axis, 0)
+    moved, state = dict(weights), model.state_dict()
+    other = {name: one for name, one in wider().state_dict().items() if not nn.parameter.is_lazy(one)}
+    axes = {
+        name: [axis for axis, size in enumerate(state[name].shape) if size != other[name].shape[axis]]
+        for name in state.keys() & other.keys() & weights.keys()
+    }
+    # Where an inner width follows the number of inputs, only the layer that has both goes by the names.
+    most = max(map(len, axes.values()), default=0)
+    for name, [*_, axis] in ((name, own) for name, own in axes.items() if own and len(own) == most):
+        own, saved = state[name].cpu().clone().movedim(axis, 0), weights[name].movedim(axis, 0)
         if len(pairs) and (len(own), saved.shape) == (len(new), (len(old), *own.shape[1:])):
             own[pairs[:, 0]] = saved[pairs[:, 1]].to(own.dtype)
             moved[name] = own.movedim(0, axis)
-        elif weights[name].shape == fresh.shape:
+        elif saved.shape == own.shape:
             del moved[name]
     return moved

@@ -68,9 +68,13 @@ def inherited_exposure(folder: str) -> Exposure:
 
 def exposure_of(folder: str, name: str | None) -> Exposure:
     """With what it inherited. A checkpoint that was copied in may name no file here, and then all of them count."""
-    names = [f"{FOLDER}/{entry.base_name}" for entry in files.listing(files.join(folder, FOLDER))]
-    names = [own for own in names if own.endswith(".parquet") and (own in (name, INHERITED) or name not in names)]
-    return united(_read(files.join(folder, own)) for own in names)
+    names = exposure_files(folder)
+    return united(_read(files.join(folder, own)) for own in names if own in (name, INHERITED) or name not in names)
+
+
+def exposure_files(folder: str) -> list[str]:
+    listed = files.listing(files.join(folder, FOLDER))
+    return [f"{FOLDER}/{entry.base_name}" for entry in listed if entry.base_name.endswith(".parquet")]
 
 
 def _read(location: str) -> Exposure:

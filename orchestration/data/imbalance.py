@@ -28,10 +28,11 @@ class ClassWeights(NamedTuple):
         inverse = torch.where(counts > 0, 1 / counts, 0)
         return cls(counts, counts / counts.sum(), inverse / inverse.sum(), inverse / inverse.sum())
 
-    def pooled_with(self, others: list["ClassWeights"]) -> "ClassWeights":
+    @classmethod
+    def pooled(cls, each: list["ClassWeights"]) -> "ClassWeights":
         """For one loss over several sources. Each is still sampled by its own chances."""
-        counts = torch.nn.utils.rnn.pad_sequence([own.counts for own in (self, *others)]).sum(1)
-        return self.of_voxels(counts)._replace(sampling=self.sampling)
+        counts = torch.nn.utils.rnn.pad_sequence([own.counts for own in each]).sum(1)
+        return cls.of_voxels(counts)._replace(sampling=each[0].sampling)
 
     def as_lists(self) -> dict[str, list[float]]:
         return {name: values.tolist() for name, values in self._asdict().items()}

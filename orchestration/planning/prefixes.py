@@ -51,8 +51,9 @@ class Prefixes:
             rates = self._rates(experiment, course.timeline)
         except (InputError, ValueError):
             return {}
-        # A later stage can add `data` to the sources, and so change the preprocessing and what is validated.
-        running, chain = hashlib.sha256(repr((beginning(params), replicate, list(workload.sources))).encode()), {}
+        # A later stage can add a source, and so change the preprocessing, what is validated, and the loss's weights.
+        start = beginning(params), replicate, list(workload.sources), workload.class_weights
+        running, chain = hashlib.sha256(repr(start).encode()), {}
         for step in course.timeline.validation_steps:
             leg = course.leg(step)  # each stage ends in a validation, so none is passed over
             stage = list(leg.stage.weights.items()), leg.stage.lr, leg.stage.sequence_length, leg.order.batch_size

@@ -5,6 +5,7 @@ from typing import Any
 from orchestration.config import keys
 from orchestration.config.space import Space, applicable
 from orchestration.data import files
+from orchestration.data.exposure import exposure_files
 from orchestration.planning.plan import Plan
 from orchestration.records.folder import Folder
 from orchestration.records.identity import identity_of
@@ -50,6 +51,8 @@ def _within(space: Space, settings: dict[str, Any]) -> dict[str, Any] | None:
 
 def _import(earlier: Folder, trials: list[Trial], recorder: Recorder) -> None:
     numbers = {trial.number: new for new, trial in enumerate(trials)}
+    for exposure in exposure_files(earlier.location) if trials else ():
+        files.write(recorder.folder / exposure, files.read(earlier / exposure))
     for event in JournalReader(earlier.location):
         if event["event"] not in _HISTORY or event["trial"] not in numbers:
             continue

@@ -66,7 +66,7 @@ def load_pretrained(model: nn.Module, donor: Donor, trainable: Trainable, info: 
     """Loads the tensors whose names and shapes fit."""
     own = _tensors(model.state_dict())
     spellings = [_within(donor.weights, prefix, keep_rest=True) for prefix in ("", *_WRAPPERS)]
-    saved = max(spellings, key=lambda weights: len(weights.keys() & own.keys()))
+    saved = in_file = max(spellings, key=lambda weights: len(weights.keys() & own.keys()))
     if donor.info is not None:
         with torch.random.fork_rng(devices=[]):
             saved = trainable.adapt(saved, model, donor.info, info)
@@ -77,7 +77,8 @@ def load_pretrained(model: nn.Module, donor: Donor, trainable: Trainable, info: 
             for name in own
             if name in saved and name not in fitting
         ],
-        "not in the file": [name for name in own if name not in saved],
+        "for other classes or inputs": [name for name in own if name in in_file and name not in saved],
+        "not in the file": [name for name in own if name not in in_file and name not in saved],
         "not in the model": [name for name in saved if name not in own],
     }
     model.load_state_dict(fitting, strict=False)

@@ -19,6 +19,7 @@ from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits, Tasks, as_splits, shuffler_of
 from orchestration.data.exposure import Exposure
 from orchestration.data.fingerprints import digest
+from orchestration.data.imbalance import ClassWeights
 from orchestration.data.layout import Layout, layout_of
 from orchestration.data.mixtures import joined
 from orchestration.data.order import Chances, Draw, derive_seed
@@ -152,9 +153,9 @@ class Workload:
         _ = self.layout
         whole = copy.copy(self)
         whole.sources, whole.parts, whole._fetchers = sources, parts, {}
-        others = [own.splits.class_weights for own in set(sources.values()) - {self} if parts]
-        if (first := self.splits.class_weights) and self.splits.loss_weights is not None:
-            pooled = first.pooled_with(list(filter(None, others)))
+        trained = [sources[name].splits.class_weights for name in dict(parts.keys())]
+        if self.splits.loss_weights is not None and trained:
+            pooled = ClassWeights.pooled(list(filter(None, trained)))
             whole.splits = replace(self.splits, class_weights=pooled, loss_weights=pooled.penalty.float())
             whole.class_weights = pooled.as_lists()
         whole.populations = [own for source in dict.fromkeys([self, *sources.values()]) for own in source.populations]

@@ -121,16 +121,20 @@ def fit_scaling(x: Tensor, info: Info) -> Info:
 
 def scaling_as_before(info: Info, inherited: Info) -> Info:
     """A trained model has to get the features that it knows on the scale that it knows."""
-    form = ("node_features", "numbers", "number_columns", "nodes", "channels", "weights", "scaling")
-    is_alike = all(info[key] == inherited.get(key) for key in form)
+    form = ("node_features", "numbers", "nodes", "channels", "weights", "scaling")
+    names = {tuple(own["number_columns"]) for own in (info, inherited) if own.get("number_columns")}
+    is_alike = len(names) < 2 and all(info[key] == inherited.get(key) for key in form)
     return {key: torch.as_tensor(inherited[key], dtype=torch.float32) for key in ("mean", "scale") if is_alike}
 
 
-def feature_names(info: Info) -> list[Any]:
-    """A number without a name is known by its place, among as many."""
-    count, columns = len(info["mean"]), info["number_columns"]
-    numbers = columns if len(columns) == count else [(place, count) for place in range(count)]
-    return [*numbers, *((column, value) for column, values in info["categories"].items() for value in values)]
+def feature_names(*each: Info) -> list[list[Any]]:
+    """For each data set. Unless all name their numbers, a number is known by its place, among as many."""
+    are_named = all(len(info["number_columns"]) == len(info["mean"]) for info in each)
+    return [
+        (info["number_columns"] if are_named else [(place, len(info["mean"])) for place in range(len(info["mean"]))])
+        + [(column, value) for column, values in info["categories"].items() for value in values]
+        for info in each
+    ]
 
 
 def scaled(x: Tensor, categories: Tensor | None, info: Info) -> Tensor:

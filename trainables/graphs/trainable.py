@@ -58,7 +58,7 @@ class Graphs(Trainable):
         if "node_features" not in old:  # another trainable's
             return weights
         wider = functools.partial(build_network, self.settings, new | {"features": new["features"] + 1})
-        weights = moved_by_name(weights, model, wider, feature_names(old), feature_names(new))
+        weights = moved_by_name(weights, model, wider, *feature_names(old, new))
         if not (classes := new.get("classes")) or len(classes) != len(old.get("classes", ())):
             return weights
         wider = functools.partial(build_network, self.settings, new | {"classes": [*classes, ""]})

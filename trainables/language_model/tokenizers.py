@@ -54,9 +54,9 @@ def decode(tokens: list[int], info: dict[str, Any]) -> str:
 
 
 def token_names(info: dict[str, Any]) -> list[str | int]:
-    """A token that no tokenizer names is known by its number."""
-    numbers = range(info["vocabulary"])
-    return [_loaded(info["tokenizer"]).id_to_token(n) or n for n in numbers] if info["tokenizer"] else list(numbers)
+    """A token that the tokenizer lacks is known by its number."""
+    tokenizer = _loaded(info["tokenizer"])
+    return [tokenizer.id_to_token(number) or number for number in range(info["vocabulary"])]
 
 
 @functools.lru_cache(2)

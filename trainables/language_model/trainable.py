@@ -46,7 +46,7 @@ class LanguageModel(Trainable):
         return Gpt(settings, vocabulary) if settings.name == "gpt" else HuggingFace(settings.name, vocabulary)
 
     def adapt(self, weights: Weights, model: nn.Module, old: dict[str, Any], new: dict[str, Any]) -> Weights:
-        if not isinstance(model, Gpt) or "tokenizer" not in old:
+        if not (isinstance(model, Gpt) and old.get("tokenizer") and new["tokenizer"]):
             return weights
         wider = functools.partial(Gpt, self.settings, new["vocabulary"] + 1)
         return moved_by_name(weights, model, wider, token_names(old), token_names(new))

@@ -45,9 +45,9 @@ class Tabular(Trainable):
         return layer
 
     def adapt(self, weights: Weights, model: Any, old: dict[str, Any], new: dict[str, Any]) -> Weights:
-        if "kinds" not in old:  # another trainable's
+        if "kinds" not in old or not isinstance(model, Mlp | nn.Linear):  # another trainable's, or a subclass's own
             return weights
-        if not isinstance(model, Mlp):
+        if isinstance(model, nn.Linear):
             return with_own_target(weights, model, "", old, new)
         weights, last = with_own_categories(weights, old, new), len(model.layers) - 1
         return (
