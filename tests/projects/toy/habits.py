@@ -145,7 +145,7 @@ class ThawingVectors(Thawing):
         return model
 
 
-class ThawingTasks(Toy):
+class ThawingTasks(Thawing):
     def data(self, settings):
         return Tasks(dict.fromkeys("ab", super().data(settings)))
 
@@ -154,12 +154,6 @@ class ThawingTasks(Toy):
 
     def head(self, settings, data):
         return nn.Sequential(nn.Dropout(0.3).eval(), nn.Linear(8, 2))
-
-    def step(self, model, update):
-        strike(update.step)
-        if update.step == 3:
-            model.requires_grad_().train()
-        update(self.loss)
 
 
 def numpy_schedule(optimizer):
