@@ -1,13 +1,18 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
-.PHONY: setup sweep test lint schema install-check
+.PHONY: python setup sweep test lint schema install-check
 
 setup: .venv/installed
 
+python:
+	@$(PYTHON) -V 2>/dev/null | grep -qF ' $(VERSION).' || { echo "This needs Python $(VERSION), the latest that Ray \
+	supports. Get it with 'uv python install $(VERSION)' or from python.org, or name yours: make PYTHON=PATH" >&2; exit 1; }
+
 # torch goes first and alone, so that a build for this machine is kept if pip is set up to find one.
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml constraints.txt .python-version | python
+	$(BIN)/python -V 2>/dev/null | grep -qF ' $(VERSION).' || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,graphs,huggingface,imaging,onnx]'
 	touch $@
@@ -29,5 +34,5 @@ schema: setup
 	$(BIN)/python -m orchestration.config.schema
 
 # Installs the last commit from a wheel and from a git URL, and uses each as a newcomer would.
-install-check:
+install-check: python
 	PYTHON=$(PYTHON) tests/install_check.sh

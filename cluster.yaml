@@ -20,7 +20,7 @@ available_node_types:
     resources: {CPU: 0}  # for drivers and MLflow; trials stay off it
     node_config: &node
       InstanceType: m6i.2xlarge
-      ImageId: ami-REPLACE  # Ubuntu with NVIDIA drivers and Python 3.11 or later
+      ImageId: ami-REPLACE  # Ubuntu with NVIDIA drivers and Python 3.14
       SubnetIds: [subnet-REPLACE]  # a private subnet
       # A group that admits only itself, and SSH from your network. Without one, Ray opens SSH to the world.
       SecurityGroupIds: [sg-REPLACE]

@@ -147,7 +147,7 @@ def _few_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
+def _folder_for(plan: Plan, options: Options, progress: Progress) -> Folder:
     if options.resume:
         folder = find_folder(os.fspath(options.resume), plan.storage)
         require_resumable(folder, plan.identity)
@@ -166,7 +166,7 @@ def _folder_for(plan: "Plan", options: Options, progress: Progress) -> Folder:
 
 
 def _train(
-    plan: "Plan",
+    plan: Plan,
     recorder: Recorder,
     progress: Progress,
     stop: StopSignal,

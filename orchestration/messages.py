@@ -27,7 +27,7 @@ class RunId(NamedTuple):
         replicate = f"-replicate-{self.replicate}" * bool(self.replicate)
         return f"checkpoints/trial-{self.trial:04d}/step-{step:07d}{replicate}.pt"
 
-    def copy_of(self, step: int, donor: "RunId") -> str:
+    def copy_of(self, step: int, donor: RunId) -> str:
         """Its own copy of another trial's checkpoint."""
         return self.checkpoint(step).replace(".pt", f"{COPIED}{donor.trial}.pt")
 

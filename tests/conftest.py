@@ -12,6 +12,10 @@ pytest.register_assert_rewrite("support")
 
 from support import PROJECTS  # noqa: E402
 
+from orchestration import torchscript  # noqa: E402
+
+torchscript.restore_class_decorators()  # some tests import MONAI and PyTorch Geometric themselves
+
 # A shell starts its background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

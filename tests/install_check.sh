@@ -3,6 +3,8 @@
 # from a folder that holds only a user's files. It downloads the dependencies once, and removes all that it makes.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
+python=${PYTHON:-python$(cat "$repository/.python-version")}
+python=$("$python" -c "import sys; print(sys.executable)")  # a version manager may choose by the current folder
 offline=()  # as in .ci/run: cut off the network, where there is a way to
 [ ! -x "$repository/../shared/bin/offline" ] || offline=("$repository/../shared/bin/offline")
 work=$(mktemp -d)
@@ -10,13 +12,13 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone --quiet "$repository" source
 
-"${PYTHON:-python3}" -m venv wheel
+"$python" -m venv wheel
 wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
 wheel/bin/pip install --quiet "$(grep '^torch==' source/constraints.txt)"
 wheel/bin/pip install --quiet --constraint source/constraints.txt dist/*.whl
 
 # The second environment gets links to the first one's dependencies, and its own programs that use them.
-"${PYTHON:-python3}" -m venv git
+"$python" -m venv git
 cp -aln wheel/lib git/ || true
 rm -r git/lib/*/site-packages/{orchestration,orchestration-*,trainables,search_spaces}
 sed "1s|$work/wheel|$work/git|" wheel/bin/ray >git/bin/ray && chmod +x git/bin/ray

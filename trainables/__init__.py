@@ -1,1 +1,5 @@
-"""Shipped workloads, built on the public contract alone."""
+"""The workloads that come with orchestration."""
+
+from orchestration import torchscript
+
+torchscript.restore_class_decorators()

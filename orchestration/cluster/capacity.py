@@ -44,7 +44,7 @@ class Needs:
     auxiliary: Auxiliary | None = None
 
     @classmethod
-    def on(cls, resources: Resources, *clusters: Nodes, roles: tuple[str, ...] = ()) -> "Needs":
+    def on(cls, resources: Resources, *clusters: Nodes, roles: tuple[str, ...] = ()) -> Needs:
         """Settles each `auto`, and refuses a request that none of the clusters can meet."""
         has_gpus = any(kind.gpus for nodes in clusters for kind in nodes)
         gpus = float(has_gpus) if resources.gpus == "auto" else resources.gpus
@@ -64,7 +64,7 @@ class Needs:
             )
         return needs._with_helpers([(role, getattr(resources, role)) for role in roles], largest)
 
-    def _with_helpers(self, wishes: list[tuple[str, Role]], nodes: Nodes) -> "Needs":
+    def _with_helpers(self, wishes: list[tuple[str, Role]], nodes: Nodes) -> Needs:
         """With `cpus: auto`, each gets a core, or else an equal share of what is left."""
         stated = [wish.cpus for _, wish in wishes if wish.cpus != "auto"]
         spare = _total(nodes).cpus - self.workers * self.cpus - sum(stated)

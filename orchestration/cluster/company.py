@@ -105,10 +105,10 @@ class Company:
     def close(self) -> None:
         remove_placement_group(self.reservation)
 
-    def troupe(self, crew: Crew, settings: dict[str, Any]) -> "RayTroupe":
+    def troupe(self, crew: Crew, settings: dict[str, Any]) -> RayTroupe:
         return RayTroupe(self._seats("actors", settings), self._seats("server", settings), crew, settings)
 
-    def evaluator(self, settings: dict[str, Any]) -> "RayEvaluator":
+    def evaluator(self, settings: dict[str, Any]) -> RayEvaluator:
         return RayEvaluator(self._seats("evaluator", settings)[0], settings)
 
     def _seats(self, role: str, settings: dict[str, Any]) -> list[Seat]:

@@ -38,10 +38,10 @@ def replying(method: Callable[..., Any]) -> Callable[..., Reply]:
     """What the user's code prints, hands in or raises goes to the learner, which passes it on as its own."""
 
     @functools.wraps(method)
-    def call(self: "Role", *arguments: Any) -> Reply:
+    def call(self: Role, *arguments: Any) -> Reply:
         try:
             return Reply(method(self, *arguments), self.prints.take(), self.take_artifacts(False))
-        except (RayError, InputError):
+        except RayError, InputError:
             raise
         except Exception as error:
             raise InputError(describe(error)) from None

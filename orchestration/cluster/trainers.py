@@ -90,5 +90,5 @@ def share(workload: Workload) -> Any:
         return None
     try:
         return ray.put(workload)
-    except (TypeError, RuntimeError):  # the trainable holds something that can't be sent, such as an open file
+    except TypeError, RuntimeError:  # the trainable holds something that can't be sent, such as an open file
         return None

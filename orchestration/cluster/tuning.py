@@ -26,7 +26,7 @@ _RELAY_RESTARTS = 10
 class _DriverSide:
     """Tune snapshots its plug-ins for `Tuner.restore`. We resume from the folder, so they leave nothing."""
 
-    def __init__(self, tuning: "Tuning") -> None:
+    def __init__(self, tuning: Tuning) -> None:
         super().__init__()
         self.tuning = tuning
 

@@ -34,7 +34,7 @@ class Document:
     def absolute(self, key: str, location: str) -> str:
         return absolute(location, self.origin(key).folder)
 
-    def with_value(self, key: str, value: Any, origin: Origin) -> "Document":
+    def with_value(self, key: str, value: Any, origin: Origin) -> Document:
         kept = {known: place for known, place in self.origins.items() if not keys.is_within(known, key)}
         changed = replace(self, origins={**kept, key: origin})
         with changed.blame():

@@ -4,7 +4,7 @@ import re
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -32,8 +32,6 @@ OTHER_NAMES = {
     "num_samples": "search.trials",
 }
 
-SettingsT = TypeVar("SettingsT", bound=BaseModel)
-
 
 class Schemas(Protocol):
     """The part of a trainable that types its two sections."""
@@ -44,7 +42,7 @@ class Schemas(Protocol):
     def Model(self) -> type[Settings]: ...
 
 
-def validate(schema: type[SettingsT], values: Any, prefix: str = "") -> SettingsT:
+def validate[SettingsT: BaseModel](schema: type[SettingsT], values: Any, prefix: str = "") -> SettingsT:
     """Raises a group with a SettingError for each wrong key."""
     try:
         return schema.model_validate(values)

@@ -46,16 +46,16 @@ class Columns(Batched):
             list,
         )
 
-    def subset(self, rows: Indices) -> "Columns":
+    def subset(self, rows: Indices) -> Columns:
         return Columns([c[rows] if torch.is_tensor(c) else c.take(rows) for c in self.columns], self.names)
 
-    def between(self, first: int, last: int) -> "Columns":
+    def between(self, first: int, last: int) -> Columns:
         """A small part is copied, so that it doesn't keep the whole in memory."""
         if 2 * (last - first) < len(self):
             return self.subset(np.arange(first, last))
         return Columns([column[first:last] for column in self.columns], self.names)
 
-    def to(self, device: torch.device) -> "Columns":
+    def to(self, device: torch.device) -> Columns:
         return Columns([c.to(device) if torch.is_tensor(c) else c for c in self.columns], self.names)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ class Exposure:
     def __bool__(self) -> bool:
         return bool(len(self.trained))
 
-    def __sub__(self, other: "Exposure") -> "Exposure":
+    def __sub__(self, other: Exposure) -> Exposure:
         pairs = ((self.trained, other.trained), (self.validated, other.validated))
         return Exposure(*(own[~among(own, known)] if len(known) else own for own, known in pairs))
 

@@ -15,21 +15,21 @@ class ClassWeights(NamedTuple):
     sampling: Tensor  # the chance that a balanced draw is of this class
 
     @classmethod
-    def of_rows(cls, labels: Tensor, classes: int) -> "ClassWeights":
+    def of_rows(cls, labels: Tensor, classes: int) -> ClassWeights:
         """A row is drawn in proportion to its class's penalty, so every class that has rows is equally likely."""
         weights = cls.of_voxels(labels.bincount(minlength=classes))
         present = (weights.counts > 0).double()
         return weights._replace(sampling=present / present.sum())
 
     @classmethod
-    def of_voxels(cls, counts: Tensor) -> "ClassWeights":
+    def of_voxels(cls, counts: Tensor) -> ClassWeights:
         """A patch is centred on a class in proportion to its penalty."""
         counts = counts.double()
         inverse = torch.where(counts > 0, 1 / counts, 0)
         return cls(counts, counts / counts.sum(), inverse / inverse.sum(), inverse / inverse.sum())
 
     @classmethod
-    def pooled(cls, each: list["ClassWeights"]) -> "ClassWeights":
+    def pooled(cls, each: list[ClassWeights]) -> ClassWeights:
         """For one loss over several sources. Each is still sampled by its own chances."""
         counts = torch.nn.utils.rnn.pad_sequence([own.counts for own in each]).sum(1)
         return cls.of_voxels(counts)._replace(sampling=each[0].sampling)

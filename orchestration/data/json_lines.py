@@ -49,7 +49,7 @@ def parse_json_lines(content: bytes, shown: str, first_line: int | None, choose:
         values = [record.get(name) for record in records]
         try:
             columns[name] = pa.array(values)
-        except (pa.ArrowException, OverflowError, UnicodeError):
+        except pa.ArrowException, OverflowError, UnicodeError:
             kinds = {type(value): json.dumps(value)[:40] for value in values if value is not None}
             problem = f"has values that don't fit one type, such as {' and '.join(kinds.values())}"
             raise InputError(

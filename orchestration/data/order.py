@@ -29,7 +29,7 @@ class Draw(NamedTuple):
     rows: torch.Tensor
     seed: int
 
-    def pieces(self, count: int) -> list["Draw"]:
+    def pieces(self, count: int) -> list[Draw]:
         """Consecutive pieces of nearly equal size; the last ones are empty if rows run out."""
         pieces, offset = [], 0
         for rows in self.rows.tensor_split(count):

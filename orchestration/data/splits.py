@@ -186,7 +186,7 @@ def _draw(count: int, size: int, seed: int, classes: NDArray[Any] | None) -> Ind
     if classes is not None:
         _, codes, counts = np.unique(classes, return_inverse=True, return_counts=True)
         shared = counts[codes] > 1  # a class of one row stays in training
-        if (counts > 1).sum() <= min(size, shared.sum() - size) and shared.any():
+        if (counts > 1).sum() <= min(size, int(shared.sum()) - size) and shared.any():
             from sklearn.model_selection import train_test_split  # slow to import
 
             return np.sort(

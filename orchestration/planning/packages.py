@@ -40,5 +40,5 @@ def _is_installed(line: str) -> bool:
     try:
         requirement = Requirement(line)
         return requirement.specifier.contains(importlib.metadata.version(requirement.name), prereleases=True)
-    except (InvalidRequirement, importlib.metadata.PackageNotFoundError):
+    except InvalidRequirement, importlib.metadata.PackageNotFoundError:
         return False

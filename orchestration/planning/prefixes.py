@@ -49,7 +49,7 @@ class Prefixes:
             if Course(experiment, workload, has_batch_norm=True).timeline != course.timeline:
                 course = Run(RunId(0), experiment.for_rehearsal(), workload, Ranks(CPU)).course
             rates = self._rates(experiment, course.timeline)
-        except (InputError, ValueError):
+        except InputError, ValueError:
             return {}
         # A later stage can add a source, and so change the preprocessing, what is validated, and the loss's weights.
         start = beginning(params), replicate, list(workload.sources), workload.class_weights

@@ -39,5 +39,5 @@ def _files_sent() -> set[str] | None:
             subprocess.run(["git", "init", "--bare", empty], check=True, capture_output=True)
             command = ["git", f"--git-dir={empty}", "--work-tree=.", "ls-files", "--others", "-z", *rules]
             return set(os.fsdecode(subprocess.check_output(command, timeout=5)).split("\0")[:-1])
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return None

@@ -36,7 +36,7 @@ class Identity:
             self.code,
         )
 
-    def differences(self, earlier: "Identity", beyond_code: bool = False) -> list[str]:
+    def differences(self, earlier: Identity, beyond_code: bool = False) -> list[str]:
         def changed(part: str) -> list[str]:
             old, new = getattr(earlier, part), getattr(self, part)
             return [key for key in {**old, **new} if old.get(key) != new.get(key)]

@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     are_folds: bool
 
     @classmethod
-    def of(cls, scores: Sequence[float], design: Replicates) -> "Sample":
+    def of(cls, scores: Sequence[float], design: Replicates) -> Sample:
         """From scores in the order of the replicates. Nested folds count once for each test fold."""
         if design.splits == 1:
             return cls(list(scores), False)
@@ -64,7 +64,7 @@ class Sample(NamedTuple):
         high = high if max(self.scores) <= high else math.inf  # a share may be in per cent
         return max(low, interval[0]), min(high, interval[1])
 
-    def is_above(self, other: "Sample", comparisons: int) -> bool:
+    def is_above(self, other: Sample, comparisons: int) -> bool:
         """One-sided, and corrected for `other` having been picked as the lowest among that many rivals."""
         freedom: float = len(self.scores) - 1
         if self.are_folds:  # the same folds, so their difficulty cancels

@@ -98,7 +98,7 @@ def _column(values: list[Any]) -> pa.Array:
     try:
         if not _has_sections(values) and not {bool, float} <= set(map(type, values)):  # Arrow would make True 1.0
             return pa.array(values)
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         pass
     return pa.array([json.dumps(value) for value in values])
 

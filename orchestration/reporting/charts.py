@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from orchestration.config.experiment import Objective
 from orchestration.config.space import Range, Space
@@ -16,8 +16,6 @@ from orchestration.records import standings
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Stint, Trial
 from orchestration.reporting.findings import place
-
-T = TypeVar("T")
 
 BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#b6bfcc"
 _LEADERS = (ORANGE, BLUE, "#059669", "#9333ea", "#0891b2")
@@ -39,7 +37,7 @@ def plain(item: Any) -> str:
     return html.escape(value(item), quote=False)
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
+def spread[T](items: Sequence[T], most: int) -> list[T]:
     """Evenly spaced, with the first and the last."""
     return list(items) if len(items) <= most else [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
 

@@ -66,7 +66,7 @@ class Blueprint:
 
 def trained_models(
     blueprint: Blueprint, device: torch.device, workload: Workload | None = None
-) -> dict[str, "TrainedModel"]:
+) -> dict[str, TrainedModel]:
     """One for each task, around the same shared module; or one, under the name ""."""
     models: dict[str, TrainedModel] = {}
     for task in blueprint.state.get("tasks", [""]):
@@ -92,7 +92,7 @@ class TrainedModel:
         device: torch.device,
         workload: Workload | None,
         task: str,
-        sibling: "TrainedModel | None",
+        sibling: TrainedModel | None,
     ) -> None:
         """Without a workload, the trainable's `data()` isn't called."""
         state, self.ranks, self.has_data = blueprint.state, Ranks(device), workload is not None

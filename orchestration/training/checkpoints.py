@@ -59,7 +59,7 @@ def load(location: str) -> Any:
         return torch.load(buffer, weights_only=True, map_location="cpu")
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{shown} is missing.") from None
-    except (pickle.PickleError, RuntimeError, EOFError, ValueError, LookupError, zipfile.BadZipFile):
+    except pickle.PickleError, RuntimeError, EOFError, ValueError, LookupError, zipfile.BadZipFile:
         problem = "is damaged, or holds objects that only unpickling could load (save a state_dict instead)"
         raise DamagedCheckpoint(f"{shown} {problem}.") from None
 

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 # The driver ends a group that hangs. Torch's own limit, 30 minutes, would also end one whose first rank is only busy.
 LONGEST_WAIT = timedelta(days=7)
@@ -26,18 +24,18 @@ class Ranks:
     auxiliary: torch.device | None = None  # for `resources.auxiliary`
 
     @classmethod
-    def of_process_group(cls, device: torch.device) -> "Ranks":
+    def of_process_group(cls, device: torch.device) -> Ranks:
         if dist.get_world_size() == 1:
             return cls(device)
         return cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.host_group)
         return values
 
-    def from_first(self, value: T) -> T:
+    def from_first[T](self, value: T) -> T:
         holder = [value]
         if self.size > 1:
             dist.broadcast_object_list(holder, 0, self.host_group)

@@ -72,7 +72,7 @@ class Run:
         for module in self.model.modules() if channels_last else ():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d):
                 layout = torch.channels_last if module.weight.dim() == 4 else torch.channels_last_3d
-                module.to(memory_format=layout)  # type: ignore[call-overload]
+                module.to(memory_format=layout)
         if isinstance(self.model, Multitask):
             with randomness.preserved(ranks.device):  # one to look at; `Heads` makes those that train
                 self.model.take_up("", self._new_head(next(iter(workload.tasks))))

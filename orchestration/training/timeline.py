@@ -43,7 +43,7 @@ class Timeline:
     histograms: Collection[int]
 
     @classmethod
-    def of(cls, experiment: Experiment, stretches: list[Stretch]) -> "Timeline":
+    def of(cls, experiment: Experiment, stretches: list[Stretch]) -> Timeline:
         trainer, checkpoint, inference = experiment.trainer, experiment.checkpoint, experiment.inference
         return cls(
             tuple(stretches),

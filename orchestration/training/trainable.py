@@ -115,7 +115,7 @@ class Trainable(ABC):
         experience = self.act(model, batch, Actor(-1, *self.acting_at, {}, {}))
         return Output(zeros(()), weight=0) if experience is None else self.loss(model, experience)
 
-    def metrics(self, data: Splits) -> Mapping[str, "Metric"]:
+    def metrics(self, data: Splits) -> Mapping[str, Metric]:
         """Metrics by name, for the prediction and target in each validation batch's Output."""
         return {}
 
@@ -161,11 +161,11 @@ class Trainable(ABC):
         """Columns of tensors, lists or Files, for a batch that may have no labels. By default, from `evaluate`."""
         raise NotImplementedError
 
-    def schema(self, info: dict[str, Any], labelled: bool) -> "pa.Schema":
+    def schema(self, info: dict[str, Any], labelled: bool) -> pa.Schema:
         """The columns that `encode` is given. In a CSV file, those declared as strings stay text."""
         raise NotImplementedError
 
-    def encode(self, table: "pa.Table", info: dict[str, Any], labelled: bool) -> Any:
+    def encode(self, table: pa.Table, info: dict[str, Any], labelled: bool) -> Any:
         """Raw rows to a Dataset, by the saved preprocessing. It serves table files, and a served model's requests."""
         raise NotImplementedError
 

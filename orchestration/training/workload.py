@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from orchestration import torchscript
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
@@ -60,6 +61,7 @@ class Inheritance(NamedTuple):
 
 def import_trainable(source: Source, reference: str) -> type[Trainable]:
     source.activate()
+    torchscript.restore_class_decorators()
     seed_all(0)  # a module may draw random constants as it is imported
     found = resolve("trainable", reference)
     if not (isinstance(found, type) and issubclass(found, Trainable)):
@@ -77,7 +79,7 @@ class Workload:
         self,
         trainable: type[Trainable],
         settings: DataSettings,
-        after: "Workload | None" = None,
+        after: Workload | None = None,
         inheritance: Inheritance | None = None,
         imposed: SplitRows | None = None,
     ) -> None:
@@ -124,7 +126,7 @@ class Workload:
         self.sources = self.tasks = tasks
         self.parts, self._fetchers = {(name, None): task for name, task in tasks.items()}, {}
 
-    def _take(self, splits: Splits) -> "Workload":
+    def _take(self, splits: Splits) -> Workload:
         self.splits, labels, weights = splits, splits.labels, splits.class_weights
         self.class_weights = weights and weights.as_lists()
         balances = self.settings.balanced_sampling and weights and labels is not None
@@ -147,9 +149,7 @@ class Workload:
         settings = [own.settings.dump() for own in (self, *self.sources.values())]
         return f"{exposure.FOLDER}/{digest(files.scrubbed(settings))[:16]}.parquet"
 
-    def with_sources(
-        self, sources: dict[str, "Workload"], parts: dict[tuple[str, int | None], "Workload"]
-    ) -> "Workload":
+    def with_sources(self, sources: dict[str, Workload], parts: dict[tuple[str, int | None], Workload]) -> Workload:
         _ = self.layout
         whole = copy.copy(self)
         whole.sources, whole.parts, whole._fetchers = sources, parts, {}
@@ -161,7 +161,7 @@ class Workload:
         whole.populations = [own for source in dict.fromkeys([self, *sources.values()]) for own in source.populations]
         return whole
 
-    def sources_with(self, split: str) -> dict[str, "Workload"]:
+    def sources_with(self, split: str) -> dict[str, Workload]:
         every = self.sources or {"": self}
         return {name: source for name, source in every.items() if getattr(source.splits, split) is not None}
 

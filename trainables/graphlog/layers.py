@@ -14,7 +14,7 @@ class Edges(NamedTuple):
     end: Tensor
     relation: Tensor
 
-    def with_loops(self, nodes: int, relation: int = 0) -> "Edges":
+    def with_loops(self, nodes: int, relation: int = 0) -> Edges:
         loops = torch.arange(nodes, device=self.start.device)
         more = (loops, loops, torch.full_like(loops, relation))
         return Edges(*(torch.cat(parts) for parts in zip(self, more, strict=True)))

@@ -83,7 +83,7 @@ def _checked(graph: Any, where: str, level: Level) -> dict[str, np.ndarray]:
             if value is not None:
                 try:
                     return np.asarray(np.asarray(value), np.float64 if numeric and name != "x" else None)
-                except (TypeError, ValueError):
+                except TypeError, ValueError:
                     raise InputError(f"{where}: {name} should be an array of numbers.") from None
         return None
 

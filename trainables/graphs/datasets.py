@@ -117,7 +117,7 @@ def encode_new(found: Collection, info: Info, labelled: bool) -> Any:
         rows = rows[has_label]
     if found.level == "graph":
         return GraphRows(graphs, found.sizes, rows, targets, found.names)
-    nodes = {"rows": torch.from_numpy(rows), "target": targets[rows], "ids": found.names.take(rows)}
+    nodes = {"rows": torch.from_numpy(rows), "target": targets[torch.from_numpy(rows)], "ids": found.names.take(rows)}
     return [nodes | {"whole": WholeGraph(graphs)}]
 
 

@@ -30,7 +30,7 @@ class Entry:
             return prepare(self.case, self.info)
         try:
             return safetensors.torch.load_file(self.path)
-        except (FileNotFoundError, safetensors.SafetensorError):  # the cache may be deleted at any time
+        except FileNotFoundError, safetensors.SafetensorError:  # the cache may be deleted at any time
             return self.store()
 
     def store(self) -> Prepared:

@@ -47,7 +47,7 @@ class Source:
     content: bytes = b""
 
     @classmethod
-    def sent(cls, content: bytes) -> "Source":
+    def sent(cls, content: bytes) -> Source:
         try:
             ending = f".{PIL.Image.open(io.BytesIO(content)).format}"
         except _DAMAGE:

@@ -27,7 +27,7 @@ class Placement(NamedTuple):
     spacing: list[float]
 
     @classmethod
-    def of(cls, prepared: Prepared) -> "Placement":
+    def of(cls, prepared: Prepared) -> Placement:
         shape, start, stop = prepared["box"].tolist()
         return cls(shape, start, stop, prepared["spacing"].tolist())
 

@@ -46,7 +46,7 @@ def imaging_cache() -> Path:
     return folder
 
 
-def in_threads(function: Callable[[A], B], items: Iterable[A]) -> list[B]:
+def in_threads[A, B](function: Callable[[A], B], items: Iterable[A]) -> list[B]:
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(function, items))
 

@@ -17,7 +17,7 @@ _MOST_INFERRED_CLASSES = 20
 def is_number(value: Any) -> bool:
     try:
         return not isinstance(value, bool) and math.isfinite(float(value))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
 
 

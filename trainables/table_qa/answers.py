@@ -25,7 +25,7 @@ class Item(NamedTuple):
     text: str
     meaning: float | Date | None
 
-    def matches(self, other: "Item") -> bool:
+    def matches(self, other: Item) -> bool:
         ours, theirs = self.meaning, other.meaning
         if isinstance(ours, float) and isinstance(theirs, float) and abs(ours - theirs) < 1e-6:
             return True

@@ -21,7 +21,7 @@ class Cursor(NamedTuple):
     path: bytes = b""  # the decisions so far
     begun: bytes = b""  # of the current expression
     event: int = 0  # the last decision's outcome, plus OUTCOMES for each result before it
-    parent: "Cursor | None" = None
+    parent: Cursor | None = None
     plan: bytes | None = None  # for the sketch-first parser: the operators, which are all decided first
     program: bytes | None = None  # when finished
 
@@ -44,7 +44,7 @@ class Cursor(NamedTuple):
             return self.plan if self.is_planning else None
         return None if self.begun else sketch_of(self.state.program)
 
-    def after(self, token: int) -> "Cursor":
+    def after(self, token: int) -> Cursor:
         state, plan, path, event = self.state, self.plan, self.path + bytes([token]), 0
         if self.is_planning:
             choices = _plannable(plan := path)

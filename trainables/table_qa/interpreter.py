@@ -63,7 +63,7 @@ class State:
         ]
         return operator.run(self.table, *arguments)
 
-    def after(self, expression: bytes, result: Result) -> "State":
+    def after(self, expression: bytes, result: Result) -> State:
         return State(self.question, self.program + expression, (*self.results, result))
 
     def _usable(self) -> dict[int, int]:

@@ -83,7 +83,7 @@ class Column:
 class Operand:
     """Values that a filter looks for, and where a table has them."""
 
-    def __init__(self, table: "Table", values: tuple[Value, ...]) -> None:
+    def __init__(self, table: Table, values: tuple[Value, ...]) -> None:
         self.values, self.kind = values, kind_of(values[0])
         found = ((place, table.columns[place]) for place in members(table.of_kind[self.kind]))
         self.matches = {place: rows for place, column in found if (rows := union(map(column.matching, values)))}

@@ -45,7 +45,7 @@ class Date(NamedTuple):
     def __str__(self) -> str:
         return "-".join("xx" if part == UNKNOWN else f"{part:02}" for part in self)
 
-    def compare(self, other: "Date") -> int | None:
+    def compare(self, other: Date) -> int | None:
         """By the parts that both know, so a day in 1990 equals 1990. None if there are no such parts."""
         gaps = [ours - theirs for ours, theirs in zip(self, other, strict=True) if UNKNOWN not in (ours, theirs)]
         return next(filter(None, gaps), 0) if gaps else None

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,6 @@ from orchestration.data import files
 from orchestration.data.json_lines import LONGEST_LINE, parse_json_lines
 from orchestration.data.streams import mds
 from orchestration.errors import InputError, suggest
-
-T = TypeVar("T")
 
 TEXT_BLOCK_BYTES = 2**22
 MOST_BLOCK_BYTES = 2**31
@@ -98,7 +96,7 @@ def _cut(file: str, columns: Columns) -> list[Block]:
     return [block._replace(read=functools.partial(_explained, block.file, block.read)) for block in found]
 
 
-def _explained(file: str, read: Callable[[], T]) -> T:
+def _explained[T](file: str, read: Callable[[], T]) -> T:
     try:
         return read()
     except (pa.ArrowException, FileNotFoundError, ValueError, LookupError, TypeError) as error:

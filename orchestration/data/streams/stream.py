@@ -69,7 +69,7 @@ class Stream(Batched):
             lambda index, own: self.block(index).take(own - starts[index]),
         )
 
-    def map(self, change: Callable[[Columns], Any], rows: Callable[[int], int] = int) -> "Stream":
+    def map(self, change: Callable[[Columns], Any], rows: Callable[[int], int] = int) -> Stream:
         """Changes each block as it is read. `rows` says how many rows a block of so many will have."""
         sizes = [rows(size) for size in self.sizes.tolist()]
         return Stream(
@@ -80,7 +80,7 @@ class Stream(Batched):
             self.names,
         )
 
-    def split(self, settings: DataSettings) -> dict[str, "Stream"]:
+    def split(self, settings: DataSettings) -> dict[str, Stream]:
         """Holds out the ends of blocks, so that neighbouring rows seldom land in different splits."""
         ends, bounds = self.sizes, [self.sizes]
         for name in ("test", "val"):
@@ -118,7 +118,7 @@ class Stream(Batched):
 
         return between
 
-    def _between(self, firsts: np.ndarray, lasts: np.ndarray) -> "Stream":
+    def _between(self, firsts: np.ndarray, lasts: np.ndarray) -> Stream:
         kept = np.flatnonzero(lasts > firsts)
 
         def load(index: int) -> Columns:

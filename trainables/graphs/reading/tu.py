@@ -47,7 +47,7 @@ def read_tu(folder: str, prefix: str, settings: FileSettings, labelled: bool) ->
             example = "edge_attributes, or labels such as [edge_label_0, edge_label_1]"
             raise SettingError("data.channels", f"should be {example}, for the TU format.")
         wanted = [int(name.removeprefix("edge_label_")) for name in settings.channels]
-        found.weights = np.equal(part("edge_labels", len(ends), "edges", needed=True), [wanted])  # type: ignore[arg-type]
+        found.weights = np.equal(part("edge_labels", len(ends), "edges", needed=True), [wanted])
     if labelled:
         has_classes = files.exists(files.join(folder, f"{prefix}graph_labels.txt"))
         has_numbers = files.exists(files.join(folder, f"{prefix}graph_attributes.txt"))
