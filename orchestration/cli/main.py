@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs only when called, so that `--help` comes at once."""
 
+import atexit
 import gc
 import signal
 import sys
@@ -12,6 +13,7 @@ import typer
 from orchestration.cli import model_commands
 from orchestration.cli.arguments import Experiment, FolderName, Json, Overrides, Storage, stdout_to_stderr
 from orchestration.errors import ExperimentError, InputError, describe
+from orchestration.shutdown import skip_last_collection
 
 app = typer.Typer(
     help="Trains, sweeps and records PyTorch experiments from one YAML file, in this process or on Ray.",
@@ -204,6 +206,7 @@ def _warn(problem: str) -> None:
 
 
 def main() -> None:
+    atexit.register(skip_last_collection)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # an ASCII log mustn't end a run
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -216,5 +219,3 @@ def main() -> None:
     except Exception as error:
         print(describe(error), file=sys.stderr)
         sys.exit(1)
-    finally:
-        gc.freeze()  # or Python spends a second collecting torch's modules on its way out
