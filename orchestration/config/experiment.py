@@ -22,6 +22,7 @@ from pydantic import (
 from orchestration.config.curriculum import MOST_STAGES, Stage
 from orchestration.config.roles import Actors, Auxiliary, Role
 from orchestration.config.search import Replicates, Search
+from orchestration.config.sections import optimizer_on_top_of
 from orchestration.config.values import AnySpan, Argument, Duration, Interval, Location, Named, Settings, Span
 
 DEFAULT_EPOCHS = 10
@@ -261,6 +262,14 @@ class Experiment(Settings):
     def _empty_sections(cls, value: Any) -> Any:
         """A heading with nothing under it, such as `model:`, means the defaults."""
         return {key: part for key, part in value.items() if part is not None or key not in cls.model_fields}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_optimizers_inherit(cls, value: Any) -> Any:
+        if not isinstance(named := value.get("optimizers"), dict):
+            return value
+        base = value.get("optimizer") or {}
+        return value | {"optimizers": {name: optimizer_on_top_of(base, own) for name, own in named.items()}}
 
     @model_validator(mode="before")
     @classmethod

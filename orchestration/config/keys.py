@@ -56,3 +56,15 @@ def flatten(settings: Mapping[str, Any], prefix: str = "", keep_empty: bool = Fa
         else:
             flat[f"{prefix}{name}"] = value
     return flat
+
+
+def value_at(settings: Mapping[str, Any], key: str) -> Any:
+    """None if there is none."""
+    node: Any = settings
+    for name in split(key):
+        node = dict(enumerate(node)).get(int(name)) if isinstance(node, list) and name.isdigit() else _get(node, name)
+    return node
+
+
+def _get(node: Any, name: str) -> Any:
+    return node.get(name) if isinstance(node, Mapping) else None

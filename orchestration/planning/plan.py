@@ -1,6 +1,8 @@
 """Reads the data, checks all that can be checked, and works out which question is being asked."""
 
+import signal
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,11 +19,11 @@ from orchestration.data import files, randomness
 from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.samples import content_digest, sample_digest
 from orchestration.data.splits import SplitRows
-from orchestration.errors import InputError, SettingError
+from orchestration.errors import InputError, SettingError, describe
 from orchestration.planning.project import STARTS, Project
 from orchestration.planning.rehearsal import check_names_and_starts, cuts_after
 from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
-from orchestration.records.identity import Identity, identity_of
+from orchestration.records.identity import SECTIONS_KEPT, Identity, identity_of
 from orchestration.records.tracking import tracking_uri
 from orchestration.records.trials import Validation
 from orchestration.records.user_mlflow import inbox_for
@@ -102,7 +104,7 @@ class Plan:
 
 def make_plan(document: Document, outline: Experiment) -> Plan:
     storage = storage_root(outline.storage, document.origin("storage").folder)
-    with document.blame(), randomness.preserved(CPU):
+    with document.blame(), randomness.preserved(CPU), _exit_as_error():
         document, inherited = _with_start_files(document, outline, storage)
         project = Project(document, outline)
         named_files = sorted(set(project.check_variants()))
@@ -123,6 +125,7 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
             fingerprints = {place: fingerprint(place, storage) for place in dict.fromkeys(p for _, p in named_files)}
             contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
             settings = _hashed_settings(experiment.model_copy(update={"search": outline.search}))
+            settings |= {SECTIONS_KEPT: kept} if (kept := project.keys_on_top()) else {}
             of_data = [
                 {k: v for k, v in part.items() if k.startswith(("data.", "sources.", "rows"))}
                 for part in (settings, contents)
@@ -147,6 +150,17 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
     return Plan(
         project, experiment.model_copy(update=shown), workload, identity, job, storage, uri, inherited, earlier_sweep
     )
+
+
+@contextmanager
+def _exit_as_error() -> Iterator[None]:
+    """Or a script's `sys.exit(0)` would end the command as if it had succeeded."""
+    try:
+        yield
+    except SystemExit as error:
+        if error.code == 128 + signal.SIGTERM:  # the command's own way to leave
+            raise
+        raise InputError(f"The trainable's code exited before any training.\n{describe(error)}") from None
 
 
 def _batch_sizes(project: Project, trainer: Trainer, workload: Workload) -> dict[str, int]:

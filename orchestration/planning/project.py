@@ -8,6 +8,7 @@ from typing import Any
 from orchestration.config import keys
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
+from orchestration.config.sections import on_top_of
 from orchestration.config.source import Source, shipped_trainables
 from orchestration.config.space import as_settings, branches
 from orchestration.config.validation import locations, typed_experiment, with_absolute_locations
@@ -95,10 +96,25 @@ class Project:
                         _require_file(key, location)
                         yield key, location
 
+    def keys_on_top(self) -> list[str]:
+        """Searched keys under which a trial keeps some of the file's settings. Release 0.1.0 dropped those."""
+        values = self.document.values
+
+        def keeps_some(key: str, choice: Any) -> bool:
+            if key.startswith("optimizers") and values.get("optimizer"):
+                return True
+            whole, on_top = ({key: choice}, on_top_of(values, {key: choice}))
+            return keys.value_at(values, key) is not None and (
+                keys.with_values(values, whole) != keys.with_values(values, on_top)
+            )
+
+        return [key for key, own in sorted(self.space.items()) if any(keeps_some(key, one) for one in own.extremes)]
+
     def _with_params(self, params: dict[str, Any]) -> Document:
         document = self.document
-        for key, value in as_settings(self.space, params).items():
-            document = document.with_value(key, value, self.document.origin(f"search.space.{key}"))
+        for searched, choice in as_settings(self.space, params).items():
+            for key, value in on_top_of(document.values, {searched: choice}).items():
+                document = document.with_value(key, value, self.document.origin(f"search.space.{searched}"))
         return document
 
     def _collect_code(self, document: Document, outline: Experiment) -> None:

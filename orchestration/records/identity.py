@@ -10,6 +10,7 @@ from orchestration.errors import InputError
 from orchestration.records.folder import Folder, folders_in
 
 RESUMED_AS = "resumed_as"  # in a manifest: the name that the folder would have under its present code
+SECTIONS_KEPT = "search.sections_kept"  # among the settings: searched keys that leave the rest of a section as it is
 
 
 @dataclass(frozen=True)

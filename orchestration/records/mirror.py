@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestration.config import keys, yaml_text
+from orchestration.config.sections import on_top_of
 from orchestration.config.space import as_settings
 from orchestration.config.values import is_uri
 from orchestration.data import files
@@ -138,7 +139,8 @@ class Mirror:
             name: trial.lead.facts[name] for name in ("parameter_count", "total_steps") if name in trial.lead.facts
         }
         if self.is_sweep and "trainable" not in run.params:
-            settings = keys.with_values(self.settings | {"search": None}, as_settings(self.space, trial.first_params))
+            chosen = on_top_of(self.settings, as_settings(self.space, trial.first_params))
+            settings = keys.with_values(self.settings | {"search": None}, chosen)
             run.log_text(yaml_text.dump(settings), "experiment.yaml")
             params |= self._params(settings)
         run.log(params, list(_rows(trial)), tags)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from orchestration.config import yaml_text
 from orchestration.config.experiment import Experiment
+from orchestration.config.sections import optimizer_on_top_of
 from orchestration.config.source import Source
 from orchestration.data import files
 from orchestration.data.outputs import as_parquet
@@ -34,6 +35,11 @@ def describe_experiment(
     settings = experiment.dump()
     for name, own in settings["sources"].items():  # so that a change to `data` still reaches them
         settings["sources"][name] = {key: value for key, value in own.items() if value != settings["data"][key]}
+    for own in settings["optimizers"].values():  # and likewise a change to `optimizer`
+        inherited = optimizer_on_top_of(settings["optimizer"], {"name": own["name"]})
+        inherited["name"] = settings["optimizer"]["name"]
+        for key in [key for key in own if key in inherited and own[key] == inherited[key]]:
+            del own[key]
     module, _, attribute = experiment.trainable.partition(":")
     if (file := module.replace(".", "/") + ".py") in source.files:
         settings["trainable"] = f"code/{file}:{attribute}"

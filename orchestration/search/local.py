@@ -48,5 +48,5 @@ def drive_locally(coordinator: Coordinator, job: Job) -> None:
             link = LocalLink(coordinator, assignment)
             try:
                 worker.work(assignment, link)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 link.send(failure_report(assignment, error), {})

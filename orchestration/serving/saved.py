@@ -11,6 +11,7 @@ import torch
 from orchestration.config import keys
 from orchestration.config.document import Document, Origin, Overrides, parse_overrides
 from orchestration.config.experiment import Experiment
+from orchestration.config.sections import on_top_of
 from orchestration.config.source import Source
 from orchestration.config.space import as_settings
 from orchestration.config.validation import locations, with_absolute_locations
@@ -20,6 +21,7 @@ from orchestration.data.fingerprints import fingerprint
 from orchestration.errors import InputError, suggest
 from orchestration.planning import packages
 from orchestration.records.folder import Folder, find_folder, storage_root
+from orchestration.records.identity import SECTIONS_KEPT
 from orchestration.records.provenance import PACKAGES
 from orchestration.records.trials import Replicate, Trial
 from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel, trained_models
@@ -100,7 +102,9 @@ class Saved:
     def experiment(self, replicate: Replicate, trainable: type[Trainable]) -> Experiment:
         trial = self.ledger.trials[replicate.id.trial]
         params = as_settings(self.folder.read_space(), trial.params_at(self.checkpoint(replicate)[0]))
-        values = keys.with_values(self.folder.read_settings() | {"search": None}, params)
+        values = self.folder.read_settings() | {"search": None}
+        is_on_top = SECTIONS_KEPT in self.folder.manifest["identity"]["settings"]
+        values = keys.with_values(values, on_top_of(values, params) if is_on_top else params)
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
         document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
         paths = _data_locations(with_absolute_locations(document, trainable)[1])

@@ -16,8 +16,10 @@ from orchestration.data import randomness
 from orchestration.data.batches import Fetcher, load
 from orchestration.data.datasets import shuffler_of
 from orchestration.data.order import Order, derive_seed
+from orchestration.training.logits import MetricFeed
 from orchestration.training.means import Means
 from orchestration.training.modes import evaluating
+from orchestration.training.optimizer_modes import evaluation_weights
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
@@ -41,7 +43,8 @@ def evaluate(
                 dist.broadcast(buffer, 0)
         own = batches_of(source.fetcher(split, run.ranks.device), run.trainable, trainer, run.ranks, most_batches)
         metrics = run.metrics_of(source) if run.heads else run.metrics
-        scores[name] = score(run.trainable, model, metrics, own, run.ranks, precision(run), kernels)
+        with evaluation_weights(run.optimizers.values()):
+            scores[name] = score(run.trainable, model, metrics, own, run.ranks, precision(run), kernels)
     return named_scores(split, scores)
 
 
@@ -78,7 +81,7 @@ def score(
     autocast: Callable[[], Any],
     kernels: Callable[[], Any] = nullcontext,
 ) -> dict[str, float]:
-    means = Means()
+    means, feed = Means(), MetricFeed(metrics.values())
     randomness.seed_all(derive_seed("evaluation", ranks.rank))
     with evaluating(model):
         for batch, samples in batches:
@@ -87,7 +90,8 @@ def score(
             means.add_output(output, samples)
             # Metrics may raise on NaN, and the loss will end this run anyway.
             if metrics and (output.prediction is not None if output.weight == 0 else math.isfinite(output.loss)):
-                _update_metrics(metrics, output)
+                _update_metrics(feed, output)
+        feed.finish(ranks)
 
     scores = means.take(ranks)
     if math.isfinite(scores.get("loss", 0.0)):
@@ -97,14 +101,13 @@ def score(
     return scores
 
 
-def _update_metrics(metrics: Mapping[str, Any], output: Output) -> None:
+def _update_metrics(feed: MetricFeed, output: Output) -> None:
     prediction = output.prediction
     if prediction is None:
         raise TypeError("For metrics, loss() should return orchestration.Output(loss, prediction, target).")
     if isinstance(prediction, torch.Tensor) and prediction.dtype in (torch.float16, torch.bfloat16):
         prediction = prediction.float()
-    for metric in metrics.values():
-        metric.update(*(prediction,) if output.target is None else (prediction, output.target))
+    feed.update(prediction, output.target)
 
 
 def _compute_metrics(metrics: Mapping[str, Any], ranks: Ranks) -> dict[str, float]:

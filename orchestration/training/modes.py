@@ -1,6 +1,8 @@
 """The modes that a trial runs in: torch's switches, reduced precision, and evaluation."""
 
 import os
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,6 +14,8 @@ from torch import nn
 from orchestration.config.experiment import Experiment
 
 _REDUCED = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# Their `from_pretrained` returns a model in eval mode.
+_HUB_LIBRARIES = ("transformers", "diffusers", "peft", "sentence_transformers", "huggingface_hub")
 
 
 @contextmanager
@@ -63,9 +67,38 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             buffer.copy_(before)
 
 
-def for_training(model: nn.Module) -> nn.Module:
-    """Parts that the user put in eval mode stay so, unless that is all of it, as with a downloaded model."""
+@contextmanager
+def noting_eval_calls() -> Iterator[set[nn.Module]]:
+    """Collects the modules that are put in eval mode inside, other than by a library that has just loaded them."""
+    chosen, usual = set[nn.Module](), nn.Module.train
+
+    def train(module: nn.Module, mode: bool = True) -> nn.Module:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        caller = next(frame for frame in frames if frame.f_code.co_name not in ("train", "eval"))
+        if mode:
+            chosen.discard(module)
+        elif not _is_from_a_hub(caller.f_globals.get("__name__", "")):
+            chosen.add(module)
+        return usual(module, mode)
+
+    nn.Module.train = train  # type: ignore[method-assign, assignment]
+    try:
+        yield chosen
+    finally:
+        nn.Module.train = usual  # type: ignore[method-assign]
+
+
+def _is_from_a_hub(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _HUB_LIBRARIES
+
+
+def for_training(model: nn.Module, chosen: set[nn.Module]) -> nn.Module:
+    """Parts in eval mode stay so, unless that is all of it, or a downloaded part that learns and wasn't `chosen`."""
     idle = {module for module in model.modules() if model.training and not module.training}
+    for module in list(idle):
+        is_downloaded = hasattr(module, "save_pretrained") or _is_from_a_hub(type(module).__module__)
+        if is_downloaded and any(parameter.requires_grad for parameter in module.parameters()):
+            idle -= set(module.modules()) - chosen
     model.train()
     _set_modes({module: module.training and module not in idle for module in model.modules()})
     return model

@@ -15,6 +15,7 @@ from orchestration.errors import SettingError
 from orchestration.figures import FIGURES
 from orchestration.training.evaluation import batches_of
 from orchestration.training.modes import evaluating
+from orchestration.training.optimizer_modes import evaluation_weights
 from orchestration.training.parts import named_module
 from orchestration.training.prediction import as_table, joined_batches, predictor
 from orchestration.training.ranks import Ranks
@@ -30,7 +31,7 @@ def observe(run: Run) -> dict[str, bytes]:
     if step in run.timeline.histograms:
         saved[f"histograms/step-{step:07d}.parquet"] = as_parquet(pa.Table.from_pylist(list(_histograms(run))))
     if step in run.timeline.predictions:
-        with randomness.preserved(run.ranks.device):
+        with randomness.preserved(run.ranks.device), evaluation_weights(run.optimizers.values()):
             saved[f"predictions/step-{step:07d}.parquet"] = as_parquet(joined_batches(predictions(run)))
     return saved
 
@@ -86,7 +87,7 @@ def _of_any_length(kind: pa.DataType) -> pa.DataType:
 
 def figures(run: Run) -> bytes:
     model = run.trainable.evaluation_model(run.model)
-    with evaluating(model), precision(run)():
+    with evaluation_weights(run.optimizers.values()), evaluating(model), precision(run)():
         return FIGURES.dump_json(list(run.trainable.figures(model, run.workload.splits, _batches(run, "val"))))
 
 

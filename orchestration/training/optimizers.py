@@ -12,6 +12,7 @@ from orchestration.config import experiment as settings
 from orchestration.errors import SettingError, suggest
 from orchestration.training.checkpoints import without_numpy
 from orchestration.training.factories import check_arguments, find_class
+from orchestration.training.optimizer_modes import has_modes
 
 # Fused SGD leaves its momentum uninitialised when fp16 skips the first step, and fails if a gradient first comes later.
 _SOUND_WHEN_FUSED = (torch.optim.Adam, torch.optim.AdamW)
@@ -41,7 +42,9 @@ def build_optimizers(
         own = list(own)
         if any(parameter not in names for parameter in own):
             raise ValueError(f"Optimizer '{name}' has a parameter outside the model, which would not be saved.")
-        groups = _groups(key, chosen, {names[parameter]: parameter for parameter in own})
+        if are_shared := len(parameters) > 1 and chosen.groups == experiment.optimizer.groups:
+            _groups("optimizer", chosen, dict(model.named_parameters()))  # a group may be for another optimizer
+        groups = _groups(key, chosen, {names[parameter]: parameter for parameter in own}, are_shared)
         optimizers[name] = build_optimizer(key, chosen, groups, _can_fuse(model, own))
     return optimizers
 
@@ -61,6 +64,8 @@ def check_part_optimizers(experiment: settings.Experiment, model: nn.Module) -> 
         raise SettingError(f"optimizers.{name}", "should be shared or head, with several tasks.")
     named = {f"optimizers.{part}": chosen for part, chosen in experiment.optimizers.items()}
     for key, chosen in (named | {"optimizer": experiment.optimizer}).items():
+        if has_modes(optimizer_class(key, chosen)):
+            raise SettingError(key, "swaps weights in train() and eval(), which can't go with several tasks.")
         _groups(key, chosen, dict(model.named_parameters()))
 
 
@@ -80,9 +85,12 @@ def build_optimizer(key: str, chosen: settings.Optimizer, groups: Any, can_fuse:
     if can_fuse and factory in _SOUND_WHEN_FUSED and not {"fused", "foreach", "differentiable"} & set(arguments):
         arguments["fused"] = True
     try:
-        return factory(groups, **arguments)
+        optimizer = factory(groups, **arguments)
     except (ValueError, TypeError) as error:
         raise SettingError(key, f"{factory.__name__} refused {chosen.arguments}: {error}") from None
+    if has_modes(optimizer):
+        optimizer.train()
+    return optimizer
 
 
 def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:

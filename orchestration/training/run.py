@@ -1,5 +1,6 @@
 """Everything that one trial carries from step to step, and so everything that a checkpoint holds."""
 
+import copy
 import math
 import time
 from dataclasses import dataclass, field
@@ -21,7 +22,15 @@ from orchestration.training.course import Course
 from orchestration.training.head_donors import HeadDonors
 from orchestration.training.heads import Heads
 from orchestration.training.means import Means, combine
-from orchestration.training.modes import evaluating, for_training, set_switches, switched_since, switches_of
+from orchestration.training.modes import (
+    evaluating,
+    for_training,
+    noting_eval_calls,
+    set_switches,
+    switched_since,
+    switches_of,
+)
+from orchestration.training.optimizer_modes import evaluation_weights, has_modes
 from orchestration.training.optimizers import (
     build_optimizers,
     build_part_optimizer,
@@ -133,12 +142,13 @@ class Run:
         return head
 
     def _new_head(self, task: str) -> nn.Module:
-        head = self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)
+        with noting_eval_calls() as chosen:
+            head = self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)
         if is_tied_to(head, self.core):
             raise InputError(
                 "A head can't hold weights of the shared module, since it comes and goes. Use them in loss()."
             )
-        head = for_training(as_its_own(head))
+        head = for_training(as_its_own(head), chosen)
         if self.experiment.trainer.init:
             weights.initialise(head, self.experiment.trainer.init)
         on_gpus = self.ranks.size > 1 and self.ranks.device.type == "cuda"
@@ -257,6 +267,9 @@ class Run:
             "ranks": per_rank,
             **self.workload.facts(),
         }
+        if any(map(has_modes, self.optimizers.values())):
+            with evaluation_weights(self.optimizers.values()):
+                state |= {"training_model": state["model"], "model": copy.deepcopy(state["model"])}
         if (evaluated := self.trainable.evaluation_model(self.model)) is not self.model:
             state["evaluation_model"] = evaluated.state_dict()
         return state
@@ -275,7 +288,7 @@ class Run:
         if self.heads:  # first, since a damaged head must leave the rest as it was
             self.heads.load(state["heads"], location, under_own_rates)
         self.progress = progress = Progress(**state["progress"])
-        self.load_weights(state)
+        self.load_weights(state | {"model": state.get("training_model", state["model"])})
         set_switches(self.core, state.get("switched", {}))
         if self.crew:
             self.crew.load_state_dict(state["actors"])

@@ -80,11 +80,9 @@ class Schedule:
         by_default = "validation" if self.metric else "step" if _is(factory, Warmup, *_STEP_BY_STEP) else "epoch"
         self.interval = chosen.interval or by_default
         self.beats, self.period = timeline.rhythm(self.interval)
-        peaks = (
-            {"max_lr": [own["lr"] for own in optimizer.param_groups]} if _is(factory, lr_scheduler.OneCycleLR) else {}
-        )
         try:
-            self.scheduler = factory(optimizer, **peaks | self._arguments(factory, chosen, experiment))
+            arguments = self._arguments(factory, chosen, experiment)
+            self.scheduler = factory(optimizer, **arguments | _rates_by_group(factory, experiment, optimizer))
         except (ValueError, TypeError) as error:
             raise SettingError(_KEY, f"{factory.__name__} refused {chosen.arguments}: {error}") from None
         if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau) and not self.metric:
@@ -139,6 +137,25 @@ class Schedule:
         except ValueError:
             problem = "should be a share of the run, such as 0.1, or a length, such as 200 steps or 1 epoch."
             raise SettingError(f"{_KEY}.warmup", problem) from None
+
+
+def _rates_by_group(factory: Any, experiment: Experiment, optimizer: Optimizer) -> dict[str, list[float]]:
+    """A rate in the schedule's arguments takes the place of `optimizer.lr`. A group's own rate stays its peak."""
+    assert experiment.lr_scheduler
+    given, rates = experiment.lr_scheduler.arguments, [group["lr"] for group in optimizer.param_groups]
+    every = [experiment.optimizer, *experiment.optimizers.values()]
+    own = {chosen.arguments.get("lr") for chosen in every} - {experiment.optimizer.arguments.get("lr")}
+    own |= {(group.model_extra or {}).get("lr") for chosen in every for group in chosen.groups}
+    if any(rate in own and rate < given.get("eta_min", 0) for rate in rates):
+        fix = "Lower it, or use the schedule 'cosine', whose 'final' is a share of each group's rate."
+        raise SettingError(f"{_KEY}.eta_min", f"is above a group's own rate, and would raise that. {fix}")
+    peak = given.get("max_lr", given.get("swa_lr"))
+    if not isinstance(peak, int | float) or not peak:
+        return {"max_lr": rates} if peak is None and _is(factory, lr_scheduler.OneCycleLR) else {}
+    if not (own & set(rates) and factory.__module__.startswith("torch.")):  # others may not take lists
+        return {}
+    single = [name for name in ("max_lr", "swa_lr", "base_lr") if isinstance(given.get(name), int | float)]
+    return {name: [given[name] / peak * rate if rate in own else given[name] for rate in rates] for name in single}
 
 
 def _is(factory: Any, *kinds: type) -> bool:

@@ -11,7 +11,7 @@ from orchestration.data.datasets import Splits
 from orchestration.errors import InputError
 from orchestration.figures import Figure
 from orchestration.training.acting.actor import Actor
-from orchestration.training.modes import for_training
+from orchestration.training.modes import for_training, noting_eval_calls
 from orchestration.training.ownership import as_its_own
 
 if TYPE_CHECKING:
@@ -179,13 +179,14 @@ class Trainable(ABC):
 
 
 def build_model(trainable: Trainable, settings: Any, data: Splits, place: device) -> nn.Module:
-    model = trainable.model(settings, data)
+    with noting_eval_calls() as chosen:
+        model = trainable.model(settings, data)
     if not isinstance(model, nn.Module):
         raise TypeError(f"The trainable's model() should return an nn.Module, not {type(model).__name__}.")
     for helper in vars(trainable).values():
         if isinstance(helper, nn.Module):  # a loss with class weights, say
             helper.to(place)
-    return for_training(as_its_own(model)).to(place)
+    return for_training(as_its_own(model), chosen).to(place)
 
 
 def metrics_on(place: device, trainable: Trainable, data: Splits) -> dict[str, Any]:

@@ -1,0 +1,48 @@
+"""A section that is set on top of another: a searched choice on the file's, or a named optimizer on `optimizer`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from orchestration.config import keys
+
+_OPTIMIZER = re.compile(r"optimizer|optimizers\.[^.]+")
+_MIXTURE = re.compile(r"curriculum\.\d+\.data")  # shares of sources, which only make sense together
+_FOR_ANY_OPTIMIZER = ("lr", "weight_decay", "groups")
+
+
+def on_top_of(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values by dotted key, with each section among them taken apart, so that its other keys stay."""
+    changes: dict[str, Any] = {}
+    for key, value in values.items():
+        base = keys.value_at(settings, key)
+        if _OPTIMIZER.fullmatch(key) or key == "lr_scheduler":
+            base, value = _with_name(base), _with_name(value) if base else value
+        if not (isinstance(base, dict) and isinstance(value, dict)) or _MIXTURE.fullmatch(key):
+            changes[key] = value
+        elif _OPTIMIZER.fullmatch(key):
+            changes[key] = optimizer_on_top_of(base, value)
+        elif _names_another(base, value):
+            changes[key] = value
+        elif any("." in name for name in value):
+            changes[key] = base | value
+        else:
+            changes |= on_top_of(settings, {f"{key}.{name}": part for name, part in value.items()})
+    return changes
+
+
+def optimizer_on_top_of(base: Any, changes: Any) -> Any:
+    """Another class takes only the keys that all optimizers have."""
+    base, changes = _with_name(base), _with_name(changes)
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    is_another = _names_another({"name": "AdamW"} | base, changes)
+    return {name: part for name, part in base.items() if not is_another or name in _FOR_ANY_OPTIMIZER} | changes
+
+
+def _with_name(section: Any) -> Any:
+    return {"name": section} if isinstance(section, str) else section
+
+
+def _names_another(base: dict[str, Any], changes: dict[str, Any]) -> bool:
+    return "name" in base and str(changes.get("name", base["name"])).lower() != str(base["name"]).lower()
