@@ -119,10 +119,10 @@ def list_experiments(storage: Storage = None, json: Json = False) -> None:
     """List all experiments."""
     from orchestration.console import text
     from orchestration.records.folder import all_folders, storage_root
-    from orchestration.records.summary import inspect, summarise
+    from orchestration.records.summary import inspect_for_damage, summarise
 
     root = storage_root(storage)
-    ledgers = {folder: inspect(folder) for folder in all_folders(root)}
+    ledgers = {folder: inspect_for_damage(folder) for folder in all_folders(root)}
     found = [(summarise(folder, ledger), ledger, folder.last_used) for folder, ledger in ledgers.items()]
     if json:
         print(f"[{', '.join(result.model_dump_json(indent=2) for result, _, _ in found)}]")
@@ -137,13 +137,17 @@ def status(folder: FolderName, storage: Storage = None, json: Json = False) -> N
     """Show an experiment's state and leaderboard, also while it runs."""
     from orchestration.console import text
     from orchestration.records.folder import find_folder, storage_root
-    from orchestration.records.summary import inspect, summarise
+    from orchestration.records.summary import inspect_for_damage, summarise
     from orchestration.records.tracking import settle_after_death
 
     found = find_folder(folder, storage_root(storage))
     settle_after_death(found, _warn)
-    ledger = inspect(found)
+    ledger = inspect_for_damage(found)
     result = summarise(found, ledger)
+    if ledger.damage:
+        if json:
+            print(result.model_dump_json(indent=2))
+        raise ExperimentError(ledger.damage)
     if result.best and not json:
         text.show(text.leaderboard(ledger, 10))
     print(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger, found.read_space()))

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,7 @@ from orchestration.config.space import Range
 from orchestration.config.values import is_uri
 from orchestration.data import files
 from orchestration.errors import InputError, suggest
-from orchestration.records.journal import Event, JournalReader
+from orchestration.records.journal import JournalReader
 from orchestration.records.ledger import Ledger
 
 FORMAT = 1
@@ -72,8 +71,15 @@ class Folder:
     def read_ledger(self) -> Ledger:
         return self.new_ledger(JournalReader(self.location))
 
-    def new_ledger(self, events: Iterable[Event] = ()) -> Ledger:
-        return Ledger(self.objective, Replicates(**self.manifest["replicates"]), events)
+    def new_ledger(self, history: JournalReader | None = None) -> Ledger:
+        ledger = Ledger(self.objective, Replicates(**self.manifest["replicates"]))
+        for event in history or ():
+            try:
+                ledger.apply(event)
+            except LookupError, TypeError, ValueError:  # a journal without checksums shows its damage only so
+                assert history
+                raise history.damaged("doesn't follow from the lines before it; one may be missing") from None
+        return ledger
 
     def read_space(self) -> dict[str, Range]:
         search = self.read_settings()["search"] or {}

@@ -1,46 +1,105 @@
 """The experiment's history: JSON lines in numbered files, from which everything else can be rebuilt.
 
 The newest file is replaced whole on each flush, so no line is ever torn, and object stores need no append.
+Each line ends with a checksum of all lines so far, and a file of its own says how many there are at least.
 """
 
 import json
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestration.data import files
-from orchestration.errors import InputError
+from orchestration.errors import ExperimentError
 
 Event = dict[str, Any]
 
 _SEGMENT_BYTES = 32 * 1024
+_CHECKSUM = b',"crc":'
+_LENGTH = "journal/length"
 
 
 def _segment(folder: str, number: int) -> str:
     return files.join(folder, "journal", f"{number:06d}.jsonl")
 
 
+class DamagedJournal(ExperimentError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem} Restore it, or repeat the experiment's command, which trains what was lost.")
+        self.problem = problem
+
+
 class JournalReader:
-    """Each pass gives the events that are new since the last."""
+    """Each pass gives the events that are new since the last. After damage, it stands at the last sound line."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.segment = 0
         self.lines_read = 0
+        self.length = 0  # in events
+        self.checksum = 0
+        self.has_checksums = False  # release 0.1.0 wrote none
 
     def __iter__(self) -> Iterator[Event]:
-        while files.exists(location := _segment(self.folder, self.segment)):
-            # A segment is final once the next exists, so look for that before reading.
-            is_final = files.exists(_segment(self.folder, self.segment + 1))
-            for line in files.read(location).splitlines()[self.lines_read :]:
-                self.lines_read += 1
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    place = f"{files.without_credentials(location)}, line {self.lines_read}"
-                    raise InputError(f"{place}: is damaged. Restore the file, or use --fresh.") from None
-            if not is_final:
-                return
+        # Both are read before the lines, since a running command may add more in between.
+        least = _recorded_length(self.folder)
+        last = max(_segments(self.folder), default=-1)
+        last += files.exists(_segment(self.folder, last + 1))  # a listing may miss a file as it is replaced
+        while self.segment <= last:
+            try:
+                lines = files.read(_segment(self.folder, self.segment)).splitlines()
+            except FileNotFoundError:
+                raise self.damaged("is missing", at_line=False) from None
+            for line in lines[self.lines_read :]:
+                event, checksum = self._parse(line)
+                yield event
+                self.lines_read, self.length, self.checksum = self.lines_read + 1, self.length + 1, checksum
+            if self.segment == last:
+                break
             self.segment, self.lines_read = self.segment + 1, 0
+        if self.length < least:
+            problem = f"has {self.length:,} of its {least:,} lines; the rest are missing"
+            raise DamagedJournal(f"{files.without_credentials(files.join(self.folder, 'journal'))} {problem}.")
+
+    def damaged(self, problem: str, at_line: bool = True) -> DamagedJournal:
+        place = files.without_credentials(_segment(self.folder, self.segment))
+        return DamagedJournal(f"{place}{f', line {self.lines_read + 1},' if at_line else ''} {problem}.")
+
+    def _parse(self, line: bytes) -> tuple[Event, int]:
+        try:
+            event = dict(json.loads(line))
+        except ValueError, TypeError:
+            raise self.damaged("is damaged") from None
+        written = event.pop("crc", None)
+        self.has_checksums = self.has_checksums or written is not None
+        checksum = zlib.crc32(line[:-1] if written is None else line.rpartition(_CHECKSUM)[0], self.checksum)
+        if self.has_checksums and written != checksum:
+            raise self.damaged("is damaged, or a line before it is missing")
+        return event, checksum
+
+
+def _segments(folder: str) -> list[int]:
+    names = (entry.base_name.removesuffix(".jsonl") for entry in files.listing(files.join(folder, "journal")))
+    return [int(name) for name in names if name.isdecimal()]
+
+
+def _recorded_length(folder: str) -> int:
+    try:
+        return int(files.read(files.join(folder, _LENGTH)))
+    except FileNotFoundError, ValueError:
+        return 0
+
+
+def cut_back(to: JournalReader, aside: str) -> None:
+    """Keeps the lines that have been read. The files that change are first copied to `aside`, in the folder."""
+    for number in sorted((number for number in _segments(to.folder) if number >= to.segment), reverse=True):
+        content = files.read(location := _segment(to.folder, number))
+        files.write(_segment(files.join(to.folder, aside), number), content)
+        if number == to.segment and to.lines_read:
+            files.write(location, b"".join(line + b"\n" for line in content.splitlines()[: to.lines_read]))
+        else:
+            files.remove(location)
+    files.remove(files.join(to.folder, _LENGTH))
 
 
 class JournalWriter:
@@ -50,9 +109,19 @@ class JournalWriter:
         self.segment = after.segment + bool(after.lines_read)
         self.content = bytearray()
         self.flushed = 0
+        self.length, self.checksum = after.length, after.checksum
 
     def append(self, event: Event) -> None:
-        self.content += json.dumps(event, separators=(",", ":")).encode() + b"\n"
+        unclosed = json.dumps(event, separators=(",", ":")).encode()[:-1]
+        self.length, self.checksum = self.length + 1, zlib.crc32(unclosed, self.checksum)
+        self.content += b"%s%s%d}\n" % (unclosed, _CHECKSUM, self.checksum)
+
+    def seal(self) -> None:
+        """Records the length, by which a reader notices a lost end. Raises if a file has gone."""
+        self.flush()
+        if missing := set(range(self.segment)) - set(_segments(self.folder)):
+            raise DamagedJournal(f"{files.without_credentials(_segment(self.folder, min(missing)))} is missing.")
+        files.write(files.join(self.folder, _LENGTH), b"%d\n" % self.length, durable=False)
 
     def flush(self) -> None:
         if len(self.content) == self.flushed:

@@ -21,6 +21,7 @@ class Ledger:
         self.trials: dict[int, Trial] = {}
         self.state = "running"
         self.error: str | None = None
+        self.damage: str | None = None  # what the folder has lost, where that has been looked for
         self.budget: int | None = None
         self.winners: set[str] = set()  # checkpoints that a finished command has named as the best
         self.scheduling: list[list[Any]] = []  # all that the scheduler has been told, in order
@@ -128,6 +129,11 @@ class Ledger:
         elif kind == "retry":
             for failed in (own for own in trial.trainings if own.state == "failed"):
                 failed.state, failed.error, failed.diverged = "waiting", None, False
+        elif kind == "lost":
+            # A trial that has taken over others' states can only begin again as it was first.
+            for own in trial.replicates if trial.clones else [replicate]:
+                trial.replicates[own.id.replicate] = Replicate(own.id, artifacts=own.artifacts)
+            trial.verdict, trial.clones, trial.lead = "continue", [], trial.replicates[0]
         elif kind == "confirm":
             fresh = range(len(trial.trainings), self.design.count + event["seeds"] * self.design.splits)
             trial.confirmations += [Replicate(RunId(number, index)) for index in fresh]

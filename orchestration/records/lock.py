@@ -43,7 +43,7 @@ def is_held(folder: Folder) -> bool:
 
 @contextlib.contextmanager
 def hold(folder: Folder) -> Iterator[Callable[[], None]]:
-    """Yields a function to call before each write. It raises if another command has taken the folder over."""
+    """Yields a function to call before each write. It raises if the folder is gone, or has been taken over."""
     claim = _Claim(folder)
     with contextlib.ExitStack() as stack:
         stack.callback(claim.withdraw)
@@ -100,13 +100,21 @@ class _Claim:
                 self._renew()
 
     def require(self) -> None:
-        if is_uri(self.folder.location) and time.time() - self.announced_at > _STALE_SECONDS / 2:
+        if not is_uri(self.folder.location):
+            self._require_standing()
+        elif time.time() - self.announced_at > _STALE_SECONDS / 2:
             self._renew()
 
     def _renew(self) -> None:
-        if not files.exists(self.folder / self.name):
-            raise ExperimentError(f"Another command took over {self.folder} while this one was out of touch.")
+        self._require_standing()
         self.announce()
+
+    def _require_standing(self) -> None:
+        if files.exists(self.folder / self.name):
+            return
+        if not self.folder.exists():
+            raise ExperimentError(f"{self.folder} was deleted or moved during training. The same command starts again.")
+        raise ExperimentError(f"Another command took over {self.folder} while this one was out of touch.")
 
     def _rivals(self) -> dict[str, dict[str, Any]]:
         return {name: claim for name, claim in _claims(self.folder).items() if name != self.name and _is_live(claim)}

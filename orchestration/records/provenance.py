@@ -20,6 +20,7 @@ from orchestration.data import files
 from orchestration.data.outputs import as_parquet
 from orchestration.records.folder import FORMAT, MANIFEST, Folder
 from orchestration.records.identity import RESUMED_AS, Identity, answers
+from orchestration.records.journal import JournalReader, cut_back
 
 PACKAGES = "code/packages.txt"
 SPLITS = "splits.parquet"
@@ -62,6 +63,7 @@ def describe_experiment(
             resumed = {"identity": asdict(identity), RESUMED_AS: identity.folder_name}
             folder.write_json(MANIFEST, folder.manifest | resumed | {"data_fingerprint": data_fingerprint})
         return
+    cut_back(JournalReader(folder.location), f"earlier/{stamp}")  # without a manifest, nothing says what made it
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "id": uuid.uuid4().hex,

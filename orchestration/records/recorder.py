@@ -8,8 +8,9 @@ from orchestration.data import files
 from orchestration.data.outputs import as_parquet
 from orchestration.messages import News, beside
 from orchestration.records import tables
+from orchestration.records.damage import open_history
 from orchestration.records.folder import Folder
-from orchestration.records.journal import JournalReader, JournalWriter
+from orchestration.records.journal import JournalWriter
 from orchestration.records.retention import Retention
 from orchestration.records.summary import Result, summarise
 
@@ -20,8 +21,7 @@ _MOST_TIME_ON_PUBLISHING = 0.02
 class Recorder:
     def __init__(self, folder: Folder, keep: int, require_lock: Callable[[], None]) -> None:
         self.folder = folder
-        history = JournalReader(folder.location)
-        self.ledger = folder.new_ledger(history)
+        history, self.ledger, self.repair = open_history(folder)
         self.journal = JournalWriter(history, require_lock)
         self.retention = Retention(folder, self.ledger, keep)
         self.publish_at = 0.0
@@ -58,6 +58,7 @@ class Recorder:
     def publish(self) -> Result:
         """Writes the files that users read. All of them are derived from the journal."""
         began = time.monotonic()
+        self.journal.seal()
         files.write(self.folder / "trials.parquet", as_parquet(tables.trials_table(self.ledger, self.retention.kept)))
         files.write(self.folder / "metrics.parquet", as_parquet(tables.metrics_table(self.ledger)))
         result = self.publish_summary()

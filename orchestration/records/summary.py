@@ -7,7 +7,9 @@ from pydantic import BaseModel
 
 from orchestration.config.experiment import Objective
 from orchestration.records import standings
+from orchestration.records.damage import describe_loss
 from orchestration.records.folder import FORMAT, Folder
+from orchestration.records.journal import DamagedJournal
 from orchestration.records.ledger import Ledger
 from orchestration.records.lock import is_held
 from orchestration.records.standings import Estimate
@@ -55,7 +57,7 @@ class Result(BaseModel):
 
 def summarise(folder: Folder, ledger: Ledger) -> Result:
     best = None
-    if (trial := ledger.best) and trial.lead.best:
+    if (trial := ledger.best) and trial.lead.best and not ledger.damage:
         metrics, intervals = standings.winning_metrics(ledger, trial)
         best = Best(
             trial=trial.number,
@@ -90,4 +92,16 @@ def inspect(folder: Folder) -> Ledger:
     ledger = folder.read_ledger()
     if ledger.state == "running" and not is_live:
         ledger.state = "stopped"
+    return ledger
+
+
+def inspect_for_damage(folder: Folder) -> Ledger:
+    """Like `inspect`. A folder that has lost part of its journal, or its winner's checkpoint, has failed."""
+    try:
+        ledger = inspect(folder)
+        ledger.damage = None if ledger.state == "running" else describe_loss(folder, ledger)
+    except DamagedJournal as damage:
+        (ledger := folder.new_ledger()).damage = str(damage)
+    if ledger.damage:
+        ledger.state, ledger.error = "failed", ledger.damage
     return ledger

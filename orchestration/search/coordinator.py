@@ -13,6 +13,7 @@ from orchestration.data import files
 from orchestration.errors import InputError, cause_of
 from orchestration.messages import Assignment, Member, News, Report, RunId
 from orchestration.planning.plan import Plan
+from orchestration.records.damage import describe_loss, lost_checkpoints
 from orchestration.records.recorder import Recorder
 from orchestration.records.trials import Replicate, Trial
 from orchestration.search.backlog import Backlog, Waiting
@@ -52,7 +53,10 @@ class Coordinator:
         self.fatal: str | None = None
         self.failures = Failures(plan, ledger, progress)
         self.finale = Finale(plan, recorder)
+        self.retrained: set[RunId] = set()
 
+        if recorder.repair:
+            progress.warn(recorder.repair)
         for trial in ledger.trials.values() if retry_failed or ledger.state == "failed" else ():
             if any(replicate.state == "failed" for replicate in trial.trainings):
                 recorder.record("retry", trial=trial.number)
@@ -88,11 +92,13 @@ class Coordinator:
         if self.signal.number or self.fatal:
             return 0
         if not self.finale.has_begun:
-            if self.referee and not (self.active or self.backlog or self.out_of_time):
+            if self.referee and not (self.active or self.backlog or self.out_of_time or self.retrained):
                 self._requeue(self._conclude(self.referee.break_stall()))
             if self.active or (self.backlog and not self.out_of_time):
                 return 0 if self.out_of_time else len(self.backlog)
             self.backlog.close()
+            if self._retrain_lost():
+                return len(self.backlog)
             self.backlog.put_back(self.finale.begin())
         return len(self.backlog) + len(self.finale.tasks)
 
@@ -155,12 +161,25 @@ class Coordinator:
         return leaving
 
     def close(self, crash: str | None = None) -> None:
-        error = crash or self.fatal or self.failures.overall()
+        self.ledger.damage = describe_loss(self.recorder.folder, self.ledger)
+        error = crash or self.fatal or self.ledger.damage or self.failures.overall()
         was_cut_short = self.signal.number and not self.fatal
         state = "stopped" if was_cut_short else "failed" if error else "finished"
         shown = None if was_cut_short else error and files.without_credentials(error)
         self.recorder.record("closed", state=state, error=shown)
         self.recorder.commit()
+
+    def _retrain_lost(self) -> bool:
+        """A result needs its checkpoint, so a training that has lost it runs again, once, and whatever the time."""
+        with files.storage_errors():
+            lost = [(one.id, problem) for one, problem in lost_checkpoints(self.recorder.folder, self.ledger)]
+        for run, problem in (lost := [entry for entry in lost if entry[0] not in self.retrained]):
+            self.progress.warn(f"{problem} Trial {run} is trained again.")
+            self.recorder.record("lost", **run._asdict())
+            self.retrained.add(run)
+            self.time_budget = None
+        self._requeue({run.trial for run, _ in lost})
+        return bool(self.backlog)
 
     def _issue(self, assignment: Assignment) -> Assignment:
         self.active[assignment.number] = assignment

@@ -18,8 +18,9 @@ from orchestration.config.validation import locations, with_absolute_locations
 from orchestration.data import files
 from orchestration.data.exposure import inherited_exposure
 from orchestration.data.fingerprints import fingerprint
-from orchestration.errors import InputError, suggest
+from orchestration.errors import ExperimentError, InputError, suggest
 from orchestration.planning import packages
+from orchestration.records.damage import describe_loss
 from orchestration.records.folder import Folder, find_folder, storage_root
 from orchestration.records.identity import SECTIONS_KEPT
 from orchestration.records.provenance import PACKAGES
@@ -82,6 +83,8 @@ class Saved:
         for name, step in kept.items():
             if name == aliases.get(wanted) or wanted == str(step) or wanted.endswith(name):
                 return step, name
+        if wanted == "best" and self.trial is self.ledger.best and (loss := describe_loss(self.folder, self.ledger)):
+            raise ExperimentError(loss)
         steps = ", ".join(map(str, sorted(set(kept.values()))))
         have = f"It has steps {steps}." if kept else "Only the checkpoint.keep best trials keep theirs."
         raise InputError(f"Trial {replicate.id} has no checkpoint '{wanted}'. {have}")

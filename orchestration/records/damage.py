@@ -1,0 +1,55 @@
+"""Finds what a folder has lost, so that it is named and trained again, and never claimed."""
+
+import time
+import zipfile
+import zlib
+
+from orchestration.data import files
+from orchestration.records import standings
+from orchestration.records.folder import Folder
+from orchestration.records.journal import DamagedJournal, JournalReader, cut_back
+from orchestration.records.ledger import Ledger
+from orchestration.records.trials import Replicate
+
+_MOST_CHECKED_BYTES = 2**28  # of a larger checkpoint, only the table of contents is read
+
+
+def lost_checkpoints(folder: Folder, ledger: Ledger) -> list[tuple[Replicate, str]]:
+    """The trainings of the result whose best checkpoint can't be loaded, each with the reason."""
+    best = ledger.best
+    needed = {one.id: one for one in [*(best.replicates if best else ()), *standings.selected(ledger)]}
+    lost = []
+    for replicate in needed.values():
+        names = ledger.files_of(replicate.best.checkpoint) if replicate.best else ()
+        if problem := next(filter(None, (_problem(folder, name) for name in names)), None):
+            lost.append((replicate, problem))
+    return lost
+
+
+def describe_loss(folder: Folder, ledger: Ledger) -> str | None:
+    for replicate, problem in lost_checkpoints(folder, ledger):
+        return f"{problem} Restore it, or repeat the experiment's command, which trains trial {replicate.id} again."
+    return None
+
+
+def _problem(folder: Folder, name: str) -> str | None:
+    if not (entry := files.info(folder / name)).is_file:
+        return f"{folder.shown(name)} is missing."
+    try:
+        with files.open_file(folder / name) as file, zipfile.ZipFile(file) as archive:
+            is_sound = entry.size > _MOST_CHECKED_BYTES or not archive.testzip()
+    except zipfile.BadZipFile, zlib.error, ValueError, EOFError, NotImplementedError:
+        is_sound = False
+    return None if is_sound else f"{folder.shown(name)} is damaged."
+
+
+def open_history(folder: Folder) -> tuple[JournalReader, Ledger, str | None]:
+    """For the command that holds the folder. A damaged journal is cut back, as if a kill had ended it there."""
+    history = JournalReader(folder.location)
+    try:
+        return history, folder.new_ledger(history), None
+    except DamagedJournal as damage:
+        cut_back(history, aside := f"earlier/{time.strftime('%Y%m%d-%H%M%S')}")
+        note = f"{damage.problem} What came after that is trained again; the old files are in {folder.shown(aside)}."
+    history = JournalReader(folder.location)
+    return history, folder.new_ledger(history), note
