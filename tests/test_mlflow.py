@@ -3,8 +3,6 @@
 import os
 import sqlite3
 import subprocess
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow
@@ -13,7 +11,6 @@ import torch
 from mlflow import MlflowClient
 from ruamel.yaml import YAML
 from support import (
-    answers,
     command,
     end,
     free_port,
@@ -26,27 +23,15 @@ from support import (
     sweep,
     wait_until,
 )
-from tracking import assert_mirrored, runs_of
+from tracking import assert_mirrored, mlflow_server, runs_of
 
+from orchestration.errors import ExperimentError
 from orchestration.records.folder import Folder
 from orchestration.records.mirror import Mirror
 from orchestration.records.summary import MlflowRun
 from orchestration.records.tracking import tracking_uri
 
 ON = {"mlflow.enabled": True}
-
-
-@contextmanager
-def mlflow_server(port):
-    arguments = f"server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///server.db"
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen([sys.executable, "-m", "mlflow", *arguments.split()], env=environment, **quiet)
-    try:
-        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
-        yield
-    finally:
-        end(server)
 
 
 def test_a_sweep_is_a_parent_with_a_child_for_each_trial(toy):
@@ -71,9 +56,9 @@ def test_a_sweep_is_a_parent_with_a_child_for_each_trial(toy):
     assert parent.data.metrics == result.best.metrics
     resolved = YAML().load(Path(client.download_artifacts(children[1].info.run_id, "experiment.yaml", ".")))
     assert resolved["optimizer"]["lr"] == 0.00001
-    for holder in (parent, best):
-        uploaded = Path(client.download_artifacts(holder.info.run_id, "checkpoints/best.pt", "."))
-        assert uploaded.read_bytes() == Path(result.best.checkpoint).read_bytes()
+    uploaded = torch.load(client.download_artifacts(parent.info.run_id, "checkpoints/best.pt", "."))
+    torch.testing.assert_close(uploaded["model"], torch.load(result.best.checkpoint)["model"], rtol=0, atol=0)
+    assert len(list(Path("runs/mlflow-artifacts").rglob("*.pt"))) == 1
     assert not Path("mlruns").exists()
 
 
@@ -109,18 +94,6 @@ def test_training_outlasts_a_tracking_outage_and_sync_catches_up(toy, capsys, mo
         assert_mirrored(result_of("status", "toy"))
     written = [path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()]
     assert not any(b"hunter2" in content for content in [*written, (said.out + said.err + output).encode()])
-
-
-def test_ui_serves_the_experiment_on_loopback(toy):
-    result, port = run(toy, ON), free_port()
-    server = start("ui", "toy", "--port", port)
-    try:
-        page = wait_until(
-            lambda: answers(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={result.mlflow.run_id}")
-        )
-    finally:
-        end(server)
-    assert b"val/loss" in page
 
 
 @pytest.mark.parametrize("variable", [None, "sqlite:///relative.db"])
@@ -233,7 +206,7 @@ def test_runs_follow_a_failure_its_retry_a_new_winner_and_a_deletion(toy):
     mended = sweep(toy, overrides, resume=first.folder)
     for deleted in (1, 0):
         client.delete_run(children[deleted].info.run_id)
-    with pytest.raises(mlflow.MlflowException, match="active"):
+    with pytest.raises(ExperimentError, match="active"):
         mirror.sync(writer_is_gone=False)
     client.restore_run(children[1].info.run_id)
     _, parent, children = synced(mended)

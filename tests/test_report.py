@@ -1,13 +1,28 @@
 """The report, as a browser shows it, and `compare`."""
 
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 from selenium import webdriver
-from support import command, history, journal, result_of, run, scripted, search, start, sweep, wait_until
+from support import (
+    answers,
+    command,
+    end,
+    free_port,
+    history,
+    journal,
+    result_of,
+    run,
+    scripted,
+    search,
+    start,
+    sweep,
+    wait_until,
+)
 from tracking import runs_of
 
 import orchestration
@@ -25,7 +40,7 @@ def browser(offline_environment):
         pytest.skip("chromium and chromedriver aren't on the PATH")
     options = webdriver.ChromeOptions()
     options.binary_location = program
-    for argument in [*QUIET.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]:
+    for argument in [*QUIET.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]:
         options.add_argument(argument)
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")
@@ -85,6 +100,21 @@ def test_the_report_shows_what_the_sweep_found_and_its_command_reproduces_the_wi
 
     again = result_of(*shlex.split(texts(browser, "#command")[0])[1:], "--local", "mlflow.enabled=false")
     assert history(again, 0, 1) == history(result, best.trial, 1)
+
+
+def test_the_link_that_ui_prints_shows_the_runs(toy, browser):
+    result, port = run(toy, {"trainer.steps": 1}), free_port()
+    server = start("ui", "toy", "--port", port)
+    try:
+        link = re.fullmatch(r"Open (\S+)\n", server.stdout.readline())[1]
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
+        browser.get(link)
+        wait_until(lambda: Path(result.folder).name in texts(browser, "a"))
+        assert "Choose another --port" in command("ui", "toy", "--port", port, status=2).stderr
+    finally:
+        browser.get("about:blank")
+        browser.get_log("browser")
+        end(server)
 
 
 def test_users_text_stays_text(browser):

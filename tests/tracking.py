@@ -1,10 +1,28 @@
 """Reading MLflow back."""
 
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
 import pytest
 from mlflow import MlflowClient
-from support import history, trials
+from support import answers, end, history, trials, wait_until
 
 STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+
+
+@contextmanager
+def mlflow_server(port, folder=None):
+    arguments = f"server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///server.db"
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": folder}
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = subprocess.Popen([sys.executable, "-m", "mlflow", *arguments.split()], env=environment, **options)
+    try:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
+        yield
+    finally:
+        end(server)
 
 
 def runs_of(result):

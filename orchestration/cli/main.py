@@ -193,7 +193,7 @@ def ui(
     """Open MLflow's UI on an experiment."""
     from orchestration.cli.mlflow_commands import serve_ui
 
-    serve_ui(folder, storage, port)
+    serve_ui(folder, storage, port, _warn)
 
 
 @app.command()

@@ -229,6 +229,7 @@ class Environment(Settings):
 
 class Mlflow(Settings):
     uri: str | None = None
+    experiment: str | None = Field(None, min_length=1)  # by default, `name`
     enabled: bool = True
 
 

@@ -3,28 +3,38 @@
 import itertools
 import json
 import os
-import tempfile
+import re
+import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from filelock import FileLock
 
 from orchestration.config import keys, yaml_text
 from orchestration.config.sections import on_top_of
 from orchestration.config.space import as_settings
-from orchestration.config.values import is_uri
 from orchestration.data import files
+from orchestration.data.fingerprints import digest
+from orchestration.errors import ExperimentError
 from orchestration.messages import Row, mean_metrics
-from orchestration.records import standings
+from orchestration.records import mlflow_sqlite, standings
 from orchestration.records.folder import REPORT, Folder
 from orchestration.records.journal import JournalReader
-from orchestration.records.mlflow_store import StoredExperiment, StoredRun
+from orchestration.records.mirror_uploads import Artifact, Uploads
+from orchestration.records.mlflow_store import RUN_NAME, Store, StoredRun, as_texts
 from orchestration.records.provenance import CLASS_WEIGHTS, PACKAGES
 from orchestration.records.summary import MLFLOW_LINK
 from orchestration.records.tables import shown_state
+from orchestration.records.tracking import sqlite_file
 from orchestration.records.trials import Trial
+from orchestration.records.weights_file import write_weights
 
 _YOUNG_SECONDS = 20.0
+_TRIALS_IN_A_FLUSH = 256
 _STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _RESULT_SECTIONS = (
     "seed",
@@ -42,8 +52,10 @@ _RESULT_SECTIONS = (
     "curriculum",
     "replicates",
 )
-_TRIAL, _STATE, _ERROR, _FOLDER_ID, _UPLOADED, _ARTIFACTS, _REPORT = (
-    f"orchestration.{tag}" for tag in ("trial", "state", "error", "folder_id", "checkpoint", "artifacts", "report")
+_TRIAL, _STATE, _ERROR, _FOLDER_ID = (f"orchestration.{tag}" for tag in ("trial", "state", "error", "folder_id"))
+# These say which files have arrived.
+_UPLOADED, _ARTIFACTS, _REPORT, _DESCRIPTION, _TRIAL_FILES = (
+    f"orchestration.{tag}" for tag in ("checkpoint", "artifacts", "report", "description", "trial_files")
 )
 
 
@@ -57,6 +69,9 @@ class Mirror:
         self.settings = folder.read_settings()
         self.space = folder.read_space()
         self.changed: set[int] = set()
+        self.last_event_times: dict[int, float] = {}  # by trial
+        self.trial_files: dict[int, bytes] = {}
+        self.uploads = Uploads()
         self.connected = False
 
     @property
@@ -66,137 +81,208 @@ class Mirror:
     def sync(self, writer_is_gone: bool) -> None:
         for event in self.journal:
             self.ledger.apply(event)
-            self.changed |= {event["trial"]} if "trial" in event else set()
+            if "trial" in event:
+                self.changed.add(event["trial"])
+                self.last_event_times[event["trial"]] = event["time"]
         if writer_is_gone and self.ledger.state == "running":
             self.ledger.state = "stopped"
-        is_over = self.ledger.state != "running"
         try:
-            if not self.connected:
-                self._connect()
-            if is_over:
-                self.changed |= {number for number, trial in self.ledger.trials.items() if not trial.has_ended}
-            for trial in (self.ledger.trials[number] for number in sorted(self.changed)):
-                # A sweep's short trials go in one batch when they end, which costs a fraction of several.
-                is_young = self.is_sweep and time.time() - (trial.started or 0) < _YOUNG_SECONDS
-                if is_over or trial.has_ended or not is_young:
-                    self._sync_trial(trial)
-                    self.changed.remove(trial.number)
-            if (written := files.info(self.folder / REPORT).mtime_ns) and self.parent.tags.get(_REPORT) != str(written):
-                self._send_file(self.parent, REPORT, REPORT)
-                self.parent.log(tags={_REPORT: written})
-            if is_over and writer_is_gone:
-                self._conclude()
-            self._set_status(self.parent, self.ledger.state, self._overall_error())
-            if writer_is_gone:
-                self._link(is_live=False)
+            problems = self._send(writer_is_gone)
         except Exception:
             self.connected = False  # a request may have got through unanswered, so look again
             raise
+        if problems:
+            self.connected = False  # a run may have been deleted
+            raise ExperimentError(f"{len(problems)} parts weren't sent, such as " * (len(problems) > 1) + problems[0])
 
-    def _overall_error(self) -> str | None:
-        own = None if self.is_sweep else next((trial.error for trial in self.ledger.trials.values()), None)
-        return own or self.ledger.error
+    def _send(self, writer_is_gone: bool) -> list[str]:
+        """Returns what the store has refused. States come before files, so that no upload leaves a run RUNNING."""
+        if not self.connected:
+            self._connect()
+        best = self.ledger.best if writer_is_gone and self.ledger.state != "stopped" else None
+        if best and self.is_sweep:
+            self._announce(best)
+        problems = self._sync_trials()
+        ended = max(self.last_event_times.values(), default=self.folder.manifest["created"])
+        own_error = None if self.is_sweep else next((trial.error for trial in self.ledger.trials.values()), None)
+        self._set_status(self.parent, self.ledger.state, own_error or self.ledger.error, ended)
+        self.store.flush()
+        if written := files.info(self.folder / REPORT).mtime_ns:
+            self.uploads.add(
+                self.parent, _REPORT, str(written), self._from_folder(self.parent, REPORT, REPORT, written)
+            )
+        if best:
+            self._add_weights(best)
+        if writer_is_gone:
+            self._link(is_live=False)
+            problems += self.uploads.finish()
+        else:
+            self.uploads.advance()
+        self.store.flush()
+        return problems
 
     def _connect(self) -> None:
-        self.experiment = StoredExperiment(self.uri, self.folder.manifest["name"])
-        found = self.experiment.runs_tagged(_FOLDER_ID, self.folder.manifest["id"])
-        runs = {run.tags.get(_TRIAL, ""): run for run in found}
-        self.parent = runs.get("") or self._create(
-            files.name_of(self.folder.location), {}, self.folder.manifest["created"]
-        )
+        manifest = self.folder.manifest
+        self.store = _open_store(self.uri, manifest["name"], self.settings["mlflow"].get("experiment"))
+        runs = {run.tags.get(_TRIAL, ""): run for run in self.store.runs_tagged(_FOLDER_ID, manifest["id"])}
+        self.parent = runs.get("") or self._create(files.name_of(self.folder.location), {}, manifest["created"])
         self.children = {int(number): run for number, run in runs.items() if number}
         self.changed = set(self.ledger.trials)  # someone may have deleted a run
+        # The file's own value of a searched key is one that no trial has used.
+        fixed = {key: value for key, value in self._params(self.settings).items() if not self._is_searched(key)}
+        self.parent.log(fixed, tags=self._tags())
+        self.store.flush()
         self._link(is_live=True)
-        self.parent.log(self._params(self.settings), tags=self._tags())
-        for name in filter(self.folder.holds, ("experiment.yaml", PACKAGES)):
-            self.parent.log_text(files.read(self.folder / name).decode(), files.name_of(name))
+        self.uploads.groups.clear()
+        names = list(filter(self.folder.holds, ("experiment.yaml", PACKAGES, CLASS_WEIGHTS)))
+        version = digest([digest(files.read(self.folder / name)) for name in names])[:16]
+        described = [one for name in names for one in self._from_folder(self.parent, name, files.name_of(name))]
+        self.uploads.add(self.parent, _DESCRIPTION, version, described)
+        self._add_trial_files()
         self.connected = True
 
     def _link(self, is_live: bool) -> None:
-        link = {"uri": files.without_credentials(self.uri), "run_id": self.parent.id, "is_live": is_live}
-        self.folder.write_json(MLFLOW_LINK, link)
+        place = {"uri": files.without_credentials(self.uri), "experiment_id": self.store.experiment_id}
+        self.folder.write_json(MLFLOW_LINK, place | {"run_id": self.parent.id, "is_live": is_live})
 
     def _create(self, name: str, tags: Mapping[str, Any], started: float) -> StoredRun:
-        return self.experiment.create_run(name, {**tags, _FOLDER_ID: self.folder.manifest["id"]}, started)
+        tags = {**tags, _FOLDER_ID: self.folder.manifest["id"]}
+        return self.store.create_run(name, as_texts(tags), int(started * 1000))
+
+    def _sync_trials(self) -> list[str]:
+        """Returns what the store has refused. Those trials stay due, and hold up no others."""
+        trials, is_over = self.ledger.trials, self.ledger.state != "running"
+        if is_over:
+            self.changed |= {number for number, trial in trials.items() if not trial.has_ended}
+
+        def is_due(trial: Trial) -> bool:
+            # A sweep's short trials go in one batch when they end, which costs a fraction of several.
+            is_young = self.is_sweep and time.time() - (trial.started or 0) < _YOUNG_SECONDS
+            return trial.has_ended or (trial.started is not None and (is_over or not is_young))
+
+        def refusal_of(trial: Trial) -> str | None:
+            try:
+                self._sync_trial(trial)
+            except Exception as error:
+                if not self.store.is_refusal(error):
+                    raise
+                return f"trial {trial.number}: {error}"
+            self.changed.remove(trial.number)
+            return None
+
+        refusals: list[str] = []
+        known = len(self.children)
+        with ThreadPoolExecutor(self.store.threads) as pool:
+            due = filter(is_due, [trials[number] for number in sorted(self.changed)])
+            for batch in itertools.batched(due, _TRIALS_IN_A_FLUSH, strict=False):
+                refusals += filter(None, pool.map(refusal_of, batch))
+                self.store.flush()
+        if len(self.children) > known:
+            self._add_trial_files()
+        for number in self.changed if self.is_sweep else ():
+            self._trial_file(number)  # YAML is slow to write, and later the command would wait for it
+        return refusals
 
     def _sync_trial(self, trial: Trial) -> None:
-        if trial.started is None and not trial.has_ended:
-            return
-        state = shown_state(trial, self.ledger)
+        state, last_event = shown_state(trial, self.ledger), self.last_event_times[trial.number]
         how = {f"orchestration.{name}": trial.lead.facts.get(name) for name in ("workers", "cohort_width", "stages")}
         if trial.clones:
             how["orchestration.donor"] = trial.clones[-1].donor
             how["orchestration.lineage"] = [clone._asdict() for clone in trial.clones]
         tags = self._tags() | how | {_STATE: state, _ERROR: trial.error}
-        if self.is_sweep:
-            tags.pop("mlflow.runName", None)  # it names the parent, and MLflow refuses a child with two names
-        if self.is_sweep and trial.number not in self.children:
-            family = {_TRIAL: trial.number, "mlflow.parentRunId": self.parent.id}
-            started = trial.started or time.time()
-            self.children[trial.number] = self._create(f"trial-{trial.number:04d}", tags | family, started)
-        run = self.children.get(trial.number, self.parent)
-        params: dict[str, Any] = {
-            name: trial.lead.facts[name] for name in ("parameter_count", "total_steps") if name in trial.lead.facts
-        }
-        if self.is_sweep and "trainable" not in run.params:
-            chosen = on_top_of(self.settings, as_settings(self.space, trial.first_params))
-            settings = keys.with_values(self.settings | {"search": None}, chosen)
-            run.log_text(yaml_text.dump(settings), "experiment.yaml")
-            params |= self._params(settings)
+        params = {name: trial.lead.facts.get(name) for name in ("parameter_count", "total_steps")}
+        if not self.is_sweep:
+            self.parent.log(params, list(_rows(trial)), tags)
+            self._add_artifacts(self.parent, trial)
+            return
+        tags.pop(RUN_NAME, None)  # it names the parent, and MLflow refuses a child with two names
+        tags |= {_TRIAL: trial.number, "mlflow.parentRunId": self.parent.id}
+        if trial.number not in self.children:
+            self.children[trial.number] = self._create(f"trial-{trial.number:04d}", tags, trial.started or last_event)
+        run = self.children[trial.number]
+        if "trainable" not in run.params:
+            params |= self._params(self._settings_with(trial.first_params) | {"search": None})
         run.log(params, list(_rows(trial)), tags)
-        self._send_artifacts(run, trial)
-        if self.is_sweep:
-            self._set_status(run, state, trial.error, trial.updated)
-
-    def _conclude(self) -> None:
-        """Uploads the best checkpoints only now, since until now they could still lose their place."""
-        self._send_file(self.parent, CLASS_WEIGHTS, CLASS_WEIGHTS)
-        ranked = self.ledger.ranked(self.settings["checkpoint"]["keep"]) if self.ledger.state != "stopped" else []
-        for trial in ranked if self.is_sweep else ():
-            self._upload(self.children[trial.number], trial)
-        for best in ranked[:1]:
-            if self.is_sweep:
-                self._announce(best)
-            self._upload(self.parent, best)
+        self._set_status(run, state, trial.error, trial.updated or last_event)
+        self._add_artifacts(run, trial)
 
     def _announce(self, best: Trial) -> None:
-        """MLflow shows each metric at its highest step, so a new winner needs a higher one, even with no new trials."""
+        """Gives the parent the winner's settings and metrics."""
         assert best.lead.best
-        is_new = self.parent.tags.get(_UPLOADED) != best.lead.best.checkpoint
+        settings = self._params(self._settings_with(best.best_params))
+        params = as_texts({key: value for key, value in settings.items() if self._is_searched(key)})
+        stale = [key for key, text in self.parent.params.items() if self._is_searched(key) and params.get(key) != text]
+        if not self.parent.remove_params(stale):
+            self._replace_parent()
+        tags = as_texts({"best.trial": best.number} | {f"best.{key}": item for key, item in best.best_params.items()})
+        for key in as_texts(dict.fromkeys((f"best.{key}" for key in self.space), "")).keys() - tags.keys():
+            self.parent.remove_tag(key)
+        # MLflow shows each metric at its highest step, so a new winner needs a higher one, even with no new trials.
+        is_new = self.parent.tags.get("best.checkpoint") != best.lead.best.checkpoint
         step = max(len(self.ledger.trials), max(self.parent.last_steps.values(), default=0) + is_new)
-        tags = {"best.trial": best.number} | {f"best.{key}": value for key, value in best.best_params.items()}
-        metrics = standings.winning_metrics(self.ledger, best)[0]
-        self.parent.log(rows=[Row(step, 0, best.updated or 0, metrics)], tags=tags)
+        row = Row(step, 0, best.updated or 0, standings.winning_metrics(self.ledger, best)[0])
+        self.parent.log(params, [row], tags | {"best.checkpoint": best.lead.best.checkpoint})
 
-    def _upload(self, run: StoredRun, trial: Trial) -> None:
-        assert trial.lead.best
-        if run.tags.get(_UPLOADED) != (checkpoint := trial.lead.best.checkpoint):
-            self._send_file(run, checkpoint, "checkpoints/best.pt")
-            for name in self.ledger.files_of(checkpoint)[1:]:
-                self._send_file(run, name, f"checkpoints/{os.path.basename(name)}")
-            run.log(tags={_UPLOADED: checkpoint})
+    def _replace_parent(self) -> None:
+        """A server never changes a parameter. The old run stays, since links and registered models may lead to it."""
+        self.parent.log(tags={RUN_NAME: f"{files.name_of(self.folder.location)} (earlier winner)"})
+        self._set_status(self.parent, "finished", None, self.parent.ended / 1000 if self.parent.ended else time.time())
+        self.parent.remove_tag(_FOLDER_ID)
+        self._connect()
 
-    def _send_artifacts(self, run: StoredRun, trial: Trial) -> None:
+    def _add_trial_files(self) -> None:
+        def write(number: int, file: BinaryIO) -> None:
+            file.write(self._trial_file(number))
+
+        found = [Artifact(run, "experiment.yaml", partial(write, number)) for number, run in self.children.items()]
+        if found:
+            self.uploads.add(self.parent, _TRIAL_FILES, digest(sorted(one.run.id for one in found))[:16], found)
+
+    def _trial_file(self, number: int) -> bytes:
+        if number not in self.trial_files:
+            settings = self._settings_with(self.ledger.trials[number].first_params) | {"search": None}
+            self.trial_files[number] = yaml_text.dump(settings).encode()
+        return self.trial_files[number]
+
+    def _add_weights(self, best: Trial) -> None:
+        """Only at the end, since until then the winner can still lose its place."""
+        assert best.lead.best
+        checkpoint, *heads = self.ledger.files_of(best.lead.best.checkpoint)
+        paths = {checkpoint: "best.pt"} | {head: os.path.basename(head) for head in heads}
+        found = [
+            artifact
+            for name, path in paths.items()
+            for artifact in self._from_folder(self.parent, name, f"checkpoints/{path}", name, write_weights)
+        ]
+        self.uploads.add(self.parent, _UPLOADED, checkpoint, found)
+
+    def _add_artifacts(self, run: StoredRun, trial: Trial) -> None:
         """The tag counts what has been sent of each replicate's list, which only grows."""
-        counts = json.loads(run.tags.get(_ARTIFACTS, "[]"))
-        for replicate, count in itertools.zip_longest(trial.trainings, counts, fillvalue=0):
-            assert not isinstance(replicate, int)
-            for name in dict.fromkeys(replicate.artifacts[count:]):
-                self._send_file(run, name, name.split("/", 2)[2])
-        if any(counts := [len(replicate.artifacts) for replicate in trial.trainings]):
-            run.log(tags={_ARTIFACTS: counts})
+        sent = itertools.chain(json.loads(run.tags.get(_ARTIFACTS, "[]")), itertools.repeat(0))
+        found = []
+        for replicate, count in zip(trial.trainings, sent, strict=False):
+            latest = {name: place for place, name in enumerate(replicate.artifacts[count:], count)}
+            for name, place in latest.items():
+                found += self._from_folder(run, name, name.split("/", 2)[2], place)
+        if found:
+            self.uploads.add(run, _ARTIFACTS, json.dumps([len(one.artifacts) for one in trial.trainings]), found)
 
-    def _send_file(self, run: StoredRun, name: str, artifact: str) -> None:
-        if not self.folder.holds(name):
-            return
-        location = self.folder / name
-        with tempfile.TemporaryDirectory() as scratch:
-            named = Path(scratch, os.path.basename(artifact))
-            if is_uri(location):
-                named.write_bytes(files.read(location))
-            else:
-                named.symlink_to(location)
-            run.log_file(named, os.path.dirname(artifact))
+    def _from_folder(
+        self, run: StoredRun, name: str, path: str, version: Any = None, copy: Callable[..., None] = shutil.copyfileobj
+    ) -> list[Artifact]:
+        """Empty if the folder has no such file."""
+
+        def write(target: BinaryIO) -> None:
+            with files.open_file(self.folder / name) as source:
+                copy(source, target)
+
+        return [Artifact(run, path, write, version)] if self.folder.holds(name) else []
+
+    def _settings_with(self, params: dict[str, Any]) -> dict[str, Any]:
+        return keys.with_values(self.settings, on_top_of(self.settings, as_settings(self.space, params)))
+
+    def _is_searched(self, key: str) -> bool:
+        return any(keys.is_within(key, searched) or keys.is_within(searched, key) for searched in self.space)
 
     def _params(self, settings: dict[str, Any]) -> dict[str, Any]:
         flat = keys.flatten({name: settings.get(name) for name in (*_RESULT_SECTIONS, "search")})
@@ -217,13 +303,34 @@ class Mirror:
             "versions": " ".join(f"{name}=={version}" for name, version in manifest["versions"].items()),
         }
 
-    def _set_status(self, run: StoredRun, state: str, error: str | None, ended: float | None = None) -> None:
-        status = _STATUS.get(state, "RUNNING")
-        if _ERROR in run.tags and not error:
+    def _set_status(self, run: StoredRun, state: str, error: str | None, ended: float) -> None:
+        if not error:
             run.remove_tag(_ERROR)
-        if status != run.status:
-            run.log(tags={_STATE: state, _ERROR: error})
-            run.set_status(status, ended)
+        run.log(tags={_STATE: state, _ERROR: error})
+        run.set_status(_STATUS.get(state, "RUNNING"), ended)
+
+
+def _open_store(uri: str, name: str, experiment: str | None) -> Store:
+    if not experiment and uri.startswith("databricks"):
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+    database = sqlite_file(uri)
+    # Left to itself, a database store would put artifacts in the current folder.
+    artifacts = ((database.parent if database else Path.home() / ".orchestration") / "mlflow-artifacts" / name).as_uri()
+
+    def through_client() -> Store:
+        from orchestration.records.mlflow_client import ClientStore  # imports MLflow, which takes a second
+
+        return ClientStore(uri, experiment or name, artifacts if re.match("sqlite|postgres|mysql|mssql", uri) else None)
+
+    if not database:
+        return through_client()
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{database}.lock"):  # two commands that make one store would trip over each other's migrations
+        if not database.exists():
+            mlflow_sqlite.create_database(database)
+        has_options = "?" in uri
+        direct = None if has_options else mlflow_sqlite.open_directly(database, experiment or name, artifacts)
+        return direct or through_client()
 
 
 def _rows(trial: Trial) -> Iterator[Row]:

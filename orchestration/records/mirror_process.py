@@ -9,10 +9,12 @@ from filelock import FileLock
 
 from orchestration.config.values import is_uri
 from orchestration.data.fingerprints import cache_folder
+from orchestration.errors import ExperimentError
 from orchestration.records.folder import Folder
 from orchestration.records.mirror import Mirror
 
 _SYNC_SECONDS = 2.0
+_FIRST_SYNC_SECONDS = 0.25  # a short sweep shouldn't leave all of the work for its end
 
 
 def follow(folder: Folder, uri: str) -> int:
@@ -20,19 +22,20 @@ def follow(folder: Folder, uri: str) -> int:
     # The mirror of a killed command may still be finishing.
     with FileLock(cache_folder() / folder.manifest["id"] if is_uri(folder.location) else folder / ".mirror.lock"):
         mirror = Mirror(folder, uri)
-        is_over = False
+        is_over, interval = False, _FIRST_SYNC_SECONDS
         while True:
             began = time.process_time()
             try:
                 mirror.sync(writer_is_gone=is_over)
             except Exception as error:
                 if is_over:
-                    print(f"{type(error).__name__}: {error}"[:500])
+                    print((f"{type(error).__name__}: " * (not isinstance(error, ExperimentError)) + str(error))[:500])
                     return 1
             if is_over:
                 return 0
             # Following many running trials shouldn't take a core from them.
-            rest = max(_SYNC_SECONDS, 3 * (time.process_time() - began) * bool(mirror.has_live_runs))
+            rest = max(interval, 3 * (time.process_time() - began) * bool(mirror.has_live_runs))
+            interval = min(_SYNC_SECONDS, 1.1 * interval)
             is_over = bool(select.select([sys.stdin], [], [], rest)[0])
 
 

@@ -1,121 +1,103 @@
-"""An MLflow experiment and its runs, within MLflow's limits. A run is sent only what it doesn't have yet."""
+"""MLflow's runs, within MLflow's limits. A run is sent only what it doesn't have yet."""
 
+import functools
 import json
 import re
-import sqlite3
-import tempfile
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
-from pathlib import Path
-from typing import Any
-
-from filelock import FileLock
-from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Protocol
 
 from orchestration.data import files
 from orchestration.data.fingerprints import digest
 from orchestration.messages import Row
-from orchestration.records.tracking import sqlite_file
 
+RUN_NAME = "mlflow.runName"
+# Without it, MLflow's UI opens an experiment on its page for traces.
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _MAX_KEY, _MAX_VALUE = 250, 5000
 
+Point = tuple[str, float, int, int]  # a metric's name, its value, the time in milliseconds, and the step
+WriteFile = Callable[[BinaryIO], object]
 
+
+class Store(Protocol):
+    """One experiment of an MLflow store."""
+
+    experiment_id: str
+    threads: int  # how many runs are best written at once
+
+    def runs_tagged(self, tag: str, value: str) -> Iterable[StoredRun]: ...
+    def create_run(self, name: str, tags: dict[str, str], started: int) -> StoredRun: ...
+    def log(self, run_id: str, params: dict[str, str], points: list[Point], tags: dict[str, str]) -> None: ...
+    def remove_tag(self, run_id: str, key: str) -> None: ...
+    def set_status(self, run_id: str, status: str, ended: int | None) -> None: ...
+    def upload(self, run: StoredRun, path: str, write: WriteFile) -> None: ...
+
+    def remove_params(self, run_id: str, names: Iterable[str]) -> bool:
+        """False if this store can't."""
+
+    def flush(self) -> None:
+        """Until this is called, writes may be held back."""
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether the store is well, and has turned down this one request."""
+
+
+@dataclass(eq=False)
 class StoredRun:
-    def __init__(self, client: MlflowClient, run: Run) -> None:
-        self.client, self.id, self.status = client, run.info.run_id, run.info.status
-        self.tags, self.params = dict(run.data.tags), set(run.data.params)
-        self.last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+    store: Store
+    id: str
+    artifact_uri: str
+    status: str = "RUNNING"
+    ended: int | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    params: dict[str, str] = field(default_factory=dict)
+    last_steps: dict[str, int] = field(default_factory=dict)
 
     def log(self, params: Mapping[str, Any] = {}, rows: Sequence[Row] = (), tags: Mapping[str, Any] = {}) -> None:
-        new_params = [Param(_key(key), _text(value)) for key, value in params.items() if _key(key) not in self.params]
-        wanted = _tag_texts(tags)
-        new_tags = [RunTag(key, value) for key, value in wanted.items() if self.tags.get(key) != value]
-        metrics = [
-            Metric(key, value, int(row.time * 1000), row.step)
+        new_params = {key: text for key, text in as_texts(params).items() if key not in self.params}
+        new_tags = {key: text for key, text in as_texts(tags).items() if self.tags.get(key) != text}
+        points = [
+            (key, value, int(row.time * 1000), row.step)
             for row in rows
             for name, value in row.metrics.items()
             if row.step > self.last_steps.get(key := _key(name), -1)
         ]
-        if metrics or new_params or new_tags:
-            self.client.log_batch(self.id, metrics, new_params, new_tags)  # it splits them, in order, to fit
-        self.last_steps |= {metric.key: metric.step for metric in metrics}
-        self.params |= set(map(_key, params))
-        self.tags |= wanted
+        if points or new_params or new_tags:
+            self.store.log(self.id, new_params, points, new_tags)
+        self.last_steps |= {key: step for key, _, _, step in points}
+        self.params |= new_params
+        self.tags |= new_tags
 
     def remove_tag(self, key: str) -> None:
-        self.client.delete_tag(self.id, key)
-        del self.tags[key]
+        if key in self.tags:
+            self.store.remove_tag(self.id, key)
+            del self.tags[key]
 
-    def log_text(self, text: str, name: str) -> None:
-        self.client.log_text(self.id, text, name)
+    def remove_params(self, names: Sequence[str]) -> bool:
+        if names and not self.store.remove_params(self.id, names):
+            return False
+        self.params = {key: text for key, text in self.params.items() if key not in names}
+        return True
 
-    def log_file(self, path: Path, folder: str) -> None:
-        self.client.log_artifact(self.id, str(path), folder or None)
-
-    def set_status(self, status: str, ended: float | None) -> None:
-        if status == "RUNNING":
-            self.client.update_run(self.id, status)
-        else:
-            self.client.set_terminated(self.id, status, int((ended or time.time()) * 1000))
-        self.status = status
-
-
-class StoredExperiment:
-    def __init__(self, uri: str, name: str) -> None:
-        if database := sqlite_file(uri):
-            database.parent.mkdir(parents=True, exist_ok=True)
-        # Left to itself, a database store would put artifacts in the current folder.
-        home = database.parent if database else Path.home() / ".orchestration"
-        is_database = re.match(r"sqlite|postgresql|mysql|mssql", uri)
-        # Two commands that make one store at once would trip over each other's migrations.
-        with FileLock(f"{database}.lock") if database else nullcontext():
-            if database and not database.exists():
-                _create_database(database)
-            self.client = MlflowClient(uri)
-            self.id = self._find_or_make(name, (home / "mlflow-artifacts" / name).as_uri() if is_database else None)
-
-    def runs_tagged(self, tag: str, value: str) -> Iterator[StoredRun]:
-        condition, token = f"tags.`{tag}` = '{value}'", None
-        while True:
-            page = self.client.search_runs([self.id], condition, ViewType.ACTIVE_ONLY, 1000, page_token=token)
-            yield from (StoredRun(self.client, run) for run in page)
-            if not (token := page.token):
-                return
-
-    def create_run(self, name: str, tags: Mapping[str, Any], started: float) -> StoredRun:
-        return StoredRun(self.client, self.client.create_run(self.id, int(started * 1000), _tag_texts(tags), name))
-
-    def _find_or_make(self, name: str, artifacts: str | None) -> str:
-        if (experiment := self.client.get_experiment_by_name(name)) is None:
-            try:
-                return self.client.create_experiment(name, artifacts)
-            except MlflowException:  # another command may have just made it
-                if (experiment := self.client.get_experiment_by_name(name)) is None:
-                    raise
-        if experiment.lifecycle_stage == "deleted":
-            self.client.restore_experiment(experiment.experiment_id)
-        return experiment.experiment_id
+    def set_status(self, status: str, ended: float) -> None:
+        milliseconds = self.ended if status == "RUNNING" else int(ended * 1000)
+        if (status, milliseconds) != (self.status, self.ended):
+            self.store.set_status(self.id, status, milliseconds)
+            self.status, self.ended = status, milliseconds
 
 
-def _create_database(path: Path) -> None:
-    """All at once: MLflow can't open one whose migrations were cut short by a kill."""
-    with tempfile.TemporaryDirectory() as scratch:
-        MlflowClient(f"sqlite:///{scratch}/draft.db")
-        with closing(sqlite3.connect(f"{scratch}/draft.db")) as draft:
-            files.write(str(path), draft.serialize())
+def as_texts(values: Mapping[str, Any]) -> dict[str, str]:
+    """Parameters or tags as MLflow holds them."""
+    return {_key(key): _text(value) for key, value in values.items() if value is not None}
 
 
+@functools.cache
 def _key(name: str) -> str:
     """A name that MLflow accepts. One that had to change gets a suffix, so that no two become one."""
     parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
     safe = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
     return safe if safe == name and len(name) <= _MAX_KEY else f"{safe[: _MAX_KEY - 7]}-{digest(name)[:6]}"
-
-
-def _tag_texts(tags: Mapping[str, Any]) -> dict[str, str]:
-    return {_key(key): _text(value) for key, value in tags.items() if value is not None}
 
 
 def _text(value: Any) -> str:

@@ -29,6 +29,8 @@ import mlflow  # noqa: E402
 from mlflow.models import ModelSignature  # noqa: E402
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema, TensorSpec  # noqa: E402
 
+from orchestration.records.mlflow_client import time_to_upload  # noqa: E402
+
 _ALWAYS = ("mlflow", "torch", "numpy", "pandas", "pyarrow", "pydantic", "ruamel.yaml", "psutil", "safetensors")
 _TYPES = {
     pa.types.is_boolean: DataType.boolean,
@@ -71,7 +73,8 @@ def register_model(path: Path, name: str, folder: Folder, uri: str, origin: dict
     try:
         client, run_id = mlflow.MlflowClient(uri, uri), _run_id(folder)
         place = f"models/trial-{origin['trial']}/{path.parent.name}"
-        client.log_artifacts(run_id, str(path), place)
+        with time_to_upload(sum(file.stat().st_size for file in path.rglob("*"))):
+            client.log_artifacts(run_id, str(path), place)
         try:
             client.create_registered_model(name)
         except mlflow.MlflowException as error:
