@@ -49,7 +49,7 @@ def test_a_sweep_is_a_parent_with_a_child_for_each_trial(toy):
     best = children[result.best.trial]
     assert best.data.params.items() >= {"optimizer.lr": "0.03", "parameter_count": "146", "model.width": "16"}.items()
     assert best.data.tags["mlflow.source.git.commit"] == commit
-    assert f"torch=={torch.__version__}" in best.data.tags["versions"]
+    assert f"torch=={torch.__version__.partition('+')[0]}" in best.data.tags["versions"]
     assert best.data.tags["data_fingerprint"] == torch.load(result.best.checkpoint)["data_fingerprint"]
     assert "a 'b' %c" in parent.data.tags.values()
     assert "the user's own mistake" in children[2].data.tags["orchestration.error"]
