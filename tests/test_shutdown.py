@@ -25,7 +25,7 @@ class Untidy(toy.Toy):
 """
 
 
-@pytest.mark.parametrize("flags", [["--local"]])
+@pytest.mark.parametrize("flags", [["--local"], []], ids=["local", "ray"])
 def test_open_files_and_exit_handlers_are_seen_to_and_nothing_stray_is_printed(toy, flags):
     (toy.parent / "untidy.py").write_text(UNTIDY)
     done = command("run", toy, "trainable=project/untidy.py:Untidy", "trainer.epochs=1", *flags)

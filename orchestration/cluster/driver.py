@@ -1,5 +1,6 @@
 """Runs an experiment's assignments on Ray."""
 
+import math
 import os
 import signal
 import tempfile
@@ -13,6 +14,7 @@ from unittest import mock
 import torch
 
 from orchestration.cluster.capacity import Needs, NodeKind, node_for
+from orchestration.cluster.head import usable_cpus
 from orchestration.cluster.site import Site
 from orchestration.errors import ExperimentError
 from orchestration.search.coordinator import Coordinator
@@ -26,13 +28,13 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     plan, progress = coordinator.plan, coordinator.progress
     experiment = plan.experiment
     blame = plan.project.document.blame
+    if site.fork_server:
+        site.fork_server.serve(workers_read_data=plan.workload.nbytes == math.inf or experiment.replicates.splits > 1)
+    cleanup.enter_context(mock.patch.dict(os.environ, site.environment))
     if site.address is None:
         with blame():
-            here = NodeKind(os.cpu_count() or 1, torch.cuda.device_count())
+            here = NodeKind(usable_cpus(), torch.cuda.device_count())
             Needs.on(experiment.resources, Counter([here]), roles=plan.roles)
-        if site.fork_server and not site.fork_server.serve():
-            site = Site(None)
-    cleanup.enter_context(mock.patch.dict(os.environ, site.environment))
 
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -55,7 +57,8 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     if coordinator.signal.number:
         return
 
-    up, possible = nodes_up(), Counter() if site.address is None else nodes_possible()
+    # A private Ray also counts GPUs that this build of torch can't use.
+    up, possible = (Counter([here]), Counter[NodeKind]()) if site.address is None else (nodes_up(), nodes_possible())
     is_open_ended = possible is None
     if possible is None:  # nothing can be ruled out, so ask for nodes like those that a worker needs
         possible = Counter({node_for(experiment.resources, any(kind.gpus for kind in up)): UNLIMITED})
@@ -86,6 +89,7 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     def release() -> None:
         with suppress(ray.exceptions.RayError):
             pool.dismiss_all(_EXIT_SECONDS)
+            progress.relay(str(ray.get(exchange.take_printed.remote())))
         if site.fork_server:
             site.fork_server.close()  # quicker than waiting for each process to leave
         else:
@@ -96,7 +100,6 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     cleanup.callback(release)
     try:
         Tuning(coordinator, pool, name).run(scratch)
-        progress.relay(str(ray.get(exchange.take_printed.remote())))
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise ExperimentError(f"A part of Ray failed: {cause:.300}\nThe same command carries on from here.") from None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -33,6 +34,7 @@ class Exchange:
         self.ready: set[int] = set()
         self.dismissed: set[int] = set()
         self.workers: dict[int, list[tuple[str, Any]]] = {}  # each group's nodes and actors
+        self.departures: Counter[int] = Counter()
         self.printed: list[str] = []
         self.changed = asyncio.Event()
 
@@ -54,6 +56,10 @@ class Exchange:
 
     async def ready_groups(self) -> set[int]:
         return self.ready
+
+    async def groups_leaving(self) -> set[int]:
+        """Those that are dismissed, with a worker that hasn't yet closed its files."""
+        return {group for group in self.dismissed if len(self.workers.get(group, ())) > self.departures[group]}
 
     async def dismiss(self, groups: list[int], most: int) -> list[int]:
         """Ends up to `most` of the groups, from among the idle ones."""
@@ -110,6 +116,10 @@ class Exchange:
 
     async def enrol(self, group: int, node: str, actor: Any) -> None:
         self.workers.setdefault(group, []).append((node, actor))
+
+    async def depart(self, group: int, printed: str) -> None:
+        self.departures[group] += 1
+        self.printed += [printed] * bool(printed)
 
     async def take(self, group: int) -> Assignment | Literal["wait", "quit"]:
         def unclaimed() -> _Channel | None:

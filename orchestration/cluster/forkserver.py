@@ -1,10 +1,11 @@
-"""Starts a private Ray's Python workers by forking one process that has already imported torch and Ray.
+"""Starts Ray's Python workers on the driver's node by forking one process that has already imported torch and Ray.
 
-Each TorchTrainer starts five processes, and Tune one more for each slot. Their imports would otherwise be
+Each TorchTrainer starts three processes, and Tune one more for each slot. Their imports would otherwise be
 most of a short sweep's time. Ray launches a stand-in for each, which asks this server for the real thing.
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import marshal
@@ -18,97 +19,113 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
-# Libraries that are known to survive a fork. They are loaded if the driver has needed them.
-_LIKELY = ("torchmetrics", "sklearn.model_selection")
-_FORKABLE = (*_LIKELY, "sklearn.datasets", "trainables.tabular.metrics")
+from orchestration.lazy_imports import defer_transformers_in_torchmetrics
+
 _ALWAYS = (
+    "torch",
+    "torch._dynamo",  # making any optimizer imports it
     "ray.train.torch",
     "ray.tune",
-    "ray.util.state",
+    "pydantic.v1.fields",  # each Ray worker registers its serializers
     "orchestration.cluster.trainers",
     "orchestration.cluster.relay",
+    "orchestration.cluster.exchange",
 )
+# Libraries that are known to survive a fork. They are loaded if the driver has needed them.
+_FOR_TRAINING = ("torchmetrics", "torchvision", "trainables.tabular.metrics")
+_FOR_READING_DATA = ("sklearn.model_selection", "sklearn.datasets")
+_CUDA_ERROR_NOT_INITIALIZED = 3
 
-# One node with no dashboard has no use for the usage reporter, the autoscaler or the log forwarder.
+# A private Ray, being one node with no dashboard, has no use for the usage reporter, autoscaler or log forwarder.
 _STAND_IN = """#!/bin/sh
 trap '' INT
 case "$1 $2" in
   */setup_worker.py\\ * | */default_worker.py\\ *) exec {python} -IS {launcher} {socket} "$@" ;;
   */ray/dashboard/dashboard.py\\ * | */ray/autoscaler/*/monitor.py | */ray/_private/log_monitor.py) exit ;;
-  */ray/*/agent.py | */ray/*/agent/main.py) echo $$ >>{agents} ;;
 esac
 exec {python} "$@"
+"""
+# Ray runs this on any node of a cluster. Away from the driver's, it starts the Python that the node's raylet names.
+_ON_ANY_NODE = """
+for word; do case $word in --node-id=*) here={scratch}/${{word#*=}} ;; esac; done
+[ -O "$here" ] && exec "$here" "$@"
+python=$(tr '\\0' '\\n' </proc/$RAY_RAYLET_PID/cmdline | sed -n 's/^--python_worker_command=\\([^ ]*\\).*/\\1/p')
+exec "${{python:-python}}" "$@"
 """
 
 
 class ForkServer:
     """Make one early: it imports torch while the driver is busy doing the same."""
 
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], detached: bool) -> None:
+        """`ray job stop` signals all of a driver's descendants. Workers of a `detached` server live to checkpoint."""
         self._scratch = tempfile.TemporaryDirectory(prefix="orchestration-", dir="/tmp")  # a socket's path is short
         address = f"{self._scratch.name}/socket"
-        self.executable = f"{self._scratch.name}/python"
-        paths = {
-            "python": sys.executable,
-            "launcher": str(Path(__file__).with_name("launcher.py")),
-            "socket": address,
-            "agents": f"{self._scratch.name}/agents",
-        }
-        Path(self.executable).write_text(_STAND_IN.format(**{name: shlex.quote(path) for name, path in paths.items()}))
-        Path(paths["agents"]).touch()
-        os.chmod(self.executable, 0o700)
+        stand_in = Path(self._scratch.name, "python")
+        paths = {"python": sys.executable, "launcher": str(Path(__file__).with_name("launcher.py")), "socket": address}
+        stand_in.write_text(_STAND_IN.format(**{name: shlex.quote(path) for name, path in paths.items()}))
+        stand_in.chmod(0o700)
+        self.python = str(stand_in) if os.access(stand_in, os.X_OK) else sys.executable  # /tmp may forbid programs
+        self.python_on_any_node = shlex.join(["sh", "-c", _ON_ANY_NODE.format(scratch=self._scratch.name), "sh"])
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen(1024)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *(["--detach"] if detached else [])],
                 env=environment | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
+                bufsize=0,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
         self._is_serving = False
 
-    def serve(self) -> bool:
-        """Lets it load Ray, now that the experiment is known to be sound. False if it can't be used here."""
-        if self._process.poll() is not None or not os.access(self.executable, os.X_OK):
-            return False
+    def serve(self, workers_read_data: bool) -> None:
+        """Call this once the driver has imported the user's code."""
         assert self._process.stdin
-        self._process.stdin.write(" ".join([*filter(sys.modules.get, _FORKABLE), *_ALWAYS]).encode() + b"\n")
-        self._process.stdin.flush()
+        wanted = [*_FOR_TRAINING, *(_FOR_READING_DATA if workers_read_data else ())]
+        with contextlib.suppress(BrokenPipeError):  # then each stand-in starts a Python of its own
+            self._process.stdin.write(" ".join(filter(sys.modules.get, wanted)).encode() + b"\n")
         self._is_serving = True
-        return True
+
+    def take_node(self, node_id: str) -> None:
+        """Has `python_on_any_node` fork on this node."""
+        Path(self._scratch.name, node_id).symlink_to(self.python)
 
     def close(self) -> None:
         """Ends the server and every process that it has forked. Its input also closes if the driver is killed."""
-        if not self._is_serving:
-            self._process.kill()
         if self._process.returncode is None:
+            if not self._is_serving:
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.communicate(b"done\n")
         self._scratch.cleanup()
+
+
+def _import_all(modules: Iterable[str]) -> None:
+    for module in modules:
+        with contextlib.suppress(Exception):  # a worker that needs it will say why
+            importlib.import_module(module)
 
 
 def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
     """Returns only in a child, with the stand-in's connection and whether the loaded modules are usable."""
     gc.disable()
-    for module in ("torch", "torch._dynamo"):  # making any optimizer imports the second
-        importlib.import_module(module)
-    for module in _LIKELY:  # while there is nothing better to do
-        if not select.select([sys.stdin], [], [], 0)[0]:
-            importlib.import_module(module)
-    for module in sys.stdin.readline().split():
-        if not select.select([sys.stdin], [], [], 0)[0]:
-            with contextlib.suppress(ImportError):
-                importlib.import_module(module)
+    defer_transformers_in_torchmetrics()
+    _import_all(_ALWAYS)
+    orders = sys.stdin.buffer.raw  # type: ignore[attr-defined]  # a buffer would hide a line from `select`
+    if not select.select([orders], [], [], 0)[0]:  # there is nothing better to do yet
+        _import_all(["torchmetrics"])
+    _import_all(orders.readline().decode().split())
     gc.freeze()  # or the children's collections would copy every shared page
     gc.enable()
-    usable = _gpu_survives_fork()
+    usable = not _is_cuda_initialized()
     children: set[int] = set()
-    while sys.stdin not in (ready := select.select([listener, sys.stdin], [], [], 1)[0]):
+    while orders not in (ready := select.select([listener, orders], [], [], 1)[0]):
         children -= {child for child in children if os.waitpid(child, os.WNOHANG)[0]}
         if ready:
             connection = listener.accept()[0]
@@ -121,29 +138,19 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
         for kill in (os.kill, os.killpg):  # the group has its data loaders, if it has got as far as making one
             with contextlib.suppress(OSError):
                 kill(child, signal.SIGKILL)
-    scratch = Path(listener.getsockname()).parent
-    if not sys.stdin.readline():  # the driver was killed; Ray's agents would outlive it by a minute
-        for agent in (scratch / "agents").read_text().split():
-            with contextlib.suppress(OSError):
-                os.kill(int(agent), signal.SIGKILL)
-    shutil.rmtree(scratch, ignore_errors=True)
+    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
     for child in children:
         os.waitpid(child, 0)
     os._exit(0)
 
 
-def _gpu_survives_fork() -> bool:
-    """It doesn't if some import has initialised CUDA."""
-    torch = sys.modules["torch"]
-    if not torch.cuda.device_count():
-        return True
-    if not (child := os.fork()):
-        try:
-            torch.zeros(1, device="cuda")
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return os.waitpid(child, 0)[1] == 0
+def _is_cuda_initialized() -> bool:
+    """If some import has done that, forked processes can't use a GPU. Asking the driver this way doesn't start it."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
 
 
 def _become(connection: socket.socket, usable: bool) -> None:
@@ -157,6 +164,9 @@ def _become(connection: socket.socket, usable: bool) -> None:
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    for entry in reversed(os.environ.get("PYTHONPATH", "").split(os.pathsep)):  # a job's files
+        if entry and entry not in sys.path:
+            sys.path.insert(0, entry)
     if not usable and sys.argv[0].endswith("default_worker.py"):
         os.execv(sys.executable, [sys.executable, *sys.argv])
     sys.modules["numpy"].random.seed()  # `random` reseeds itself after a fork
@@ -164,4 +174,6 @@ def _become(connection: socket.socket, usable: bool) -> None:
 
 
 if __name__ == "__main__":
+    if "--detach" in sys.argv and os.fork():
+        os._exit(0)
     _become(*_serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -1,7 +1,9 @@
 """What a TorchTrainer worker runs: it takes one assignment after another, and stays warm between them."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import os
 import queue
 import re
@@ -21,6 +23,7 @@ from orchestration.errors import ExperimentError
 from orchestration.messages import Assignment, Report, RunId
 from orchestration.records.folder import MANIFEST, Folder
 from orchestration.records.user_mlflow import inbox_for
+from orchestration.shutdown import run_finalizers
 from orchestration.training.parts import auxiliary_device
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
@@ -102,6 +105,7 @@ def serve(config: dict[str, Any]) -> None:
     context = ray.get_runtime_context()
     ray.get(exchange.enrol.remote(group, context.get_node_id(), context.current_actor))
     prints = PrintCapture()
+    gc.freeze()  # what exists by now is the libraries', and is neither collected nor finalized
     ranks = Ranks.of_process_group(ray.train.torch.get_device() if torch.cuda.is_available() else torch.device("cpu"))
     if ray.get_gpu_ids() and ranks.device.type == "cpu":
         print(f"{_this_node()} has reserved a GPU that its torch can't use, so it trains on the CPU.")
@@ -117,6 +121,12 @@ def serve(config: dict[str, Any]) -> None:
             if isinstance(task, Assignment):
                 with contextlib.closing(RayLink(exchange, task.number, job.folder, prints, not ranks.rank)) as link:
                     _work(worker, task, link)
+    # Ray kills a worker, so what the user's code has left for Python's exit is done here.
+    atexit.unregister(ray.shutdown)
+    atexit._run_exitfuncs()
+    printed = prints.take()
+    run_finalizers()
+    ray.get(exchange.depart.remote(group, printed))
 
 
 def _this_node() -> str:

@@ -7,7 +7,8 @@ import sys
 
 if __name__ == "__main__":
     with socket.socket(socket.AF_UNIX) as server:
-        server.connect(sys.argv[1])
+        if server.connect_ex(sys.argv[1]):  # the server has gone
+            os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
         socket.send_fds(server, [b"."], [0, 1, 2])
         server.sendall(marshal.dumps((sys.argv[2:], dict(os.environ), os.getcwd())))
         server.shutdown(socket.SHUT_WR)

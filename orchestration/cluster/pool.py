@@ -85,10 +85,10 @@ class Pool:
         self._dismiss(len(self.groups))
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            ready = ray.get(self.exchange.ready_groups.remote())
-            if all(number in ready or not group.is_alive() for number, group in self.groups.items()):
+            ready, leaving = ray.get([self.exchange.ready_groups.remote(), self.exchange.groups_leaving.remote()])
+            if all(number in ready - leaving or not group.is_alive() for number, group in self.groups.items()):
                 return
-            time.sleep(0.05)
+            time.sleep(0.01)
 
     def join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -97,7 +97,8 @@ class Pool:
 
     def _watch_health(self) -> None:
         why = f"it did no batch for {self.timeout:g} seconds (resources.timeout), and was taken for hung"
-        hung = ray.get(self.exchange.end_silent.remote(self.timeout, why))
+        # The first groups shouldn't wait for the exchange to start.
+        hung = ray.get(self.exchange.end_silent.remote(self.timeout, why)) if self.groups else []
         since = time.monotonic() - max(self.timeout, _LEAST_START_SECONDS)
         hung += [
             n for n, group in self.groups.items() if not (group.is_ready or group.is_dismissed) and group.began < since

@@ -1,20 +1,24 @@
-"""Forms a private Ray's process groups through a file. Torch's usual TCP store listens on every interface."""
+"""How a trial's workers find each other, and form their process group."""
 
 import os
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 import torch.distributed as dist
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
+from ray.train.torch.config import _TorchBackend
 
 from orchestration.training.ranks import LONGEST_WAIT
 
 
 @dataclass
 class FileRendezvous(TorchConfig):
+    """For a private Ray. Torch's usual TCP store listens on every interface."""
+
     path: str = ""
 
     @property
@@ -34,3 +38,24 @@ def _join(backend: str, path: str) -> None:
     rank, size = context.get_world_rank(), context.get_world_size()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     dist.init_process_group(backend, f"file://{path}", rank=rank, world_size=size, timeout=LONGEST_WAIT)
+
+
+@dataclass
+class NetworkRendezvous(TorchConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _NetworkBackend
+
+
+class _NetworkBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(_use_rays_interface)
+        super().on_start(worker_group, backend_config)
+
+
+def _use_rays_interface() -> None:
+    """Left alone, gloo listens on the address of the host's name, which on many systems is a loopback one."""
+    ours = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == ours for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -1,20 +1,15 @@
-"""Joins a Ray cluster, or starts a private one, for the length of a command."""
+"""Joins a Ray cluster, or the private one, for the length of a command."""
 
 import contextlib
 import logging
-import os
-import site as python_site
-import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
-import psutil
 import ray
-import torch
-from ray._private import ray_constants, worker
+from ray._private import ray_constants
 
 from orchestration.cluster.site import Site
 from orchestration.data import files
@@ -24,69 +19,26 @@ from orchestration.errors import InputError
 @contextlib.contextmanager
 def ray_session(site: Site, log_location: str) -> Iterator[None]:
     with _logging_to(log_location), contextlib.ExitStack() as stack:
-        if site.address is None:
-            stack.enter_context(_private_ray(site))
-        elif site.address:
-            try:
-                ray.init(site.address, log_to_driver=False, configure_logging=False)
-            except ConnectionError as error:
-                raise InputError(f"Can't join the Ray cluster at '{site.address}': {error}") from None
+        if site.address != "":
             stack.callback(ray.shutdown)
+            if site.head:  # Ray reads this switch when it is imported, which the caller may have done already
+                stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            _connect(site)
         logging.getLogger("ray").info("Session: %s", ray.get_runtime_context().get_session_name())
         yield
 
 
-@contextlib.contextmanager
-def _private_ray(site: Site) -> Iterator[None]:
-    forks = site.fork_server and site.fork_server.executable
-    runtime_env = {"env_vars": {"HOME": str(Path.home())}, **({"py_executable": forks} if forks else {})}
-    earlier = set(psutil.Process().children())
-    # Ray reads this switch when it is imported, which the caller may have done already.
-    with tempfile.TemporaryDirectory() as home, mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        # Without a cluster file in its home folder, a head asks cloud metadata services who it is.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        try:
-            with (
-                mock.patch.dict(os.environ, HOME=home, PYTHONUSERBASE=python_site.getuserbase()),
-                mock.patch.object(sys, "executable", forks or sys.executable),
-            ):
-                ray.init(
-                    "local",
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    configure_logging=False,
-                    runtime_env=runtime_env,
-                    num_gpus=None if torch.cuda.device_count() else 0,  # none that a CPU build of torch could use
-                )
-            yield
-        finally:
-            started = [child for child in psutil.Process().children() if child not in earlier]
-            _end([process for child in started for process in _family(child)])
-
-
-def _family(process: psutil.Process) -> list[psutil.Process]:
-    with contextlib.suppress(psutil.Error):
-        return [process, *process.children(recursive=True)]
-    return []
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    is_shut_down = threading.Event()
-
-    def kill_all() -> None:
-        # The driver's own goodbye to them comes first, or it would wait seconds for an answer.
-        while hasattr(worker.global_worker, "core_worker") and not is_shut_down.wait(0.01):
-            pass
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
-    # Ray gives each of its processes a second to leave, though they hold nothing that needs saving.
-    impatience = threading.Thread(target=kill_all, daemon=True)
-    impatience.start()
-    ray.shutdown()
-    is_shut_down.set()
-    impatience.join()
+def _connect(site: Site) -> None:
+    address = site.head.address() if site.head else site.address
+    runtime_env: dict[str, Any] = {"env_vars": {"HOME": str(Path.home())}} if site.head else {}
+    if site.fork_server:
+        runtime_env["py_executable"] = site.fork_server.python if site.head else site.fork_server.python_on_any_node
+    try:
+        ray.init(address, log_to_driver=False, configure_logging=False, runtime_env=runtime_env)
+    except ConnectionError as error:
+        raise InputError(f"Can't join the Ray cluster at '{address}': {error}") from None
+    if site.fork_server:
+        site.fork_server.take_node(ray.get_runtime_context().get_node_id())
 
 
 @contextlib.contextmanager

@@ -1,15 +1,17 @@
 """Which Ray to use, and the environment that it needs. This doesn't import Ray."""
 
+import json
 import os
 import secrets
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from orchestration.cluster.forkserver import ForkServer
+from orchestration.cluster.head import PrivateHead
 from orchestration.config.experiment import Experiment
 from orchestration.errors import InputError
 from orchestration.records.tracking import python_path
@@ -41,13 +43,17 @@ _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_maximum_startup_concurrency": "64",  # they are forked, which takes little of a core
 }
+# With any of these in a job's runtime environment, Ray chooses the Python for its workers.
+_OTHER_PYTHONS = {"pip", "uv", "conda", "container", "image_uri", "py_executable"}
 
 
 @dataclass(frozen=True)
 class Site:
     address: str | None  # None for a private Ray; "" for the one that the caller is connected to
     fork_server: ForkServer | None = None
+    head: PrivateHead | None = None
 
     @property
     def environment(self) -> dict[str, str]:
@@ -66,17 +72,24 @@ def joined_site(address: str | None) -> Site | None:
 
 @contextmanager
 def choose_site(address: str | None, experiment: Experiment) -> Iterator[Site]:
-    if site := joined_site(address):
+    """Starts what it can at once, to be ready when the driver has made its plan."""
+    site = joined_site(address) or Site(None)
+    environment = os.environ | site.environment
+    with ExitStack() as stack:
+        if site.address != "" and _workers_can_fork(experiment):
+            threads = {"OMP_NUM_THREADS": str(max(1, int(experiment.resources.cpus)))}
+            for_workers = threads | KEEP_FREED_MEMORY | environment | {"PYTHONPATH": python_path()}
+            fork_server = ForkServer(for_workers, detached=site.address is not None)
+            site = replace(site, fork_server=stack.enter_context(closing(fork_server)))
+        if site.address is None:
+            head = PrivateHead(environment, site.fork_server.python if site.fork_server else sys.executable)
+            site = replace(site, head=stack.enter_context(closing(head)))
         yield site
-    elif experiment.environment.pip or sys.platform != "linux":  # with pip, Ray runs workers in another Python
-        yield Site(None)
-    else:
-        threads = {"OMP_NUM_THREADS": str(max(1, int(experiment.resources.cpus)))}
-        fork_server = ForkServer(threads | KEEP_FREED_MEMORY | os.environ | Site(None).environment)
-        try:
-            yield Site(None, fork_server)
-        finally:
-            fork_server.close()
+
+
+def _workers_can_fork(experiment: Experiment) -> bool:
+    of_job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    return sys.platform == "linux" and not (experiment.environment.pip or _OTHER_PYTHONS & of_job.keys())
 
 
 def _require_reachable(address: str) -> None:

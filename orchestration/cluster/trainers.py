@@ -5,12 +5,13 @@ from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from orchestration.cluster.capacity import Needs
 from orchestration.cluster.group import serve
-from orchestration.cluster.rendezvous import FileRendezvous
+from orchestration.cluster.rendezvous import FileRendezvous, NetworkRendezvous
 from orchestration.cluster.site import KEEP_FREED_MEMORY
 from orchestration.data.order import derive_seed
 from orchestration.training.ranks import LONGEST_WAIT
@@ -19,11 +20,29 @@ from orchestration.training.workload import Job, Workload
 _MOST_SHARED_BYTES = 4 * 2**30
 
 
+class _QuietScaling(FixedScalingPolicy):
+    """The pool tells the autoscaler what it needs. Train would start one more process to do the same."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        """Train's cleaner needs the dashboard, and without one outlives a killed job for good. See `release`."""
+        """Each of two callbacks would start a process, and no Ray data set is used.
+
+        Train's cleaner also needs the dashboard, and without one outlives a killed job for good. See `release`.
+        """
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]  # the stubs are of the older Train
-        return [callback for callback in callbacks if type(callback).__name__ != "PlacementGroupCleanerCallback"]
+        unwanted = ("PlacementGroupCleanerCallback", "DatasetsCallback")
+        return [callback for callback in callbacks if type(callback).__name__ not in unwanted]
+
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        parts["scaling_policy"] = _QuietScaling(parts["scaling_policy"].scaling_config)
+        return super()._initialize_and_run_controller(**parts)  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -41,7 +60,7 @@ class Trainers:
         needs, name = self.needs, f"group-{group}"
         backend = "nccl" if needs.gpus == 1 and needs.workers > 1 else "gloo"  # NCCL ranks can't share a card
         through_file = FileRendezvous(backend, path=f"{self.scratch}/{name}.ranks")
-        over_tcp = TorchConfig(backend, timeout_s=int(LONGEST_WAIT.total_seconds()))
+        over_tcp = NetworkRendezvous(backend, timeout_s=int(LONGEST_WAIT.total_seconds()))
         # A lost group's trials go to whichever group is free, so Train itself retries nothing.
         no_retries: dict[str, Any] = {"max_failures": 0, "controller_failure_limit": 0}
         environment: dict[str, Any] = {

@@ -5,6 +5,7 @@ import signal
 import time
 from collections import Counter
 from typing import Any, Self
+from unittest import mock
 
 import ray
 from ray import tune
@@ -21,6 +22,7 @@ from orchestration.search.coordinator import Coordinator
 
 _GRACE_SECONDS = 60.0  # for workers to checkpoint once they are told to stop
 _RELAY_RESTARTS = 10
+_MOST_IDLE_RELAYS = 64
 
 
 class _DriverSide:
@@ -53,6 +55,8 @@ class _CohortSearcher(_DriverSide, Searcher):
 
 class _MemberScheduler(_DriverSide, FIFOScheduler):
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        if not self.tuning.carriers:  # Tune would keep one idle actor, and start others anew for later trials
+            tune_controller._actor_cache.increase_max(trial.placement_group_factory, by=_MOST_IDLE_RELAYS)
         self.tuning.carriers[trial.config["assignment"]] = trial
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
@@ -86,7 +90,7 @@ class Tuning:
         self.tend()
         # On the driver's node, which outlives the workers' nodes, and on none of its cores.
         place = tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.0001}])
-        tune.Tuner(
+        tuner = tune.Tuner(
             tune.with_resources(Relay, place),
             tune_config=tune.TuneConfig(
                 search_alg=_CohortSearcher(self), scheduler=_MemberScheduler(self), num_samples=-1, reuse_actors=True
@@ -100,7 +104,10 @@ class Tuning:
                 failure_config=tune.FailureConfig(max_failures=_RELAY_RESTARTS),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
-        ).fit()
+        )
+        # To count its callbacks for Ray's usage statistics, Tune would import MLflow, W&B, Comet and Aim.
+        with mock.patch("ray.air._internal.usage.tag_callbacks"):
+            tuner.fit()
         if self.failure:
             raise self.failure
 

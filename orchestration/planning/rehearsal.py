@@ -26,7 +26,8 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
     goals = {goal.metric for goal in experiment.objective.goals}
     certain = {"train/loss", "parameter_count", *(["val/loss"] if has_validation else [])}
     if goals - certain and has_validation and not workload.tasks:
-        certain |= {f"val/{name}" for name in workload.new_trainable().metrics(workload.splits)}
+        metrics = workload.new_trainable().metrics(workload.splits)
+        certain |= {f"val/{name}" for key, metric in metrics.items() for name in getattr(metric, "score_names", [key])}
     scheduler, trainer = experiment.lr_scheduler, experiment.trainer
     if experiment.inference or {*goals, scheduler and scheduler.metric} - certain - {None}:
         rehearse(experiment, workload, job)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from orchestration import torchscript
+from orchestration import lazy_imports, torchscript
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
@@ -62,6 +62,7 @@ class Inheritance(NamedTuple):
 def import_trainable(source: Source, reference: str) -> type[Trainable]:
     source.activate()
     torchscript.restore_class_decorators()
+    lazy_imports.defer_transformers_in_torchmetrics()
     seed_all(0)  # a module may draw random constants as it is imported
     found = resolve("trainable", reference)
     if not (isinstance(found, type) and issubclass(found, Trainable)):

@@ -16,6 +16,8 @@ from torchmetrics.utilities import dim_zero_cat
 class _CountScores(MulticlassStatScores):
     """Several scores from one pass over the predictions."""
 
+    score_names = ("accuracy", "balanced_accuracy", "recall", "f1")  # so the driver needn't train a batch to learn them
+
     def compute(self) -> dict[str, Tensor]:  # type: ignore[override]
         hits, false_alarms, _, misses, support = super().compute().double().T
         f1 = 2 * hits / (2 * hits + false_alarms + misses)
