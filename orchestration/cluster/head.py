@@ -53,7 +53,8 @@ def usable_cpus() -> int:
     """Ray itself heeds a container's limit, but not the affinity that SLURM or `taskset` sets."""
     from ray._private.utils import get_num_cpus
 
-    return min(max(1, int(get_num_cpus(override_docker_cpu_warning=True))), os.process_cpu_count() or 1)
+    cpus = max(1, int(get_num_cpus(override_docker_cpu_warning=True)))
+    return min(cpus, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cpus
 
 
 def _kill_group_and_descendants(leader: int) -> None:
