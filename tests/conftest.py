@@ -19,7 +19,18 @@ torchscript.restore_class_decorators()  # some tests import MONAI and PyTorch Ge
 # A shell starts its background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_LONGEST = ("private_ray", "nodes", "jobs", "actors", "contract", "kills", "mlflow", "fusion", "walkthrough")
+_LONGEST = (
+    "separate_hosts",
+    "private_ray",
+    "nodes",
+    "jobs",
+    "actors",
+    "contract",
+    "kills",
+    "mlflow",
+    "fusion",
+    "walkthrough",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -2,59 +2,30 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from pyarrow import fs
-from support import as_arguments, command, free_port, history, result_of, run, search, sweep, wait_until
+from stores import SECRET, s3_server
+from support import as_arguments, command, history, result_of, run, search, sweep, wait_until
 from tracking import runs_of
 
 import orchestration
 from orchestration import InputError
+from orchestration.data import files
 from orchestration.errors import ExperimentError
 from orchestration.records import lock
 from orchestration.records.folder import Folder
 
-SECRET = "hunter2"
-
-
-class Store:
-    def __init__(self, port):
-        self.options = f"?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1"
-        self.files = fs.FileSystem.from_uri(self.uri("") + "&allow_bucket_creation=true")[0]
-
-    def uri(self, path):
-        return f"s3://someone:{SECRET}@bucket/{path}{self.options}"
-
-    def is_up(self):
-        try:
-            return self.files.create_dir("bucket") is None
-        except OSError:
-            return False
-
-    def download(self, path, destination):
-        for entry in self.files.get_file_info(fs.FileSelector(f"bucket/{path}", recursive=True)):
-            if entry.is_file:
-                (copy := Path(destination, entry.path.removeprefix(f"bucket/{path}/"))).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                copy.write_bytes(self.files.open_input_file(entry.path).read())
-
 
 @pytest.fixture(scope="module")
 def store(offline_environment):
-    port, quiet = free_port(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], **quiet) as server:
-        try:
-            wait_until((store := Store(port)).is_up)
-            yield store
-        finally:
-            server.kill()
+    with s3_server() as store:
+        yield store
 
 
 def test_a_killed_sweep_resumes_on_ray_from_another_folder_with_nothing_local(toy, store, strike, monkeypatch):
@@ -133,3 +104,23 @@ def test_a_dead_holder_elsewhere_does_not_block_and_one_that_was_asleep_cannot_w
             require_second()
             with pytest.raises(ExperimentError, match="took over"):
                 require_first()
+
+
+def test_no_journal_file_is_written_twice_in_a_second(toy, store, monkeypatch):
+    """Google Cloud Storage refuses that."""
+    writes, write = defaultdict(list), files.write
+
+    def noting(location, *rest, **options):
+        writes[files.name_of(location)].append(time.monotonic())
+        write(location, *rest, **options)
+
+    overrides = search({"seed": [0, 1, 2]}) | {"trainer.epochs": 12, "model.pause": 0.005}
+    expected = sweep(toy, overrides | {"model.pause": 0})
+    monkeypatch.setattr(files, "write", noting)
+    sweep(toy, overrides | {"storage": store.uri("paced")})
+    store.download("paced", "copy")
+
+    segments = [times for name, times in writes.items() if name.endswith(".jsonl")]
+    assert min(later - earlier for times in segments for earlier, later in pairwise(times)) > 1
+    assert len(segments) < 12, "reports should share a write"
+    assert history(result_of("status", "toy", "--storage", "copy")) == history(expected)

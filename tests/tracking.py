@@ -13,13 +13,14 @@ STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "sto
 
 
 @contextmanager
-def mlflow_server(port, folder=None):
-    arguments = f"server --host 127.0.0.1 --port {port} --workers 1 --backend-store-uri sqlite:///server.db"
+def mlflow_server(port, folder=None, host="127.0.0.1"):
+    arguments = f"server --host {host} --port {port} --workers 1 --backend-store-uri sqlite:///server.db"
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": folder}
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    environment |= {"MLFLOW_SERVER_ALLOWED_HOSTS": f"{host}:*"}
     server = subprocess.Popen([sys.executable, "-m", "mlflow", *arguments.split()], env=environment, **options)
     try:
-        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"))
+        wait_until(lambda: answers(f"http://{host}:{port}/health"))
         yield
     finally:
         end(server)

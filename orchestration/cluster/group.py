@@ -18,6 +18,7 @@ import torch
 
 from orchestration.cluster.company import Company
 from orchestration.cluster.prints import PrintCapture
+from orchestration.cluster.spot import watch_for_notice
 from orchestration.data import files
 from orchestration.errors import ExperimentError
 from orchestration.messages import Assignment, Report, RunId
@@ -104,6 +105,8 @@ def serve(config: dict[str, Any]) -> None:
     os.environ.update(config["variables"])  # Ray's runtime_env expands any $ in a value
     context = ray.get_runtime_context()
     ray.get(exchange.enrol.remote(group, context.get_node_id(), context.current_actor))
+    if not config["is_private"]:  # a private Ray contacts nothing, and has no other node to go to
+        watch_for_notice()
     prints = PrintCapture()
     gc.freeze()  # what exists by now is the libraries', and is neither collected nor finalized
     ranks = Ranks.of_process_group(ray.train.torch.get_device() if torch.cuda.is_available() else torch.device("cpu"))

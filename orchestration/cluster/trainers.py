@@ -78,6 +78,7 @@ class Trainers:
                 "workload": self.workload,
                 "variables": self.variables,
                 "needs": needs,
+                "is_private": self.is_private,
                 "mark": self._mark(group),
             },
             scaling_config=ScalingConfig(

@@ -149,7 +149,7 @@ class Tuning:
                     leaving = coordinator.receive(number, report)
                     if report.awaits_verdict:
                         exchange.order.remote(number, leaving)
-                coordinator.recorder.commit()
+                coordinator.recorder.commit_when_due()
         except Exception as error:  # Tune would take it for the trial's, and retry
             self.failure = error
         if number not in coordinator.active:
@@ -164,6 +164,9 @@ class Tuning:
                 self.pool.exchange.order.remote(number, "stop")
         try:
             self.pool.maintain(max(1, len(coordinator.active) + coordinator.work_left))
+            if coordinator.recorder.journal.has_unflushed:
+                with files.storage_errors():
+                    coordinator.recorder.commit_when_due()
         except Exception as error:
             self.failure = error
         if self.pool.is_driver_draining:

@@ -5,16 +5,19 @@ Each line ends with a checksum of all lines so far, and a file of its own says h
 """
 
 import json
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from orchestration.config.values import is_uri
 from orchestration.data import files
 from orchestration.errors import ExperimentError
 
 Event = dict[str, Any]
 
 _SEGMENT_BYTES = 32 * 1024
+_OBJECT_REWRITE_SECONDS = 1.1  # Google Cloud Storage allows one write a second to an object
 _CHECKSUM = b',"crc":'
 _LENGTH = "journal/length"
 
@@ -109,7 +112,16 @@ class JournalWriter:
         self.segment = after.segment + bool(after.lines_read)
         self.content = bytearray()
         self.flushed = 0
+        self.rewritable_at = 0.0
         self.length, self.checksum = after.length, after.checksum
+
+    @property
+    def has_unflushed(self) -> bool:
+        return len(self.content) > self.flushed
+
+    @property
+    def may_rewrite(self) -> bool:
+        return time.monotonic() >= self.rewritable_at
 
     def append(self, event: Event) -> None:
         unclosed = json.dumps(event, separators=(",", ":")).encode()[:-1]
@@ -124,10 +136,15 @@ class JournalWriter:
         files.write(files.join(self.folder, _LENGTH), b"%d\n" % self.length, durable=False)
 
     def flush(self) -> None:
-        if len(self.content) == self.flushed:
+        if not self.has_unflushed:
             return
         self.require_lock()
+        if self.flushed and not self.may_rewrite:  # the new lines can't wait, so they begin a new file
+            del self.content[: self.flushed]
+            self.segment, self.flushed = self.segment + 1, 0
         files.write(_segment(self.folder, self.segment), bytes(self.content))
+        if is_uri(self.folder):
+            self.rewritable_at = time.monotonic() + _OBJECT_REWRITE_SECONDS
         if len(self.content) > _SEGMENT_BYTES:
             self.segment += 1
             self.content.clear()

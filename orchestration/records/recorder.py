@@ -55,6 +55,11 @@ class Recorder:
         if time.monotonic() > self.publish_at:
             self.publish()
 
+    def commit_when_due(self) -> None:
+        """For reports, which come often. On object storage, those of one second go together."""
+        if self.journal.may_rewrite:
+            self.commit()
+
     def publish(self) -> Result:
         """Writes the files that users read. All of them are derived from the journal."""
         began = time.monotonic()

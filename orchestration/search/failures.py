@@ -18,13 +18,17 @@ class Failures:
         self.ledger = ledger
         self.progress = progress
         self.losses: Counter[RunId] = Counter()
+        self.furthest_saved: Counter[RunId] = Counter()
         self.places_shown: set[str] = set()
 
     def after_loss(self, run: RunId, why: str) -> str | None:
-        """The error to fail it with, once its retries are used up."""
+        """The error to fail it with, once its retries are used up. They count from its last progress."""
+        saved_step = max(self.ledger[run].checkpoints, default=0)
+        if saved_step > self.furthest_saved[run]:
+            self.furthest_saved[run], self.losses[run] = saved_step, 0
         self.losses[run] += 1
         if self.losses[run] > self.retries:
-            return f"Its worker was lost {self.losses[run]} times (resources.retries): {why}"
+            return f"Its worker was lost {self.losses[run]} times in a row (resources.retries): {why}"
         self.progress.say(f"Trial {run} lost its worker, and will go on from its last checkpoint.")
         return None
 

@@ -28,7 +28,7 @@ class LocalLink:
             for name, content in saved.items():
                 files.write(recorder.folder / name, content)
             self.pruned = self.coordinator.receive(self.assignment.number, report)
-            recorder.commit()
+            recorder.commit_when_due()
         self.coordinator.progress.tick()
 
     def verdict(self) -> list[RunId]:
