@@ -28,7 +28,7 @@ class Store:
             return False
 
     def download(self, path, destination, only=""):
-        for entry in self.files.get_file_info(fs.FileSelector(f"bucket/{path}", recursive=True)):
+        for entry in self.files.get_file_info(fs.FileSelector(f"bucket/{path}", recursive=True, allow_not_found=True)):
             if entry.is_file and only in entry.path:
                 (copy := Path(destination, entry.path.removeprefix(f"bucket/{path}/"))).parent.mkdir(
                     parents=True, exist_ok=True

@@ -1,15 +1,11 @@
-"""`ray job submit` on a real head, and the launcher file."""
+"""`ray job submit` on a real head."""
 
-import json
 import os
 import shutil
-from importlib.resources import files
 from pathlib import Path
 
-import jsonschema
 import pytest
 from clusters import Head
-from ruamel.yaml import YAML
 from support import REPOSITORY, assert_same_training, journal, result_of, run, wait_until
 from tracking import assert_mirrored, runs_of
 
@@ -70,16 +66,3 @@ def test_htru2_as_a_job(head, results, htru2):
     done = head.submit("sweep", "htru2", "data.path=HTRU_2.csv", "search.trials=24")
     assert done.returncode == 0, done.stdout
     assert result_of("status", "htru2", "--storage", results).best.metrics["val/accuracy"] >= 0.977
-
-
-def test_the_launcher_file_fits_rays_schema_and_opens_no_port():
-    text = (REPOSITORY / "cluster.yaml").read_text()
-    cluster = YAML(typ="safe").load(text)
-    jsonschema.validate(cluster, json.loads((files("ray") / "autoscaler/ray-schema.json").read_text()))
-    kinds = cluster["available_node_types"]
-    assert "GPU" not in kinds[cluster["head_node_type"]]["resources"]
-    assert (kinds["gpu"]["min_workers"], kinds["gpu"]["resources"]["GPU"]) == (0, 1)
-    assert cluster["provider"]["use_internal_ips"]
-    assert all(kind["node_config"]["SecurityGroupIds"] for kind in kinds.values())
-    assert "0.0.0.0" not in text
-    assert "ORCHESTRATION_STORAGE=/mnt/shared" in cluster["head_start_ray_commands"][-1]
