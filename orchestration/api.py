@@ -23,8 +23,8 @@ from orchestration.data.exposure import save_inherited
 from orchestration.errors import ExperimentError, InputError
 from orchestration.planning.outline import read_outline
 from orchestration.records import lock
-from orchestration.records.folder import Folder, find_folder, in_ray_job
-from orchestration.records.identity import choose_folder, require_resumable
+from orchestration.records.folder import Folder, in_ray_job
+from orchestration.records.identity import INPUTS
 from orchestration.records.provenance import describe_data, describe_experiment
 from orchestration.records.recorder import Recorder
 from orchestration.records.summary import Result
@@ -104,15 +104,16 @@ def conduct(
             progress.say(f"Debugging: {DEBUG_STEPS} steps, no MLflow, and a folder that is deleted afterwards.")
         with files.storage_errors():
             folder = _folder_for(plan, options, progress)
+        facts: dict[str, Any] = {"data_fingerprint": plan.job.data_fingerprint, "file": str(document.file)}
+        if options.resume or not folder.exists() or INPUTS not in folder.manifest:
+            facts[INPUTS] = plan.inputs.record()
         stop = stack.enter_context(StopSignal())
         try:
             if not is_uri(plan.storage) and not files.exists(plan.storage):
                 files.write(f"{plan.storage}/.gitignore", b"*\n")  # also keeps results out of a job's upload
             require_lock = stack.enter_context(lock.hold(folder))
             project = document.origin("trainable" if plan.project.source.files else "").folder
-            describe_experiment(
-                folder, plan.experiment, plan.identity, plan.project.source, project, plan.job.data_fingerprint
-            )
+            describe_experiment(folder, plan.experiment, plan.identity, plan.project.source, project, facts)
             describe_data(folder, plan.folds, plan.workload.class_weights)
             save_inherited(folder.location, plan.workload.exposure)
         except OSError as error:
@@ -148,13 +149,11 @@ def _few_collections() -> Iterator[None]:
 
 
 def _folder_for(plan: Plan, options: Options, progress: Progress) -> Folder:
-    if options.resume:
-        folder = find_folder(os.fspath(options.resume), plan.storage)
-        require_resumable(folder, plan.identity)
-    else:
-        folder, why_new = choose_folder(files.join(plan.storage, plan.experiment.name), plan.identity, options.fresh)
-        if why_new:
-            progress.say(why_new)
+    from orchestration.planning.folder_choice import folder_for
+
+    folder, lines = folder_for(plan, os.fspath(options.resume or ""), options.fresh)
+    for line in lines:
+        progress.say(line)
     if description := plan.workload.splits.description:
         progress.say(f"Data: {description.splitlines()[0]}")
     if in_ray_job():

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from orchestration.credentials import redacted
+
 
 class InputError(Exception):
     """Something that the user gave us is wrong. The command exits with status 2."""
@@ -49,12 +51,12 @@ def how_to_install(extra: str) -> str:
 def describe(error: BaseException) -> str:
     """An input error's message; for any other error, its traceback from the first frame that isn't ours."""
     if isinstance(error, InputError):
-        return str(error)
+        return redacted(str(error))
     ours = (str(Path(__file__).parent) + "/", "<frozen ", "/importlib/", "/typer/")
     frames = error.__traceback__
     while frames and any(part in frames.tb_frame.f_code.co_filename for part in ours):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip()
+    return redacted("".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip())
 
 
 def cause_of(described: str) -> str:

@@ -216,9 +216,9 @@ def main() -> None:
     try:
         app(prog_name="orchestrate")
     except (InputError, ExperimentError) as error:
-        from orchestration.data.files import without_credentials
+        from orchestration.credentials import redacted
 
-        print(without_credentials(f"Error: {error}"), file=sys.stderr)
+        print(redacted(f"Error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except Exception as error:
         print(describe(error), file=sys.stderr)

@@ -12,6 +12,7 @@ import ray
 from ray._private import ray_constants
 
 from orchestration.cluster.site import Site
+from orchestration.credentials import redacted
 from orchestration.data import files
 from orchestration.errors import InputError
 
@@ -56,4 +57,4 @@ def _logging_to(location: str) -> Iterator[None]:
         finally:
             log.flush()
             with contextlib.suppress(OSError):
-                files.write(location, files.without_credentials(Path(log.name).read_text()).encode(), durable=False)
+                files.write(location, redacted(Path(log.name).read_text()).encode(), durable=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from orchestration import credentials
 from orchestration.config import keys, yaml_text
 from orchestration.config.values import is_uri
 from orchestration.errors import InputError, SettingError, suggest
@@ -31,6 +32,10 @@ class Document:
             key = key.rpartition(".")[0]
         return self.origins[key]
 
+    @property
+    def file(self) -> Path:
+        return self.origin("").folder / Path(self.origin("").label).name
+
     def absolute(self, key: str, location: str) -> str:
         return absolute(location, self.origin(key).folder)
 
@@ -41,7 +46,7 @@ class Document:
             return replace(changed, values=keys.with_values(self.values, {key: value}))
 
     def explain(self, error: SettingError) -> str:
-        return f"{self.origin(error.key).label}: {error}"
+        return credentials.redacted(f"{self.origin(error.key).label}: {error}")
 
     @contextmanager
     def blame(self) -> Iterator[None]:
@@ -77,13 +82,14 @@ def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ())
     values, lines = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path}: should hold keys such as 'trainable:'. `orchestrate init` writes a starter.")
-    folder = path.absolute().parent
+    folder, values = path.absolute().parent, credentials.restored(values)
     origins = {key: Origin(f"{path}, line {line}", folder) for key, line in lines.items()}
     document = Document(
         values | ({} if values.get("name") is not None else {"name": path.stem}),
         {**origins, "": Origin(str(path), folder)},
     )
     changes = parse_overrides(overrides)
+    credentials.remember([values, changes])
     if "objective.metric" in changes:  # the file's direction was another metric's
         changes = {"objective.mode": None} | changes
     for key, value in changes.items():

@@ -2,23 +2,29 @@
 
 import ast
 import copy
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import pkgutil
+import py_compile
+import re
 import site
 import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from orchestration.errors import InputError, SettingError, describe, how_to_install, suggest
 
 MAX_BYTES = 100 * 2**20
+_CHECKED_BY_HASH = b"\x03"  # in the header of a file of bytecode
 _OURS = ("orchestration", "trainables")
 _EXTRAS = {"monai": "imaging", "nibabel": "imaging", "torch_geometric": "graphs", "transformers": "huggingface"}
 
@@ -31,6 +37,11 @@ class Source:
     files: dict[str, bytes] = field(default_factory=dict)
     originals: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def base(self) -> str:
+        """The folder that other files of the project are named relative to."""
+        return self.folders[-1] if self.folders else os.getcwd()
+
     def add_reference(self, key: str, reference: str, folder: Path) -> str:
         """Takes in the code behind `file.py:Name` or a dotted path. Returns a name that `resolve` imports."""
         file, _, attribute = reference.rpartition(":")
@@ -40,7 +51,8 @@ class Source:
             reference = f"{self._add_file_folder(key, folder / Path(file).expanduser())}:{attribute}"
         if str(folder) not in self.folders:
             self.folders.append(str(folder))
-        self._add_module(reference.partition(":")[0])
+        if not reference.startswith("__main__"):
+            self._add_module(reference.partition(":")[0])
         return reference
 
     def add_extra(self, key: str, path: Path) -> None:
@@ -60,13 +72,13 @@ class Source:
     def follow_imports_again(self) -> None:
         """After the code has run, since it may have added to `sys.path`."""
         for name in [name for name in self.files if name.endswith(".py")]:
-            for imported in _imports(self.files[name], name, Path(self.originals[name])):
+            for imported in imports_in(self.files[name], name, Path(self.originals[name])):
                 self._add_module(imported)
 
     def imports(self) -> set[str]:
         """The top-level names of all that it imports."""
         code = {name: content for name, content in self.files.items() if name.endswith(".py")}
-        return {found.partition(".")[0] for name in code for found in _imports(code[name], name, Path(name))}
+        return {found.partition(".")[0] for name in code for found in imports_in(code[name], name, Path(name))}
 
     def logs_artifacts(self) -> bool:
         return "mlflow" in self.imports() or any(b"log_artifact" in content for content in self.files.values())
@@ -90,17 +102,18 @@ class Source:
         sys.path[:0] = folders
         importlib.invalidate_caches()
         for name in filter(lambda name: name.endswith(".py"), self.originals.values()):
-            # Bytecode is matched by size and whole seconds, which a quick edit leaves the same.
-            cached = Path(importlib.util.cache_from_source(name))
-            if cached.exists() and cached.stat().st_mtime < Path(name).stat().st_mtime:
-                cached.unlink(missing_ok=True)
+            _tie_bytecode_to_contents(name)
         _active = copy.deepcopy(self), folders
 
     def _originals_unchanged(self) -> bool:
         paths = {name: Path(original) for name, original in self.originals.items()}
         if paths.keys() != self.files.keys():  # it comes from an experiment's folder
             return False
-        return all(path.is_file() and path.read_bytes() == self.files[name] for name, path in paths.items())
+        if not all(path.is_file() and path.read_bytes() == self.files[name] for name, path in paths.items()):
+            return False
+        # An editable package may have been uninstalled, or be installed on another machine only.
+        tops = {module_name(name).partition(".")[0] for name in self.files if name.endswith(".py")}
+        return all(PathFinder.find_spec(top, [*self.folders, *sys.path]) or _find_editable(top) for top in tops)
 
     def _unpack(self) -> str:
         _unpacked.append(tempfile.TemporaryDirectory(prefix="orchestration-code-"))
@@ -129,18 +142,19 @@ class Source:
 
     def _add_module(self, dotted: str) -> None:
         """Takes in every file of the user's along a dotted name, and what those import."""
-        search_path = [*self.folders, *(entry for entry in sys.path if not _is_library(entry))]
+        search_path = [*self.folders, *(entry for entry in sys.path if not is_library(entry))]
         parts = dotted.split(".")
         if parts[0] in (*_OURS, *sys.stdlib_module_names):
             return
         for depth, part in enumerate(parts):
-            spec = PathFinder.find_spec(part, search_path)
+            spec = PathFinder.find_spec(part, search_path) or _find_editable(".".join(parts[: depth + 1]))
             if spec is None:
                 return
             if spec.origin and spec.origin.endswith(".py"):
                 suffix = "/__init__.py" if spec.submodule_search_locations else ".py"
                 self._add_file("/".join(parts[: depth + 1]) + suffix, Path(spec.origin))
-            search_path = [str(Path(folder, part)) for folder in search_path]
+            own_folder = spec.submodule_search_locations if spec.origin else None
+            search_path = list(own_folder or (str(Path(folder, part)) for folder in search_path))
 
     def _add_file(self, name: str, path: Path) -> None:
         if name in self.files:
@@ -148,7 +162,7 @@ class Source:
         self.files[name] = path.read_bytes()
         self.originals[name] = str(path)
         if name.endswith(".py"):
-            for imported in _imports(self.files[name], name, path):
+            for imported in imports_in(self.files[name], name, path):
                 self._add_module(imported)
 
 
@@ -181,12 +195,46 @@ def module_name(file: str) -> str:
     return file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
-def _is_library(folder: str) -> bool:
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return folder.startswith(libraries) or "site-packages" in folder
+def _find_editable(dotted: str) -> ModuleSpec | None:
+    """`pip install -e` may put nothing on `sys.path`, and bring a finder of its own."""
+    for finder in sys.meta_path:
+        is_editable = re.search("editable|redirecting|mesonpy", f"{finder!r} {type(finder).__module__}", re.IGNORECASE)
+        if is_editable and (spec := finder.find_spec(dotted, None)) and spec.origin and not is_library(spec.origin):
+            return spec
+    return None
 
 
-def _imports(code: bytes, name: str, path: Path) -> Iterator[str]:
+def find_top_level(name: str) -> ModuleSpec | None:
+    """Where an import would find it now, whatever is imported already."""
+    return PathFinder.find_spec(name) or _find_editable(name)
+
+
+def _tie_bytecode_to_contents(file: str) -> None:
+    """Usually it is matched by size and whole seconds, which a quick edit leaves the same."""
+    with suppress(OSError), open(importlib.util.cache_from_source(file), "rb") as cached:
+        if cached.read(8)[4:5] != _CHECKED_BY_HASH:
+            py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH, quiet=2)
+
+
+def is_users_module(name: str) -> bool:
+    """Of those that are imported. A notebook's is `__main__`."""
+    if name == "__main__" or name not in sys.modules:
+        return name == "__main__"
+    if name.partition(".")[0] in (*_OURS, *sys.stdlib_module_names):
+        return False
+    return not is_library(getattr(sys.modules[name], "__file__", None) or "site-packages")
+
+
+def is_library(folder: str) -> bool:
+    return folder.startswith(_library_folders()) or "site-packages" in folder
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+
+
+def imports_in(code: bytes, name: str, path: Path) -> Iterator[str]:
     try:
         tree = ast.parse(code)
     except SyntaxError as error:
@@ -195,6 +243,10 @@ def _imports(code: bytes, name: str, path: Path) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and node.args and isinstance(named := node.args[0], ast.Constant):
+            function = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+            if function in ("import_module", "__import__") and str(named.value)[:1].isidentifier():
+                yield str(named.value)
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) - node.level + 1] if node.level else []
             yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)

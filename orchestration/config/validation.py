@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
+from orchestration import credentials
 from orchestration.config import keys
 from orchestration.config.curriculum import all_sources
 from orchestration.config.document import Document
@@ -57,6 +58,7 @@ def validate[SettingsT: BaseModel](schema: type[SettingsT], values: Any, prefix:
 
 
 def typed_experiment(values: dict[str, Any], trainable: Schemas) -> Experiment:
+    credentials.remember(values)
     experiment = validate(Experiment, values)
     sources = {}
     for name, changes in all_sources(experiment.sources, experiment.curriculum).items():
@@ -75,7 +77,16 @@ def typed_experiment(values: dict[str, Any], trainable: Schemas) -> Experiment:
         "data": next(iter(sources.values()), None) or validate(trainable.Data, experiment.data, "data"),
         "model": validate(trainable.Model, experiment.model, "model"),
     }
+    credentials.remember({"secret": list(_declared_secrets([sections, sources]))})
     return experiment.model_copy(update=sections | {"sources": sources})
+
+
+def _declared_secrets(value: Any) -> Iterator[str]:
+    if isinstance(value, SecretStr):
+        yield value.get_secret_value()
+    elif isinstance(value, BaseModel | dict | list):
+        for part in value if isinstance(value, list) else dict(value).values():
+            yield from _declared_secrets(part)
 
 
 def _blamed_on(source: str, changes: Any, error: Any) -> SettingError:
@@ -150,7 +161,7 @@ def _problem(detail: ErrorDetails, schema: type[BaseModel], path: list[str]) -> 
     if detail["type"] == "value_error":
         return f"{detail['ctx']['error']}."
     message = "should be a section of keys" if detail["type"] == "model_type" else detail["msg"]
-    return f"{message.removeprefix('Input ')}, but is {detail['input']!r:.80}."
+    return f"{message.removeprefix('Input ')}, but is {credentials.redacted(repr(detail['input'])):.80}."
 
 
 def _nearest_key(schema: type[BaseModel], path: list[str]) -> str:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestration.console import text
-from orchestration.data.files import without_credentials
+from orchestration.credentials import redacted
 from orchestration.messages import News
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Trial
@@ -42,7 +42,7 @@ class Progress:
         yield
 
     def say(self, line: str) -> None:
-        self.relay(without_credentials(line) + "\n")
+        self.relay(line + "\n")
         self.spoke_at = time.monotonic()
 
     def say_once(self, line: str) -> None:
@@ -51,13 +51,13 @@ class Progress:
             self.say(line)
 
     def warn(self, line: str) -> None:
-        _write(self.err, without_credentials(line) + "\n")
+        _write(self.err, redacted(line) + "\n")
 
     def show(self, table: Table) -> None:
         text.show(table)
 
     def relay(self, printed: str) -> None:
-        _write(self.out, printed)
+        _write(self.out, redacted(printed))
 
     def tell(self, news: News) -> None:
         if news.started and not self.began:

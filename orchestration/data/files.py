@@ -3,36 +3,21 @@
 import contextlib
 import functools
 import os
-import re
 import tempfile
 import uuid
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
 
 from orchestration.config.values import is_uri
+from orchestration.credentials import without_credentials as without_credentials
 from orchestration.errors import ExperimentError, InputError
 
 _LOCAL = fs.LocalFileSystem()
 _REPLACEABLE_BYTES = 4096  # our larger files are written once, or only grow
-
-
-def without_credentials(text: str) -> str:
-    """The text with the user, password and secret query values taken out of its URIs."""
-    text = re.sub(r"(?<=://)[^\s/]*@", "", text)
-    return re.sub(r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^\s&'\"]*", r"\1...", text)
-
-
-def scrubbed(value: Any) -> Any:
-    """Plain values, with the credentials taken out of all text in them."""
-    if isinstance(value, dict):
-        return {name: scrubbed(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return list(map(scrubbed, value))
-    return without_credentials(value) if isinstance(value, str) and is_uri(value) else value
 
 
 def join(folder: str, *names: str) -> str:

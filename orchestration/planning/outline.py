@@ -3,13 +3,13 @@
 import os
 from dataclasses import replace
 
+from orchestration import credentials
 from orchestration.config import keys
 from orchestration.config.document import Document, Overrides, read_document
 from orchestration.config.experiment import Experiment
-from orchestration.config.search_checks import check_comparable, check_replicates, check_search
+from orchestration.config.search_checks import SEARCHABLE, check_comparable, check_replicates, check_search
 from orchestration.config.space import meets
 from orchestration.config.validation import validate
-from orchestration.data import files
 from orchestration.errors import SettingError
 
 
@@ -28,11 +28,14 @@ def read_outline(
                 outline = validate(Experiment, document.values)
             check_search(outline.search)
             for key, values in outline.search.space.items() if outline.search else ():
-                if files.scrubbed(values.choice) != values.choice:
+                if credentials.scrubbed({key: values.choice}) != {key: values.choice}:
                     fix = "Put them in environment variables, and name those in environment.env."
                     raise SettingError(
                         f"search.space.{key}", f"has credentials, and searched values are recorded. {fix}"
                     )
+        for key in credentials.still_hidden({name: document.values.get(name) for name in SEARCHABLE}):
+            fix = f"Give it again: as {key}=... after the file's name, or in {credentials.variable_for(key)}."
+            raise SettingError(key, f"had a secret, which wasn't saved. {fix}")
         check_comparable(outline)
         check_replicates(outline)
         for index, name in enumerate(outline.environment.env):

@@ -9,17 +9,20 @@ from typing import Any
 
 import torch
 
+from orchestration import credentials
 from orchestration.config import keys
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment, Trainer
 from orchestration.config.validation import locations
 from orchestration.config.values import Fold, is_uri
-from orchestration.data import files, randomness
+from orchestration.data import files, opened, randomness
+from orchestration.data.evidence import DataEvidence
 from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.samples import content_digest, sample_digest
 from orchestration.data.splits import SplitRows
 from orchestration.errors import InputError, SettingError, describe
+from orchestration.planning.inputs import OF_THE_DATA, Inputs
 from orchestration.planning.project import STARTS, Project
 from orchestration.planning.rehearsal import check_names_and_starts, cuts_after
 from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
@@ -53,6 +56,7 @@ class Plan:
     experiment: Experiment
     workload: Workload
     identity: Identity
+    inputs: Inputs
     job: Job  # its folder is still to be chosen
     storage: str
     mlflow_uri: str
@@ -61,7 +65,12 @@ class Plan:
 
     @property
     def notes(self) -> Iterator[str]:
-        if not self.job.data_is_repeatable:
+        if not self.job.data_is_repeatable and (changed := self.inputs.changed_in_place()):
+            yield (
+                f"The data set changes what it stores ({', '.join(changed)}) in place when an item is fetched, so the "
+                "change piles up over epochs. In __getitem__, clone or copy the item before changing it."
+            )
+        elif not self.job.data_is_repeatable:
             yield (
                 "The data set draws from a random generator of its own, so a resumed run won't repeat it exactly. "
                 "The global generators of random, numpy and torch are seeded for each sample."
@@ -115,23 +124,33 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
             torch_settings(experiment.model_copy(update={"resources": type(experiment.resources)()})),
             inbox_for(project.source)(),
         ):
-            workload = assemble(project.trainable, first, [])
+            workload, read = _load(project, first)
             for key, size in _batch_sizes(project, first.trainer, workload).items():
                 project.document = project.document.with_value(key, size, document.origin("trainable"))
                 experiment, first = project.configure({})[1], project.first_replicate()
             sources = workload.sources or {PLAIN: workload}
+            evidence = {} if project.is_ours else {name: DataEvidence(own.splits) for name, own in sources.items()}
+            for own in evidence.values():
+                own.sample()
             sampled = {name: "" if project.is_shipped else sample_digest(own.splits) for name, own in sources.items()}
             samples = None if None in sampled.values() else "".join(filter(None, sampled.values()))
             fingerprints = {place: fingerprint(place, storage) for place in dict.fromkeys(p for _, p in named_files)}
             contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
-            settings = _hashed_settings(experiment.model_copy(update={"search": outline.search}))
+            deciding = _deciding_settings(experiment.model_copy(update={"search": outline.search}))
+            known = [*fingerprints, *(place for key, place in locations(experiment) if key in STARTS)]
+            inputs = Inputs(project, evidence, read, known, deciding, storage)
+            settings = credentials.scrubbed(deciding)
             settings |= {SECTIONS_KEPT: kept} if (kept := project.keys_on_top()) else {}
             of_data = [
                 {k: v for k, v in part.items() if k.startswith(("data.", "sources.", "rows"))}
                 for part in (settings, contents)
             ]
             job = Job(project.source, "", digest([*of_data, samples])[:16], samples is not None, fingerprints, sampled)
-            if inherited and not is_scored_alike(checkpoints.load_ours(inherited.checkpoint), first, workload, job):
+            code = {name: digest(content) for name, content in project.source.files.items()}
+            is_unchanged = _continues_unchanged(first, inputs, code)
+            if inherited and not (
+                is_unchanged and is_scored_alike(checkpoints.load_ours(inherited.checkpoint), first, workload, job)
+            ):
                 inherited = None
             if cuts := cuts_after(first, workload, job):
                 cut = replace(document, values=keys.with_values(document.values, cuts))
@@ -140,7 +159,6 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
 
     contents |= {key: [fingerprint(location)] for key, location in locations(experiment) if key in STARTS}
     contents |= {"search.start_from": [earlier_sweep.manifest["id"]]} if earlier_sweep else {}
-    code = {name: digest(content) for name, content in project.source.files.items()}
     trainable = outline.trainable if project.is_shipped else experiment.trainable
     identity = Identity(
         "sweep" if outline.search else "run", settings | {"trainable": trainable}, contents, samples, code
@@ -148,8 +166,40 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
     uri = tracking_uri(outline.mlflow.uri, document.origin("mlflow.uri").folder, storage)
     shown = {"search": outline.search, "trainable": trainable, "storage": storage}
     return Plan(
-        project, experiment.model_copy(update=shown), workload, identity, job, storage, uri, inherited, earlier_sweep
+        project,
+        experiment.model_copy(update=shown),
+        workload,
+        identity,
+        inputs,
+        job,
+        storage,
+        uri,
+        inherited,
+        earlier_sweep,
     )
+
+
+def _load(project: Project, experiment: Experiment) -> tuple[Workload, set[str]]:
+    """With the files that the user's code has read so far."""
+    if project.is_ours:
+        return assemble(project.trainable, experiment, []), set()
+    before = opened.held_open()
+    with opened.watching() as loading:
+        workload = assemble(project.trainable, experiment, [])
+    loading.read |= opened.held_open() - before
+    return workload, project.read_at_import | loading.inputs()
+
+
+def _continues_unchanged(experiment: Experiment, inputs: Inputs, code: dict[str, str]) -> bool:
+    """Whether the run that `resume_from` names had this code and data, as far as its folder shows."""
+    start = experiment.trainer.resume_from
+    if not (start and (folder := Folder(files.parent(files.parent(files.parent(start))))).exists()):
+        return True
+    changes = inputs.changes(folder)
+    if OF_THE_DATA[0] in changes and not experiment.sources:
+        fix = "To train on other data from here, add a stage. To take only the weights, use trainer.pretrained."
+        raise SettingError("trainer.resume_from", f"was trained with other data ({'; '.join(changes)}). {fix}")
+    return not changes and identity_of(folder).code == code
 
 
 @contextmanager
@@ -191,7 +241,7 @@ def _redrawn(workload: Workload) -> list[SplitRows]:
     return [population.rows for population in workload.populations if population.is_redrawn]
 
 
-def _hashed_settings(experiment: Experiment) -> dict[str, Any]:
+def _deciding_settings(experiment: Experiment) -> dict[str, Any]:
     """Settings at their default are left out, so that a new key in a later release changes no hash."""
     settings = experiment.dump(exclude_defaults=True, exclude=_UNHASHED)
     places = {
@@ -202,7 +252,7 @@ def _hashed_settings(experiment: Experiment) -> dict[str, Any]:
     # An empty section counts where it turns something on, with its defaults.
     always_on = {name for name, field in Experiment.model_fields.items() if field.default is not None}
     settings = {name: value for name, value in settings.items() if value != {} or name not in always_on}
-    return keys.flatten(files.scrubbed(keys.with_values(settings, places)), keep_empty=True)
+    return keys.flatten(keys.with_values(settings, places), keep_empty=True)
 
 
 def _with_start_files(document: Document, outline: Experiment, storage: str) -> tuple[Document, Validation | None]:

@@ -8,11 +8,11 @@ from orchestration.console import text
 from orchestration.data import files
 from orchestration.data.datasets import Splits
 from orchestration.data.order import ENDLESS
+from orchestration.planning.folder_choice import folder_for
 from orchestration.planning.plan import Plan
 from orchestration.planning.rehearsal import rehearse
 from orchestration.planning.resume_check import check_resume
 from orchestration.planning.upload import upload_problems
-from orchestration.records.identity import choose_folder
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.training import checkpoints
 from orchestration.training.course import Leg
@@ -25,7 +25,7 @@ def preview(plan: Plan, resume: bool) -> str:
         checkpoints.require_loadable(run.state_dict(), "The trainable's state()")
         proof = check_resume(plan) if resume else None
     timeline, resources, search = run.timeline, experiment.resources, experiment.search
-    folder, why_new = choose_folder(files.join(plan.storage, experiment.name), plan.identity, fresh=False)
+    folder, about_the_folder = folder_for(plan)
     parameters = sum(parameter.numel() for parameter in run.model.parameters())
     facts = {
         "Trainable": f"{experiment.trainable}, {parameters:,} parameters",
@@ -60,7 +60,7 @@ def preview(plan: Plan, resume: bool) -> str:
                 *run.notes,
                 *plan.notes,
                 *upload_problems([*plan.project.source.originals.values(), *plan.job.files]),
-                why_new,
+                *about_the_folder,
                 proof,
                 f"{experiment.name} is ready to run.",
             ],

@@ -1,6 +1,7 @@
 """An experiment file together with the user's code: every trial's settings come from here."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,13 @@ from orchestration.config import keys
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
 from orchestration.config.sections import on_top_of
-from orchestration.config.source import Source, shipped_trainables
+from orchestration.config.source import Source, is_users_module, module_name, resolve, shipped_trainables
 from orchestration.config.space import as_settings, branches
 from orchestration.config.validation import locations, typed_experiment, with_absolute_locations
 from orchestration.config.values import names_code
-from orchestration.data import files
+from orchestration.data import files, opened
+from orchestration.data.fingerprints import digest, fingerprint
+from orchestration.data.holdings import Holdings
 from orchestration.errors import SettingError, suggest
 from orchestration.planning import packages
 from orchestration.records.folder import in_ray_job
@@ -22,6 +25,8 @@ from orchestration.training.schedules import scheduler_class
 from orchestration.training.workload import import_trainable
 
 STARTS = ("trainer.resume_from", "trainer.pretrained")
+
+_reading_at_import: set[str] = set()  # trainables that have to be imported again, in case those files have changed
 
 
 class Project:
@@ -36,15 +41,25 @@ class Project:
             for line, path in local.items()
         ]
         packages.provide(self.pip)
+        wheels = {os.path.basename(line): fingerprint(line) for line in self.pip if os.path.isfile(line)}
+        # Ray keeps an environment for as long as its requirements read the same.
+        self.pip += [f"# {digest(wheels)}"] if wheels else []
         self.source = Source()
         self.importable: dict[str, str] = {}
         self._collect_code(document, outline)
         shipped = shipped_trainables().get(outline.trainable)
         self.is_shipped = shipped is not None
         self._trainable = shipped or self.importable[outline.trainable]
-        self.trainable = import_trainable(self.source, self._trainable)
-
-        self._collect_named_classes(document)
+        self.is_ours = self.is_shipped and self._trainable.startswith("trainables.")
+        self._installed = self._fingerprint_installed()
+        self.source.activate(afresh=packages.forget_changed(self._installed) or self._trainable in _reading_at_import)
+        with opened.watching() as importing:
+            self.trainable = import_trainable(self.source, self._trainable)
+            self._collect_named_classes(document)
+        self.read_at_import = importing.inputs() - set(self.source.originals.values())
+        if self.read_at_import:
+            _reading_at_import.add(self._trainable)
+        self.other_code = wheels | self._installed | self._fingerprint_unsaved()  # all that isn't in `source`
 
         # A key without a default may be given in the search space alone.
         self.document = replace(
@@ -147,8 +162,24 @@ class Project:
             choices = self.space[key].choice or () if key in self.space else ()
             for name in filter(names_code, [written.get(key, ""), *choices]):
                 self.importable[name] = self.source.add_reference(key, name, document.origin(key).folder)
+        if self.source.files.keys() != known or self.code_keys:
+            self._installed = self._fingerprint_installed()
         if self.source.files.keys() != known:
             self.trainable = import_trainable(self.source, self._trainable)
+
+    def _fingerprint_installed(self) -> dict[str, str]:
+        named = {re.split("[.:]", reference)[0] for reference in [self._trainable, *self.importable.values()]}
+        saved = {module_name(name).partition(".")[0] for name in self.source.files}
+        return packages.fingerprints_of(named | self.source.imports(), saved)
+
+    def _fingerprint_unsaved(self) -> dict[str, str]:
+        """Classes from a notebook or a script have no file to go by, so they are known by what they do now."""
+        found = {}
+        for reference in (own for own in self.importable.values() if own.startswith("__main__")):
+            holdings = Holdings(resolve("trainable", reference), with_code=True)
+            found[reference] = digest([holdings.whole, list(map(os.path.basename, holdings.paths))])
+            found |= packages.fingerprints_of(name for name in holdings.modules if not is_users_module(name))
+        return found
 
     @staticmethod
     def _check_classes(experiment: Experiment, try_values: bool) -> None:

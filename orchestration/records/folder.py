@@ -12,6 +12,7 @@ from orchestration.config.experiment import Objective
 from orchestration.config.search import Replicates
 from orchestration.config.space import Range
 from orchestration.config.values import is_uri
+from orchestration.credentials import scrubbed
 from orchestration.data import files
 from orchestration.errors import InputError, suggest
 from orchestration.records.journal import JournalReader
@@ -86,6 +87,10 @@ class Folder:
         return {key: Range.model_validate(values) for key, values in search.get("space", {}).items()}
 
     def read_settings(self) -> dict[str, Any]:
+        return dict(scrubbed(self.read_settings_as_stored()))
+
+    def read_settings_as_stored(self) -> dict[str, Any]:
+        """Release 0.1.0 left secrets in them."""
         return dict(yaml_text.parse(files.read(self / "experiment.yaml").decode(), self.shown("experiment.yaml"))[0])
 
     @property

@@ -1,15 +1,19 @@
 """Which folder a question belongs to: the one whose hash covers the same settings, data and code."""
 
+import contextlib
 import itertools
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from orchestration import credentials
 from orchestration.data import files
 from orchestration.data.fingerprints import digest
 from orchestration.errors import InputError
 from orchestration.records.folder import Folder, folders_in
 
 RESUMED_AS = "resumed_as"  # in a manifest: the name that the folder would have under its present code
+INPUTS = "inputs"  # in a manifest: a record of what else decides its results
 SECTIONS_KEPT = "search.sections_kept"  # among the settings: searched keys that leave the rest of a section as it is
 
 
@@ -54,38 +58,66 @@ class Identity:
 
 
 def identity_of(folder: Folder) -> Identity:
-    return Identity(**folder.manifest["identity"])
+    stored = folder.manifest["identity"]
+    return Identity(**stored | {"settings": credentials.scrubbed(stored["settings"])})
+
+
+def as_known_to(folder: Folder, identity: Identity) -> Identity:
+    """With its secrets hidden as the folder's release hid them, where that is all that differs."""
+    theirs, hide = identity_of(folder).settings, credentials.scrubbed_as_in_format_1
+    is_alike = INPUTS not in folder.manifest and hide(theirs) == hide(identity.settings)
+    return replace(identity, settings=theirs) if is_alike else identity
 
 
 def answers(folder: Folder, identity: Identity) -> bool:
     return str(folder.manifest.get(RESUMED_AS, files.name_of(folder.location))).startswith(identity.folder_name)
 
 
-def choose_folder(home: str, identity: Identity, fresh: bool) -> tuple[Folder, str | None]:
-    """The folder below `STORAGE/NAME` to use, and if it is new, what sets it apart from the last."""
+def choose_folder(
+    home: str, identity: Identity, fresh: bool, changes: Callable[[Folder], list[str]]
+) -> tuple[Folder, str | None]:
+    """The folder below `STORAGE/NAME` to use, and if it is new, what sets it apart from the last.
+
+    `changes` tells what else has changed since a folder with the same identity was made.
+    """
     names = (identity.folder_name + (f"-{copy}" if copy > 1 else "") for copy in itertools.count(1))
-    used = []
-    for folder in (Folder(files.join(home, name)) for name in names):
-        if not folder.exists():
-            break
-        used.append(folder)
-    if fresh and used:
-        return folder, None
-    if used := [own for own in used if answers(own, identity)]:
-        return used[-1], None
-    earlier = [other for other in folders_in(home) if files.name_of(other.location).startswith(identity.kind)]
-    if not fresh and (resumed := [own for own in earlier if own.manifest.get(RESUMED_AS) == identity.folder_name]):
-        return resumed[-1], None
-    if not earlier or not (differences := identity.differences(identity_of(earlier[-1]))):
-        return folder, None
-    return (
-        folder,
-        f"A new folder, since this differs from {files.name_of(earlier[-1].location)}: {'; '.join(differences)}.",
-    )
+    new = next(folder for name in names if not (folder := Folder(files.join(home, name))).exists())
+    earlier = [
+        folder
+        for folder in folders_in(home)
+        if files.name_of(folder.location).startswith(identity.kind)
+        and (_is_readable(folder) or (not fresh and files.name_of(folder.location).startswith(identity.folder_name)))
+    ]
+    alike = [own for own in earlier if answers(own, identity) or _is_alike_in_format_1(own, identity)]
+    if fresh and alike:
+        return new, None
+    changed = {}
+    for folder in sorted(alike, key=lambda own: own.manifest["created"], reverse=True):
+        if not (found := changes(folder)):
+            return folder, None
+        changed[folder] = found
+    if not (last := next(iter(changed), None) or next(reversed(earlier), None)):
+        return new, None
+    if not (differences := changed.get(last) or as_known_to(last, identity).differences(identity_of(last))):
+        return new, None
+    why = f"A new folder, since this differs from {files.name_of(last.location)}: {'; '.join(differences)}."
+    is_only_code = all(difference.startswith("the code") for difference in differences)
+    return new, why + (" To carry on there all the same, name it in --resume." if is_only_code else "")
 
 
-def require_resumable(folder: Folder, identity: Identity) -> None:
-    if differences := identity.differences(identity_of(folder), beyond_code=True):
+def _is_readable(folder: Folder) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(folder.manifest)
+    return False
+
+
+def _is_alike_in_format_1(folder: Folder, identity: Identity) -> bool:
+    is_in_place = answers(folder, Identity(**folder.manifest["identity"]))
+    return INPUTS not in folder.manifest and is_in_place and as_known_to(folder, identity) == identity_of(folder)
+
+
+def require_resumable(folder: Folder, identity: Identity, other_data: list[str]) -> None:
+    if differences := as_known_to(folder, identity).differences(identity_of(folder), beyond_code=True) or other_data:
         raise InputError(
             f"--resume allows only the code to have changed, but {folder} differs: {'; '.join(differences)}. "
             "To continue its training under other settings, use trainer.resume_from."

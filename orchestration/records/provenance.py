@@ -16,10 +16,11 @@ from orchestration.config import yaml_text
 from orchestration.config.experiment import Experiment
 from orchestration.config.sections import optimizer_on_top_of
 from orchestration.config.source import Source
+from orchestration.credentials import redacted, scrubbed
 from orchestration.data import files
 from orchestration.data.outputs import as_parquet
 from orchestration.records.folder import FORMAT, MANIFEST, Folder
-from orchestration.records.identity import RESUMED_AS, Identity, answers
+from orchestration.records.identity import INPUTS, RESUMED_AS, Identity, answers
 from orchestration.records.journal import JournalReader, cut_back
 
 PACKAGES = "code/packages.txt"
@@ -29,9 +30,9 @@ _MAIN_PACKAGES = ("orchestration", "torch", "ray", "mlflow", "pyarrow", "numpy")
 
 
 def describe_experiment(
-    folder: Folder, experiment: Experiment, identity: Identity, source: Source, project: Path, data_fingerprint: str
+    folder: Folder, experiment: Experiment, identity: Identity, source: Source, project: Path, facts: dict[str, Any]
 ) -> None:
-    """A folder that is being resumed keeps its manifest, and earlier versions of any file that has changed."""
+    """`facts` are for the manifest. A folder that is resumed keeps earlier versions of any file that has changed."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
     settings = experiment.dump()
     for name, own in settings["sources"].items():  # so that a change to `data` still reaches them
@@ -50,18 +51,22 @@ def describe_experiment(
     versions = _versions()
     contents = {f"code/{name}": content for name, content in source.files.items()} | {
         PACKAGES: "".join(f"{name}=={version}\n" for name, version in versions.items()).encode(),
-        "experiment.yaml": files.without_credentials(yaml_text.dump(settings)).encode(),
+        "experiment.yaml": yaml_text.dump(scrubbed(settings)).encode(),
     }
     for name, content in contents.items():
         if files.exists(folder / name):
             if (earlier := files.read(folder / name)) == content:
                 continue
+            if name == "experiment.yaml":  # release 0.1.0 left secrets in it
+                earlier = redacted(earlier.decode(errors="replace")).encode()
             files.write(folder / f"earlier/{stamp}/{name}", earlier)
         files.write(folder / name, content)
     if folder.exists():
         if not answers(folder, identity):  # --resume has brought other code
-            resumed = {"identity": asdict(identity), RESUMED_AS: identity.folder_name}
-            folder.write_json(MANIFEST, folder.manifest | resumed | {"data_fingerprint": data_fingerprint})
+            facts = facts | {"identity": asdict(identity), RESUMED_AS: identity.folder_name}
+        if INPUTS in facts:
+            folder.manifest.update(facts)
+            folder.write_json(MANIFEST, folder.manifest)
         return
     cut_back(JournalReader(folder.location), f"earlier/{stamp}")  # without a manifest, nothing says what made it
     manifest: dict[str, Any] = {
@@ -71,7 +76,7 @@ def describe_experiment(
         "created": time.time(),
         "objective": experiment.objective.dump(),
         "replicates": experiment.replicates.dump(),
-        "data_fingerprint": data_fingerprint,
+        **facts,
         "code_from": {"folders": source.folders, "originals": source.originals},
         "git_commit": _git_commit(project),
         "versions": {"python": platform.python_version()} | {name: versions.get(name) for name in _MAIN_PACKAGES},

@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from orchestration.config.source import Source
+from orchestration.credentials import redacted, scrubbed
 from orchestration.records.tracking import MLFLOW_DEFAULTS
 
 Take = Callable[[bool], dict[str, bytes]]
@@ -58,7 +59,7 @@ def _scratch_run() -> Iterator[Take]:
                 histories = {name: client.get_metric_history(run_id, name) for name in data.metrics}
                 points = {name: [[point.step, point.value] for point in histories[name]] for name in histories}
                 logged = {"params": data.params, "tags": data.tags, "metrics": points}
-                found[f"logged/{run_id}.json"] = json.dumps(logged).encode()
+                found[f"logged/{run_id}.json"] = redacted(json.dumps(scrubbed(logged))).encode()
             return found
 
         # An experiment that the user has set is in another store, and MLflow has no public way to set it aside.

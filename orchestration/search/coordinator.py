@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress
+from orchestration.credentials import redacted
 from orchestration.data import files
 from orchestration.errors import InputError, cause_of
 from orchestration.messages import Assignment, Member, News, Report, RunId
@@ -165,7 +166,7 @@ class Coordinator:
         error = crash or self.fatal or self.ledger.damage or self.failures.overall()
         was_cut_short = self.signal.number and not self.fatal
         state = "stopped" if was_cut_short else "failed" if error else "finished"
-        shown = None if was_cut_short else error and files.without_credentials(error)
+        shown = None if was_cut_short else error and redacted(error)
         self.recorder.record("closed", state=state, error=shown)
         self.recorder.commit()
 
@@ -261,7 +262,7 @@ class Coordinator:
                 self.recorder.retention.add(trial.number, news.checkpoint)
             return False
         if news.error or news.out_of_memory:
-            news.step, news.error = max(news.step, replicate.step), news.error and files.without_credentials(news.error)
+            news.step, news.error = max(news.step, replicate.step), news.error and redacted(news.error)
         self.recorder.record_news(news)
         self.progress.tell(news)
         if news.out_of_memory:

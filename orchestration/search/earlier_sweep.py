@@ -8,7 +8,7 @@ from orchestration.data import files
 from orchestration.data.exposure import exposure_files
 from orchestration.planning.plan import Plan
 from orchestration.records.folder import Folder
-from orchestration.records.identity import identity_of
+from orchestration.records.identity import as_known_to, identity_of
 from orchestration.records.journal import JournalReader
 from orchestration.records.recorder import Recorder
 from orchestration.records.trials import Trial
@@ -23,7 +23,8 @@ def take_over(earlier: Folder, plan: Plan, recorder: Recorder) -> str:
     points = {t.number: _within(space, unsearched | t.best_params) for t in ledger.ranked() if t.has_ended}
     fitting = [(ledger.trials[number], point) for number, point in points.items() if point is not None]
 
-    if plan.identity.beyond_search() != identity_of(earlier).beyond_search():
+    is_alike = as_known_to(earlier, plan.identity).beyond_search() == identity_of(earlier).beyond_search()
+    if not is_alike or plan.inputs.changes(earlier) or plan.inputs.doubts(earlier) or plan.inputs.unseen():
         is_comparable = ledger.objective == plan.experiment.objective
         results = [[point, ledger.costs(trial)] for trial, point in fitting if is_comparable]
         recorder.record("priors", results=results)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import Dataset
 
+from orchestration import credentials
 from orchestration.config.experiment import Trainer
 from orchestration.config.source import Source
 from orchestration.config.validation import validate
@@ -58,6 +59,7 @@ class NeedsData(InputError):
 class Blueprint:
     source: Source
     state: dict[str, Any]
+    with_secrets: dict[str, Any] | None = None  # the state's settings, as the user's code gets them
 
     @property
     def trainable(self) -> type[Trainable]:
@@ -104,7 +106,9 @@ class TrainedModel:
         self.trainable: Trainable = (
             sibling.trainable if sibling else workload.new_trainable() if workload else blueprint.trainable()
         )
-        settings = validate(self.trainable.Model, state["settings"]["model"], "model")
+        settings = validate(
+            self.trainable.Model, credentials.restored(state["settings"], blueprint.with_secrets)["model"], "model"
+        )
         try:
             whole = workload.splits if workload else _stand_in(state)
             self.core: torch.nn.Module = (

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
+from orchestration import credentials
 from orchestration.config import keys
-from orchestration.config.document import Document, Origin, Overrides, parse_overrides
+from orchestration.config.document import Document, Origin, Overrides, parse_overrides, read_yaml
 from orchestration.config.experiment import Experiment
 from orchestration.config.sections import on_top_of
 from orchestration.config.source import Source
@@ -18,7 +19,7 @@ from orchestration.config.validation import locations, with_absolute_locations
 from orchestration.data import files
 from orchestration.data.exposure import inherited_exposure
 from orchestration.data.fingerprints import fingerprint
-from orchestration.errors import ExperimentError, InputError, suggest
+from orchestration.errors import ExperimentError, InputError, describe, suggest
 from orchestration.planning import packages
 from orchestration.records.damage import describe_loss
 from orchestration.records.folder import Folder, find_folder, storage_root
@@ -100,18 +101,28 @@ class Saved:
             used["heads"] = {
                 name: checkpoints.load_head(location, state["heads"]["files"][name])["model"] for name in used["tasks"]
             }
-        return Blueprint(self.source, used)
+        stored = used["settings"]
+        return Blueprint(self.source, used | {"settings": credentials.scrubbed(stored)}, self._with_secrets(stored))
+
+    def _with_secrets(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """They come from overrides, environment variables, or the experiment's own file if it is still there."""
+        written: Any = {}
+        with contextlib.suppress(InputError, KeyError):
+            written = read_yaml(Path(self.folder.manifest["file"]))[0]
+        settings = credentials.restored(credentials.restored(stored, keys.with_values({}, self.moved)), written)
+        credentials.remember(settings)
+        return dict(settings)
 
     def experiment(self, replicate: Replicate, trainable: type[Trainable]) -> Experiment:
         trial = self.ledger.trials[replicate.id.trial]
         params = as_settings(self.folder.read_space(), trial.params_at(self.checkpoint(replicate)[0]))
-        values = self.folder.read_settings() | {"search": None}
+        values = self._with_secrets(self.folder.read_settings_as_stored() | {"search": None})
         is_on_top = SECTIONS_KEPT in self.folder.manifest["identity"]["settings"]
         values = keys.with_values(values, on_top_of(values, params) if is_on_top else params)
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
         document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
         paths = _data_locations(with_absolute_locations(document, trainable)[1])
-        for key in set(self.moved) - set(paths):
+        for key in set(self.moved) - {*paths, *credentials.still_hidden(self.folder.read_settings())}:
             raise InputError(f"{key} can't be set here, only where the data is now. {suggest(key, paths)}")
         with document.blame():
             return with_absolute_locations(replace(document, values=keys.with_values(values, self.moved)), trainable)[1]
@@ -134,6 +145,13 @@ class Saved:
         except FileNotFoundError as error:
             fix = "Name it in a key of data:, or in environment.code; or score other data with --data."
             raise DataIsGone(f"The trainable's data() reads a file that isn't here: {error}. {fix}") from None
+        except Exception as error:
+            for key in credentials.still_hidden(experiment.dump(include={"data", "sources"})):
+                fix = f"Give it as {key}=..., or in {credentials.variable_for(key)}."
+                raise DataIsGone(
+                    f"data() failed, and {key} had a secret, which wasn't saved. {fix}\n{describe(error)}"
+                ) from None
+            raise
         if workload.splits.contents != known.get("data.files", workload.splits.contents):
             raise DataIsGone("The files that the experiment's data lists have changed. Score them with --data.")
         return workload

@@ -1,10 +1,11 @@
 """The stages that a checkpoint has been through, and whether another run may go on from them."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from orchestration import credentials
 from orchestration.config import keys
 from orchestration.config.validation import locations
-from orchestration.data import files
 from orchestration.data.fingerprints import digest
 from orchestration.errors import SettingError
 from orchestration.training.course import Course
@@ -16,8 +17,17 @@ _FIX = (
 )
 
 
-def history_of(course: Course, job: Job) -> History:
-    """Every stage as planned. A checkpoint's step says how far they have got."""
+def history_of(course: Course, job: Job, like: Iterable[dict[str, Any]] = ()) -> History:
+    """Every stage as planned. A checkpoint's step says how far they have got.
+
+    Data that `like` knows by a fingerprint of release 0.1.0 gets that one.
+    """
+    theirs = {part["fingerprint"] for stage in like for part in stage["data"]}
+
+    def fingerprint(name: str, source: Workload) -> str:
+        older = theirs and _fingerprint(name, source, job, credentials.scrubbed_as_in_format_1)
+        return older if older and older in theirs else _fingerprint(name, source, job, credentials.scrubbed)
+
     return [
         {
             "start": leg.start,
@@ -27,7 +37,7 @@ def history_of(course: Course, job: Job) -> History:
                 {
                     "source": name,
                     "share": leg.stage.data[name] / sum(leg.stage.data.values()),
-                    "fingerprint": _fingerprint(name, source, job),
+                    "fingerprint": fingerprint(name, source),
                 }
                 for name, source in leg.sources.items()
             ],
@@ -76,10 +86,10 @@ def _described(stage: dict[str, Any]) -> str:
     return " + ".join(f"{part['share']:.3g} {part['source']} {part['fingerprint'][:8]}" for part in stage["data"])
 
 
-def _fingerprint(name: str, source: Workload, job: Job) -> str:
+def _fingerprint(name: str, source: Workload, job: Job, scrubbed: Callable[[Any], Any]) -> str:
     """Where a trainable has said which files it reads, others in the same folder don't count."""
     contents = source.splits.contents
     places = {key: contents or job.files.get(location) for key, location in locations(source.settings)}
     settings = keys.with_values(source.settings.dump(exclude_defaults=True), places)
     sizes = {split: len(rows) for split, rows in source.splits.present().items()}
-    return digest([files.scrubbed(settings), contents, sizes, job.samples.get(name)])[:16]
+    return digest([scrubbed(settings), contents, sizes, job.samples.get(name)])[:16]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from orchestration import credentials
 from orchestration.config import keys
 from orchestration.config.experiment import Experiment
 from orchestration.data import files
@@ -50,7 +51,7 @@ def _described(run: Run, job: Job) -> dict[str, Any]:
     }
     settings = run.experiment.dump(include=sections, exclude={"trainer": {"resume_from", "pretrained"}})
     return {
-        "settings": files.scrubbed(settings),
+        "settings": credentials.scrubbed(settings),
         "data_fingerprint": job.data_fingerprint,
         "stages": history_of(run.course, job),
         "sources": list(run.workload.sources),
@@ -85,8 +86,13 @@ def _continue_other_run(run: Run, job: Job, location: str) -> None:
     ours, theirs = (keys.flatten(record["settings"]) for record in (provenance(run, job), state))
     fix = "To take only the weights, use trainer.pretrained."
     step = state["progress"]["step"]
-    require_same_past(history_of(run.course, job), state["stages"], step, bool(run.experiment.curriculum))
-    if content_digest(state["info"]) != content_digest(run.workload.splits.info):
+    require_same_past(
+        history_of(run.course, job, like=state["stages"]), state["stages"], step, bool(run.experiment.curriculum)
+    )
+    if (
+        len({content_digest(credentials.redacted_facts(info)) for info in (state["info"], run.workload.splits.info)})
+        > 1
+    ):
         raise SettingError(_KEY, f"had its preprocessing fitted on another source. List that one first. {fix}")
     for flat in (ours, theirs):
         flat["actors.psi"] = "on" if "actors.psi.lr" in flat else "off"

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from orchestration import lazy_imports, torchscript
+from orchestration import credentials, lazy_imports, torchscript
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
-from orchestration.data import exposure, files
+from orchestration.data import exposure
 from orchestration.data.batches import Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits, Tasks, as_splits, shuffler_of
@@ -140,7 +140,11 @@ class Workload:
 
     def facts(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data, to rebuild the model without it."""
-        own: dict[str, Any] = {"info": self.splits.info, "layout": self.layout, "class_weights": self.class_weights}
+        own: dict[str, Any] = {
+            "info": credentials.redacted_facts(self.splits.info),
+            "layout": self.layout,
+            "class_weights": self.class_weights,
+        }
         own |= {"weighted_loss": self.splits.loss_weights is not None}
         return own | ({"tasks": {name: task.facts() for name, task in self.tasks.items()}} if self.tasks else {})
 
@@ -148,7 +152,7 @@ class Workload:
     def exposure_file(self) -> str:
         """Where a folder keeps the rows that models on this data have met."""
         settings = [own.settings.dump() for own in (self, *self.sources.values())]
-        return f"{exposure.FOLDER}/{digest(files.scrubbed(settings))[:16]}.parquet"
+        return f"{exposure.FOLDER}/{digest(credentials.scrubbed(settings))[:16]}.parquet"
 
     def with_sources(self, sources: dict[str, Workload], parts: dict[tuple[str, int | None], Workload]) -> Workload:
         _ = self.layout

@@ -1,0 +1,108 @@
+"""What shows that a data set is the same as before: all of its items, or else what it holds and reads."""
+
+import hashlib
+import itertools
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestration.data import opened
+from orchestration.data.batches import Fetcher
+from orchestration.data.columns import Columns
+from orchestration.data.datasets import Splits
+from orchestration.data.fingerprints import digest, fingerprint_files
+from orchestration.data.holdings import Holdings
+from orchestration.data.order import Draw
+from orchestration.data.samples import sampled_rows
+from orchestration.data.streams.sequential import Sequential
+from orchestration.data.streams.stream import Stream
+
+SECONDS_FOR_ALL_ITEMS = 2.0
+_PIECE = 16
+_MOST_NAMED_ONE_BY_ONE = 16
+
+
+class DataEvidence:
+    """Make it before any item is fetched, since fetching may change what a data set holds."""
+
+    def __init__(self, splits: Splits) -> None:
+        # Columns and streams are hashed whole elsewhere.
+        self.datasets = [own for own in splits.present().values() if not isinstance(own, Columns | Stream)]
+        self.holdings = Holdings([own.source if isinstance(own, Sequential) else own for own in self.datasets])
+        self._all_items: str | None = None
+
+    def sample(self) -> None:
+        with opened.watching() as self.fetching:
+            first, second = (self._digest(whole=False) for _ in range(2))
+        self.sampled = first if first == second else None
+
+    def all_items(self, seconds: float = math.inf) -> str | None:
+        """None if they don't repeat, have no end, or would take longer than that to fetch."""
+        if not self._all_items and self.sampled and not any(isinstance(own, Sequential) for own in self.datasets):
+            self._all_items = self._digest(whole=True, seconds=seconds)
+        return self._all_items
+
+    @cached_property
+    def held(self) -> str:
+        """Its arrays and lists, and the files that it lists."""
+        listed = self._listed if len(self._listed) > _MOST_NAMED_ONE_BY_ONE else []
+        arrays = self.holdings.bulk if self.sampled else self.holdings.whole
+        return digest([arrays, self.sampled, fingerprint_files(listed)])
+
+    @cached_property
+    def _listed(self) -> list[str]:
+        return list(filter(opened.is_an_input, self.holdings.paths))
+
+    def places(self, storage: str) -> set[str]:
+        """The further files, and patterns for files, that items are read from."""
+        read = self.fetching.inputs()
+        places = opened.with_their_like(read - set(self._listed))
+        if len(self._listed) > _MOST_NAMED_ONE_BY_ONE:
+            return places
+        # Compiled code reads unseen, so a folder that the data set names stands for what it reads.
+        folders = [] if read or self._listed else filter(os.path.isdir, self.holdings.paths)
+        elsewhere = (Path.cwd(), Path(storage))
+        return places | {
+            *self._listed,
+            *(own for own in folders if not any(one.is_relative_to(own) for one in elsewhere)),
+        }
+
+    def _digest(self, whole: bool, seconds: float = math.inf) -> str | None:
+        running, began, done = hashlib.sha256(), time.perf_counter(), 0
+        total = sum(map(len, self.datasets)) if whole else 0
+        with _unseeded_generators_alike():
+            for dataset in self.datasets:
+                fetcher = Fetcher(dataset, list)
+                rows = torch.arange(len(dataset)) if whole else sampled_rows(dataset, len(dataset))
+                for number, piece in enumerate(_pieces(rows)):
+                    items = Holdings(fetcher.fetch(Draw(piece, number * _PIECE)))
+                    named = list(filter(opened.is_an_input, items.paths))  # for collate() to read, say
+                    running.update(f"{items.whole} {named and fingerprint_files(named)}".encode())
+                    done, taken = done + len(piece), time.perf_counter() - began
+                    if taken > seconds / 20 and taken / done * total > seconds:
+                        return None
+        return running.hexdigest()
+
+
+def _pieces(rows: torch.Tensor) -> Iterator[torch.Tensor]:
+    return (rows[start : start + _PIECE] for start in range(0, len(rows), _PIECE))
+
+
+@contextmanager
+def _unseeded_generators_alike() -> Iterator[None]:
+    """`np.random.default_rng()` takes its seed from here."""
+    module: Any = np.random.bit_generator
+    usual, seeds = module.randbits, itertools.count()
+    module.randbits = lambda _: next(seeds)
+    try:
+        yield
+    finally:
+        module.randbits = usual

@@ -1,0 +1,131 @@
+"""Which files the user's code reads, though no setting names them."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from orchestration.config.source import is_library
+from orchestration.data.fingerprints import cache_folder, fingerprint, fingerprint_by_ending
+
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/secrets/", "/var/run/", "/usr/share/", "/usr/lib/")
+_ALL_BELOW = "/**/*"  # between a folder and an ending, for all such files below it
+
+
+@dataclass
+class Opened:
+    read: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    has_connected: bool = False
+
+    def inputs(self) -> set[str]:
+        """A file that the code writes too is a cache or a log."""
+        found = set(filter(is_an_input, map(_source_of, self.read - self.written)))
+        # Weights beside a downloaded model's configuration are read by compiled code, which isn't watched.
+        models = (Path(path).parent for path in found if os.path.basename(path) == "config.json")
+        return found | {str(weights) for folder in models for weights in folder.glob("*.safetensors")}
+
+
+_watchers: list[Opened] = []
+
+
+@contextmanager
+def watching() -> Iterator[Opened]:
+    _install_hook()
+    _watchers.append(opened := Opened())
+    try:
+        yield opened
+    finally:
+        _watchers.pop()
+
+
+def held_open() -> set[str]:
+    """Also by compiled code, as h5py's files are."""
+    return {file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") == "r"}
+
+
+@cache
+def _install_hook() -> None:
+    """Python has no way to take one out again."""
+    sys.addaudithook(_hear)
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _watchers:
+        return
+    if event in ("open", "sqlite3.connect") and isinstance(arguments[0], str | bytes | os.PathLike):
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        is_written = event == "open" and arguments[2] & (os.O_TRUNC | os.O_APPEND | os.O_CREAT)
+        for opened in _watchers:
+            (opened.written if is_written else opened.read).add(path)
+    elif event == "os.rename":
+        for opened in _watchers:
+            opened.written.add(os.path.abspath(os.fsdecode(arguments[1])))
+    elif event == "socket.connect" and isinstance(arguments[1], tuple):
+        for opened in _watchers:
+            opened.has_connected = True
+
+
+def _source_of(path: str) -> str:
+    with suppress(ValueError):
+        return importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
+    return ""
+
+
+def is_an_input(path: str) -> bool:
+    """Not a file of Python, a library, the system or a cache."""
+    is_hidden = os.path.basename(path).startswith(".")  # such as .env, whose tokens change
+    return not (is_hidden or path.startswith(_not_the_users(cache_folder())) or is_library(path)) and os.path.isfile(
+        path
+    )
+
+
+@cache
+def _not_the_users(our_cache: Path) -> tuple[str, ...]:
+    ours = (
+        f"{Path(__file__).parents[2]}/{name}/" for name in ("orchestration", "orchestration.egg-info", "trainables")
+    )
+    caches = (f"{our_cache.parent}/{name}/" for name in ("orchestration", "huggingface", "torch", "matplotlib"))
+    configuration = (f"{Path.home()}/.{name}/" for name in ("aws", "azure", "config", "ray"))
+    return (*_OF_THE_SYSTEM, *ours, *caches, *configuration)
+
+
+def with_their_like(paths: Iterable[str]) -> set[str]:
+    """Patterns for the files of all items, from those of a few: the same ending, below the same folder."""
+    by_ending: dict[str, list[str]] = {}
+    for path in paths:
+        by_ending.setdefault(Path(path).suffix.lower(), []).append(path)
+    places = {own[0] for own in by_ending.values() if len(own) == 1}
+    for ending, own in ((ending, own) for ending, own in by_ending.items() if len(own) > 1):
+        folders = {os.path.dirname(path) for path in own}
+        common = Path(os.path.commonpath(folders))
+        is_too_wide = len(common.parts) < 3 or common in Path.cwd().parents
+        places |= {f"{folder}{_ALL_BELOW}{ending}" for folder in (folders if is_too_wide else [common])}
+    return places
+
+
+def digests_of(places: Iterable[str], base: str, storage: str | None = None) -> dict[str, str]:
+    """For files and patterns. Those inside `base` are named relative to it, since a project may move."""
+    names = sorted(place.removeprefix(f"{base}/") for place in places)
+    return {name: found for name in names if (found := digest_at(name, base, storage))}
+
+
+def digest_at(place: str, base: str, storage: str | None = None) -> str | None:
+    """None if nothing is there."""
+    folder, pattern, ending = os.path.join(base, place).partition(_ALL_BELOW)
+    if not os.path.exists(folder):
+        return None
+    return fingerprint_by_ending(folder, ending, storage) if pattern else fingerprint(folder)
+
+
+def last_change(place: str, base: str) -> float:
+    folder, pattern, ending = os.path.join(base, place).partition(_ALL_BELOW)
+    paths = Path(folder).rglob(f"*{ending}", case_sensitive=False) if pattern else [Path(folder)]
+    return max((path.stat().st_mtime for path in paths if path.is_file()), default=0.0)

@@ -1,0 +1,168 @@
+"""What decides a result beyond a folder's name: installed packages, a notebook's code, and data that no setting names.
+
+A folder's manifest has a record of these, and the folder is carried on only while that record holds.
+"""
+
+import hashlib
+import importlib.metadata
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from orchestration import credentials
+from orchestration.data import opened
+from orchestration.data.evidence import SECONDS_FOR_ALL_ITEMS, DataEvidence
+from orchestration.data.fingerprints import digest, fingerprint
+from orchestration.planning import packages
+from orchestration.planning.project import Project
+from orchestration.records.folder import Folder
+from orchestration.records.identity import INPUTS, identity_of
+from orchestration.records.journal import DamagedJournal
+
+OF_THE_DATA = ("the data's items", "what the data set holds")
+_HIDDEN = "a setting that is hidden as a possible secret"
+_OUR_CODE = "orchestration's code"
+
+
+class Inputs:
+    def __init__(
+        self,
+        project: Project,
+        evidence: dict[str, DataEvidence],
+        read: Iterable[str],
+        known: Iterable[str],
+        settings: dict[str, Any],
+        storage: str,
+    ) -> None:
+        """`evidence` is by source. Files in the `known` files and folders count already."""
+        self.project, self.settings, self.storage = project, settings, storage
+        self.evidence = {name: own for name, own in evidence.items() if own.datasets}
+        self.base = project.source.base
+        self._read, self._known = set(read), {*known, *project.source.originals.values(), storage}
+        likely = credentials.likely_secrets(settings)
+        # A slow hash, in case one is a password that could be guessed.
+        self.unsure = likely and hashlib.scrypt(repr(likely).encode(), salt=b"settings", n=2**15, r=4, p=1).hex()[:16]
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "time": time.time(),
+            "code": self.project.other_code,
+            "files": self._files,
+            "data": {
+                name: {"items": own.all_items(SECONDS_FOR_ALL_ITEMS)}
+                if name not in self._partly_read
+                else {"held": own.held}
+                for name, own in self.evidence.items()
+            },
+            "hidden_settings": self.unsure or None,
+            "libraries": self._libraries,
+        }
+
+    def changes(self, folder: Folder) -> list[str]:
+        """Since the folder's results were made. None are known of a folder from release 0.1.0; see `doubts`."""
+        if not (then := folder.manifest.get(INPUTS)):
+            return []
+        code = self.project.other_code
+        found = [f"the code ({name})" for name in then["code"] | code if then["code"].get(name) != code.get(name)]
+        found += [_HIDDEN] * (then["hidden_settings"] != (self.unsure or None))
+        data = [(self.evidence[name], own) for name, own in then["data"].items() if name in self.evidence]
+        if any("items" in own and own["items"] != now.all_items() for now, own in data):
+            found.append(OF_THE_DATA[0])
+        if any("held" in own and own["held"] != now.held for now, own in data):
+            found.append(OF_THE_DATA[1])
+        for place, before in (_read_by_models(folder, then["time"]) | then["files"]).items():
+            now = opened.digest_at(place, self.base, self.storage)
+            is_moved = now is None and (all("items" in own for _, own in data) or before in self._files.values())
+            found += [f"the file {place}"] * (now != before and not is_moved)
+        return found
+
+    def doubts(self, folder: Folder) -> list[str]:
+        """What may have changed unnoticed in a folder from release 0.1.0, which has no record."""
+        if INPUTS in folder.manifest:
+            return []
+        created = folder.manifest["created"]
+        # Where all data is in columns, their hash shows what any file did to it.
+        places = self._places if self.evidence else ()
+        found = [f"the file {place}" for place in sorted(places) if opened.last_change(place, self.base) > created]
+        found += [f"the code ({name})" for name in self.project.other_code if not _is_from_an_index(name)]
+        found += ["the data set with a generator of its own"] * (identity_of(folder).samples is None)
+        ours, hide = credentials.scrubbed(self.settings), credentials.scrubbed_as_in_format_1
+        found += [key for key in ours if ours[key] != hide(ours[key])]
+        if credentials.likely_secrets(folder.manifest["identity"]["settings"]) != credentials.likely_secrets(
+            self.settings
+        ):
+            found.append(_HIDDEN)
+        return found
+
+    def changed_in_place(self) -> list[str]:
+        """The attributes of data sets that fetching some items has changed."""
+        return [name for own in self.evidence.values() for name in own.holdings.changed_arrays()]
+
+    def unseen(self) -> str | None:
+        """Why an equal record can't show that the data is the same, if that is so."""
+        if any(self.evidence[name].fetching.has_connected for name in self._partly_read):
+            return "its items come over the network, and are too many to compare"
+        return None
+
+    def notes(self, folder: Folder) -> Iterator[str]:
+        """On what the earlier results in a folder may not share with this command."""
+        then = folder.manifest.get(INPUTS, {})
+        libraries, now = then.get("libraries", {"torch": folder.manifest["versions"]["torch"]}), self._libraries
+        if other := [name for name in now if libraries.get(name, now[name]) != now[name]]:
+            named = (
+                "an earlier state of " + name if name == _OUR_CODE else f"{name} {libraries[name]}" for name in other
+            )
+            yield f"Results so far were made with {', '.join(named)}. To train them again as things are now, pass --fresh."
+        if not then and (self.evidence or self.project.other_code or self._places):
+            which = ", ".join(self.doubts(folder)) or "installed packages, or data that no setting names"
+            yield f"The folder is from release 0.1.0, which kept no record of {which}. If that has changed, pass --fresh."
+        elif any("held" in own for own in then.get("data", {}).values()):
+            yield (
+                "Not every item of the data could be compared with before: only some, with the data set's arrays and "
+                "files. If it has changed in another way, pass --fresh."
+            )
+
+    @cached_property
+    def _partly_read(self) -> list[str]:
+        seconds = SECONDS_FOR_ALL_ITEMS / max(1, len(self.evidence))
+        return [name for name, own in self.evidence.items() if not own.all_items(seconds)]
+
+    @cached_property
+    def _places(self) -> set[str]:
+        places = self._read.union(*(own.places(self.storage) for own in self.evidence.values()))
+        return {place for place in places if self._is_new(place)}
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        places = self._read.union(*(self.evidence[name].places(self.storage) for name in self._partly_read))
+        return opened.digests_of(filter(self._is_new, places), self.base, self.storage)
+
+    def _is_new(self, place: str) -> bool:
+        # The storage may be the project's own folder, whose files aren't results.
+        known = self._known - {self.storage} if Path(self.base).is_relative_to(self.storage) else self._known
+        return known.isdisjoint(map(str, [place, *Path(place).parents]))
+
+    @cached_property
+    def _libraries(self) -> dict[str, str]:
+        versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages.VERSIONS_NOTED}
+        home = Path(__file__).parents[2]
+        ours = digest([fingerprint(str(home / name)) for name in ("orchestration", "trainables")])[:16]
+        return {name: str(version) for name, version in versions.items() if version} | {_OUR_CODE: ours}
+
+
+def _read_by_models(folder: Folder, since: float) -> dict[str, str]:
+    """Workers build the models, and say which files that opened."""
+    try:
+        trials = folder.read_ledger().trials.values()
+    except DamagedJournal:
+        return {}
+    recent = (one for trial in trials for one in trial.replicates if one.stints and one.stints[-1].start > since)
+    return {place: found for one in recent for place, found in one.facts.get("files", {}).items()}
+
+
+def _is_from_an_index(module: str) -> bool:
+    names = importlib.metadata.packages_distributions().get(module, [])
+    return bool(names) and not any(importlib.metadata.distribution(name).read_text("direct_url.json") for name in names)
