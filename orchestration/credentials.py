@@ -134,9 +134,9 @@ def scrubbed_as_in_format_1(value: Any) -> Any:
 
 def likely_secrets(settings: Any) -> list[str]:
     """Those that are hidden in case they are secrets, and may as well decide a result."""
-    likely: list[str] = []
-    _scrubbed(settings, "", lambda secret, certainty: certainty == "likely" and likely.append(secret))
-    return likely
+    found: dict[str, Certainty] = {}
+    _scrubbed(settings, "", found.__setitem__)
+    return [secret for secret, certainty in found.items() if certainty == "likely"]
 
 
 def remember(settings: Any) -> None:

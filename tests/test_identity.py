@@ -77,9 +77,7 @@ def test_an_editable_package_with_a_finder_of_its_own_is_hashed_and_saved():
 
 def test_a_package_that_an_installed_one_imports_counts(capsys):
     (installed := Path("lib/site-packages").absolute()).mkdir(parents=True)
-    (installed / "outer_package.py").write_text(
-        "import inner_package\ndef __getattr__(name): return getattr(sys.modules['inner_package'], name)\nimport sys"
-    )
+    (installed / "outer_package.py").write_text("from inner_package import SCALE")
     sys.path.append(str(installed))
     experiment(SCALED.format(module="outer_package"), **FROZEN)
     losses = []
@@ -146,8 +144,8 @@ DATA_SETS = {
             self.files = [Path(f"items/{row % 3}/{row}.npy").absolute() for row in range(200)]
 
         def __getitem__(self, row):
-            import pyarrow
-            return torch.frombuffer(bytearray(pyarrow.OSFile(str(self.files[row])).read()[-12:]), dtype=torch.float32), row % 2
+            content = pyarrow.OSFile(str(self.files[row])).read()
+            return torch.tensor(np.frombuffer(content[-12:], np.float32)), row % 2
     """,
     "a wrapper": """
         def __init__(self):
@@ -273,7 +271,8 @@ def test_items_from_a_server_are_compared_or_else_not_taken_on_trust(monkeypatch
         data_set(f"""
             def __getitem__(self, row):
                 import json, urllib.request
-                values = json.load(urllib.request.urlopen("http://127.0.0.1:{server.server_port}")) if row < 2 else [0.0] * 3
+                url = "http://127.0.0.1:{server.server_port}"
+                values = json.load(urllib.request.urlopen(url)) if row < 2 else [0.0] * 3
                 return torch.tensor(values), row % 2
         """)
         monkeypatch.setattr(inputs, "SECONDS_FOR_ALL_ITEMS", 0.0)

@@ -24,11 +24,12 @@ CHECKING = """
             fails: bool = False
 
         def data(self, settings):
-            Path("seen").write_text(f"{settings.url} {settings.headers} {settings.login and settings.login.get_secret_value()}")
+            login = settings.login and settings.login.get_secret_value()
+            Path("seen").write_text(f"{settings.url} {settings.headers} {login}")
             return o.Splits(points(), info={"source": settings.url})
 
         def model(self, settings, data):
-            assert settings.hub_token[::-1].endswith("teiuq")
+            assert settings.hub_token.startswith("quiet")
             if settings.fails:
                 raise ConnectionError(f"401 for {settings.hub_token}")
             return super().model(settings, data)

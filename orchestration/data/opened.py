@@ -97,6 +97,11 @@ def _not_the_users(our_cache: Path) -> tuple[str, ...]:
     return (*_OF_THE_SYSTEM, *ours, *caches, *configuration)
 
 
+def outside(known: set[str], places: Iterable[str]) -> set[str]:
+    """Those that are neither among the known files and folders, nor below one."""
+    return {place for place in places if known.isdisjoint(map(str, [place, *Path(place).parents]))}
+
+
 def with_their_like(paths: Iterable[str]) -> set[str]:
     """Patterns for the files of all items, from those of a few: the same ending, below the same folder."""
     by_ending: dict[str, list[str]] = {}

@@ -41,7 +41,9 @@ class Inputs:
         self.project, self.settings, self.storage = project, settings, storage
         self.evidence = {name: own for name, own in evidence.items() if own.datasets}
         self.base = project.source.base
-        self._read, self._known = set(read), {*known, *project.source.originals.values(), storage}
+        self._read, self._known = set(read), {*known, *project.source.originals.values()}
+        if not Path(self.base).is_relative_to(storage):  # which would make the project's own files count as results
+            self._known.add(storage)
         likely = credentials.likely_secrets(settings)
         # A slow hash, in case one is a password that could be guessed.
         self.unsure = likely and hashlib.scrypt(repr(likely).encode(), salt=b"settings", n=2**15, r=4, p=1).hex()[:16]
@@ -115,10 +117,10 @@ class Inputs:
             named = (
                 "an earlier state of " + name if name == _OUR_CODE else f"{name} {libraries[name]}" for name in other
             )
-            yield f"Results so far were made with {', '.join(named)}. To train them again as things are now, pass --fresh."
+            yield f"Results so far were made with {', '.join(named)}. To train them again, pass --fresh."
         if not then and (self.evidence or self.project.other_code or self._places):
             which = ", ".join(self.doubts(folder)) or "installed packages, or data that no setting names"
-            yield f"The folder is from release 0.1.0, which kept no record of {which}. If that has changed, pass --fresh."
+            yield f"Release 0.1.0 made this folder, and kept no record of {which}. If that has changed, pass --fresh."
         elif any("held" in own for own in then.get("data", {}).values()):
             yield (
                 "Not every item of the data could be compared with before: only some, with the data set's arrays and "
@@ -133,17 +135,12 @@ class Inputs:
     @cached_property
     def _places(self) -> set[str]:
         places = self._read.union(*(own.places(self.storage) for own in self.evidence.values()))
-        return {place for place in places if self._is_new(place)}
+        return opened.outside(self._known, places)
 
     @cached_property
     def _files(self) -> dict[str, str]:
         places = self._read.union(*(self.evidence[name].places(self.storage) for name in self._partly_read))
-        return opened.digests_of(filter(self._is_new, places), self.base, self.storage)
-
-    def _is_new(self, place: str) -> bool:
-        # The storage may be the project's own folder, whose files aren't results.
-        known = self._known - {self.storage} if Path(self.base).is_relative_to(self.storage) else self._known
-        return known.isdisjoint(map(str, [place, *Path(place).parents]))
+        return opened.digests_of(opened.outside(self._known, places), self.base, self.storage)
 
     @cached_property
     def _libraries(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Installed packages: makes `environment.pip` importable in the driver, and fingerprints what the user's code imports."""
+"""Installed packages: makes `environment.pip` importable in the driver, and fingerprints those that code imports."""
 
 import contextlib
 import importlib.metadata
@@ -26,6 +26,7 @@ VERSIONS_NOTED = (*_BASIS, "monai", "torch_geometric", "transformers")
 _MOST_FILES_FOLLOWED = 100  # a larger package tends to import whatever happens to be installed
 
 _imported: dict[str, str] = {}  # the fingerprints of packages as this process imported them
+_imports: dict[str, set[str]] = {}
 
 
 def provide(requirements: list[str]) -> None:
@@ -64,13 +65,16 @@ def fingerprints_of(names: Iterable[str], saved: Iterable[str] = ()) -> dict[str
             places = list(filter(is_library, places))
         if places:
             found[name] = digest(list(map(fingerprint, places)))
-            waiting |= _imported_by(name, places)
+            _imports[name] = _imported_by(name, places)
+            waiting |= _imports[name]
     return found
 
 
 def forget_changed(fingerprints: dict[str, str]) -> bool:
     """Makes the next import read again the packages that have changed since the last. Returns whether any has."""
     changed = {name for name, now in fingerprints.items() if _imported.get(name, now) != now}
+    while holders := {name for name in fingerprints if _imports.get(name, set()) & changed} - changed:
+        changed |= holders
     for module in [module for module in sys.modules if module.partition(".")[0] in changed]:
         del sys.modules[module]
     _imported.update(fingerprints)

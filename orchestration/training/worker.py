@@ -128,6 +128,7 @@ class Worker:
             "device": self.ranks.device.type,
             "host": socket.gethostname(),
             "process": os.getpid(),
+            **({"files": run.files_read} if run.files_read else {}),
         } | self._plan(run)
 
     def _plan(self, run: Run) -> dict[str, Any]:
