@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from orchestration.data.splits import split_rows
     from orchestration.data.streams.blocks import Block
     from orchestration.data.streams.stream import Stream, stream
-    from orchestration.data.tables import find_column, is_table, read_table
+    from orchestration.data.tables import find_column, find_columns, is_table, read_table
     from orchestration.errors import InputError, SettingError, how_to_install, suggest
     from orchestration.figures import Figure, Heatmap, Picture, confusion_matrix
     from orchestration.records.summary import Result
@@ -78,6 +78,7 @@ __all__ = [
     "export",
     "files",
     "find_column",
+    "find_columns",
     "fingerprint",
     "how_to_install",
     "is_table",

@@ -196,7 +196,9 @@ def _training(result: Result) -> Replicate:
 
 def _scores(training: Replicate) -> dict[str, float]:
     named = ((name, row.step, value) for row in training.rows for name, value in row.metrics.items())
-    return {f"{name} at step {step}": value for name, step, value in named if not name.endswith("_per_second")}
+    return {
+        f"{name} at step {step}": value for name, step, value in named if not name.endswith(("_per_second", "/latency"))
+    }
 
 
 def _weights(result: Result) -> str:

@@ -59,6 +59,13 @@ def describe(error: BaseException) -> str:
     return redacted("".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).rstrip())
 
 
+def shortened(text: str, most: int) -> str:
+    """Its start and its end, cut between words."""
+    if len(text := text.strip()) <= most:
+        return text
+    return f"{text[: most // 2].rsplit(maxsplit=1)[0]} [...] {text[-most // 2 :].split(maxsplit=1)[-1]}"
+
+
 def cause_of(described: str) -> str:
     """One line of what `describe` gave: the error's type, and the start of its message."""
     _, frames, last = described.rpartition('\n  File "')

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs only when called, so that `--help` comes at once."""
 
 import atexit
+import faulthandler
 import gc
 import signal
 import sys
@@ -12,6 +13,7 @@ import typer
 
 from orchestration.cli import model_commands
 from orchestration.cli.arguments import Experiment, FolderName, Json, Overrides, Storage, stdout_to_stderr
+from orchestration.console.terminal import echo, warn
 from orchestration.errors import ExperimentError, InputError, describe
 from orchestration.shutdown import skip_last_collection
 
@@ -53,7 +55,7 @@ def _training_command(searching: bool) -> Any:
         with stdout_to_stderr() if json else nullcontext():
             result, stopped_by = conduct(experiment, overrides or (), searching, options)
         if json:
-            print(result.model_dump_json(indent=2))
+            echo(result.model_dump_json(indent=2))
         raise typer.Exit(
             128 + stopped_by if result.state == "stopped" and stopped_by else int(result.state != "finished")
         )
@@ -84,13 +86,13 @@ def check(
     from orchestration.search.plug_ins import try_plug_ins
 
     try_plug_ins(plan := make_plan(document, outline))
-    print(preview(plan, resume))
+    echo(preview(plan, resume))
     if everything:
         from orchestration.contract import check_all
 
         outcomes = set()
         for feature, outcome, detail in check_all(experiment, overrides or (), data=data):
-            print(f"{feature:<20}{outcome}: {detail}", flush=True)
+            echo(f"{feature:<20}{outcome}: {detail}")
             outcomes.add(outcome)
         raise typer.Exit("failed" in outcomes)
 
@@ -107,11 +109,11 @@ def init(
         raise InputError("Give an example or --from-gandlf, not both.")
     if from_gandlf:
         if left_out := convert_gandlf(from_gandlf):
-            print("Not carried over:", *left_out, sep="\n  ")
-        print(f"Wrote {CONVERTED}. Next: orchestrate check {CONVERTED} data.train=YOUR_MANIFEST.csv")
+            echo("\n  ".join(["Not carried over:", *left_out]))
+        echo(f"Wrote {CONVERTED}. Next: orchestrate check {CONVERTED} data.train=YOUR_MANIFEST.csv")
     else:
         copied = copy_example(example or "own_model")
-        print(f"Wrote {' and '.join(copied)}. Next: orchestrate check {copied[0]}")
+        echo(f"Wrote {' and '.join(copied)}. Next: orchestrate check {copied[0]}")
 
 
 @app.command("list")
@@ -125,11 +127,11 @@ def list_experiments(storage: Storage = None, json: Json = False) -> None:
     ledgers = {folder: inspect_for_damage(folder) for folder in all_folders(root)}
     found = [(summarise(folder, ledger), ledger, folder.last_used) for folder, ledger in ledgers.items()]
     if json:
-        print(f"[{', '.join(result.model_dump_json(indent=2) for result, _, _ in found)}]")
+        echo(f"[{', '.join(result.model_dump_json(indent=2) for result, _, _ in found)}]")
     elif found:
         text.show(text.listing(sorted(found, key=lambda entry: entry[2])))
     else:
-        print(f"There are no experiments in {root}.")
+        echo(f"There are no experiments in {root}.")
 
 
 @app.command()
@@ -141,16 +143,16 @@ def status(folder: FolderName, storage: Storage = None, json: Json = False) -> N
     from orchestration.records.tracking import settle_after_death
 
     found = find_folder(folder, storage_root(storage))
-    settle_after_death(found, _warn)
+    settle_after_death(found, warn)
     ledger = inspect_for_damage(found)
     result = summarise(found, ledger)
     if ledger.damage:
         if json:
-            print(result.model_dump_json(indent=2))
+            echo(result.model_dump_json(indent=2))
         raise ExperimentError(ledger.damage)
     if result.best and not json:
         text.show(text.leaderboard(ledger, 10))
-    print(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger, found.read_space()))
+    echo(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger, found.read_space()))
 
 
 @app.command()
@@ -164,7 +166,7 @@ def report(
     """Write report.html, which works offline; also while the experiment runs."""
     from orchestration.reporting import page
 
-    print(f"Wrote {page.report(folder, out, storage=storage, warn=_warn)}")
+    echo(f"Wrote {page.report(folder, out, storage=storage, warn=warn)}")
 
 
 @app.command()
@@ -174,7 +176,7 @@ def compare(first: FolderName, second: FolderName, storage: Storage = None, json
 
     found = comparison.compare(first, second, storage=storage)
     if json:
-        print(found.model_dump_json(indent=2))
+        echo(found.model_dump_json(indent=2))
     else:
         comparison.show(found)
 
@@ -193,7 +195,7 @@ def ui(
     """Open MLflow's UI on an experiment."""
     from orchestration.cli.mlflow_commands import serve_ui
 
-    serve_ui(folder, storage, port, _warn)
+    serve_ui(folder, storage, port)
 
 
 @app.command()
@@ -202,14 +204,11 @@ def sync(folder: FolderName, storage: Storage = None) -> None:
     from orchestration.cli.mlflow_commands import sync_folder
 
     link = sync_folder(folder, storage)
-    print(f"MLflow is up to date: {link.uri}, run {link.run_id}")
-
-
-def _warn(problem: str) -> None:
-    print(problem, file=sys.stderr)
+    echo(f"MLflow is up to date: {link.uri}, run {link.run_id}")
 
 
 def main() -> None:
+    faulthandler.enable()  # a segfault under --local then shows where it happened
     atexit.register(skip_last_collection)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # an ASCII log mustn't end a run
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -218,8 +217,8 @@ def main() -> None:
     except (InputError, ExperimentError) as error:
         from orchestration.credentials import redacted
 
-        print(redacted(f"Error: {error}"), file=sys.stderr)
+        warn(redacted(f"Error: {error}"))
         sys.exit(2 if isinstance(error, InputError) else 1)
     except Exception as error:
-        print(describe(error), file=sys.stderr)
+        warn(describe(error))
         sys.exit(1)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from orchestration.console.terminal import echo, warn
 from orchestration.data.files import without_credentials
 from orchestration.errors import ExperimentError, InputError
 from orchestration.records import lock
@@ -21,9 +22,9 @@ def sync_folder(name: str, storage: str | None) -> MlflowRun:
     return MlflowRun(**_sync(find_folder(name, storage_root(storage)), fail))
 
 
-def _sync(folder: Folder, warn: Callable[[str], None]) -> dict[str, Any]:
+def _sync(folder: Folder, on_problem: Callable[[str], None]) -> dict[str, Any]:
     if not lock.is_held(folder):  # a running command has its own mirror
-        with mirroring(folder, tracking_uri_of(folder), warn):
+        with mirroring(folder, tracking_uri_of(folder), on_problem):
             pass
     return folder.read_json(MLFLOW_LINK)
 
@@ -34,22 +35,22 @@ def _runs_page(server: str, experiment: str | None) -> str:
     return f"{server.rstrip('/')}/#/{page}?workflowType=machine_learning"
 
 
-def serve_ui(name: str, storage: str | None, port: int, warn: Callable[[str], None]) -> None:
+def serve_ui(name: str, storage: str | None, port: int) -> None:
     folder = find_folder(name, storage_root(storage))
     link, uri = _sync(folder, warn), tracking_uri_of(folder)
     experiment = link.get("experiment_id")
     if uri.startswith("databricks"):
-        print(f"This experiment is on Databricks, as run {link.get('run_id')} of experiment {experiment}.")
+        echo(f"This experiment is on Databricks, as run {link.get('run_id')} of experiment {experiment}.")
         return
     if uri.startswith("http"):
-        print(f"Open {_runs_page(without_credentials(uri), experiment)}")
+        echo(f"Open {_runs_page(without_credentials(uri), experiment)}")
         return
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:  # the link would lead to whatever has the port
         raise InputError(f"Can't serve on port {port}: {error}. Choose another --port.") from None
-    print(f"Open {_runs_page(f'http://127.0.0.1:{port}', experiment)}")
-    print("The server takes a few seconds to start. Ctrl-C ends it.", flush=True)
+    echo(f"Open {_runs_page(f'http://127.0.0.1:{port}', experiment)}")
+    echo("The server takes a few seconds to start. Ctrl-C ends it.")
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     # Its start-up lines offer the bare address, which leads to the page for traces.

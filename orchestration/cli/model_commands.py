@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from orchestration.cli.arguments import FolderName, Json, Storage, stdout_to_stderr
+from orchestration.console.terminal import echo
 
 Trial = Annotated[int | None, typer.Option(help="Default: the best.")]
 Replicate = Annotated[int | None, typer.Option(help="Default: all for evaluate, else the trial's best.")]
@@ -32,10 +33,10 @@ def evaluate(
     with stdout_to_stderr():
         result = evaluating.evaluate(folder, moved or (), data=data, split=split, **choice)
     if json:
-        print(result.model_dump_json(indent=2))
+        echo(result.model_dump_json(indent=2))
         return
     count = len(result.checkpoints)
-    print(
+    echo(
         f"Trial {result.trial}, {result.rows:,} rows: {result.checkpoints[0] if count == 1 else f'{count} replicates'}"
     )
     rows = [
@@ -67,7 +68,7 @@ def predict(
 
     choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "task": task, "storage": storage}
     rows = predicting.predict(folder, data, out, address=address, overwrite=overwrite, **choice)
-    print(f"Wrote {rows:,} predictions to {without_credentials(out)}")
+    echo(f"Wrote {rows:,} predictions to {without_credentials(out)}")
 
 
 def export(
@@ -90,6 +91,6 @@ def export(
     choice = {"trial": trial, "replicate": replicate, "checkpoint": checkpoint, "task": task, "storage": storage}
     with stdout_to_stderr():
         done = exporting.export(folder, out, format=format, register=register, **choice)
-    print(done.model_dump_json(indent=2) if json else f"Wrote {done.path}")
+    echo(done.model_dump_json(indent=2) if json else f"Wrote {done.path}")
     if done.registered and not json:
-        print(f"Registered as {done.registered}")
+        echo(f"Registered as {done.registered}")

@@ -12,11 +12,16 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from orchestration.cluster.nodes import nodes_draining, nodes_up
 from orchestration.cluster.trainers import Trainers
-from orchestration.errors import ExperimentError
+from orchestration.errors import ExperimentError, shortened
 
 _LOOK_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
 _MOST_SCOUTS = 64
+# In place of Ray's page of guesses, which it gives for any process that ends without a word.
+_CRASHED = (
+    "its process ended without a Python error. Either compiled code crashed (a segfault, SIGSEGV), or the process "
+    "was killed, usually for lack of memory. With --local, a crash shows where it happened."
+)
 _FAILED_STARTS = 3
 _LEAST_START_SECONDS = 1800.0  # installing environment.pip can take long
 
@@ -142,7 +147,7 @@ class Pool:
                 self.exchange.lose.remote(number, None)
                 continue
             why = " ".join(str(group.error).split())
-            ray.get(self.exchange.lose.remote(number, why[-500:]))
+            ray.get(self.exchange.lose.remote(number, _CRASHED if "SIGSEGV" in why else shortened(why, 500)))
             self.look_at = 0.0
             if number not in ray.get(self.exchange.ready_groups.remote()):
                 self.failed_starts += "timed out" not in why

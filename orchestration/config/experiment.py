@@ -23,7 +23,7 @@ from orchestration.config.curriculum import MOST_STAGES, Stage
 from orchestration.config.roles import Actors, Auxiliary, Role
 from orchestration.config.search import Replicates, Search
 from orchestration.config.sections import optimizer_on_top_of
-from orchestration.config.values import AnySpan, Argument, Duration, Interval, Location, Named, Settings, Span
+from orchestration.config.values import AnySpan, Duration, Interval, Location, Named, NumericArgument, Settings, Span
 
 DEFAULT_EPOCHS = 10
 
@@ -39,6 +39,7 @@ _LOWER_IS_BETTER = {
     "nll",
     "perplexity",
     "wer",
+    "latency",
     "hausdorff",
     "hausdorff95",
 }
@@ -70,16 +71,18 @@ def known_mode(metric: str) -> Mode | None:
 
 class ParameterGroup(Settings):
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Argument]
+    __pydantic_extra__: dict[str, NumericArgument]
     match: Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 
 
 class Optimizer(Named):
+    __pydantic_extra__: dict[str, NumericArgument]
     name: str = "AdamW"
     groups: list[ParameterGroup] = Field([])
 
 
 class LrScheduler(Named):
+    __pydantic_extra__: dict[str, NumericArgument]
     interval: Literal["step", "epoch", "validation"] | None = None
     metric: str | None = None
 

@@ -2,12 +2,13 @@
 
 import graphlib
 import itertools
+from typing import Any
 
 from orchestration.config import keys
 from orchestration.config.experiment import Experiment
 from orchestration.config.roles import RESERVING_KEYS
 from orchestration.config.search import MAX_TRIALS, Search
-from orchestration.config.space import Space, applicable, branches, in_order, meets
+from orchestration.config.space import Space, applicable, branches, in_order
 from orchestration.config.validation import OTHER_NAMES, dotted_keys, elsewhere
 from orchestration.errors import SettingError, suggest
 
@@ -86,17 +87,27 @@ def check_replicates(experiment: Experiment) -> None:
             raise SettingError(f"data.{name}", "is a file, and replicates asks for folds in its place. Keep one.")
 
 
+def ways_to_measure_luck(settings: dict[str, Any]) -> list[str]:
+    """The keys for training on more seeds that the checks above accept, for a sweep's saved settings."""
+    search = settings["search"]
+    if "seed" in search["space"] or settings["trainer"].get("resume_from"):
+        return []
+    is_mutating = search["scheduler"].get("name", "").rpartition(".")[2] in _MUTATING
+    return ["replicates.seeds"] if is_mutating else ["search.confirm", "replicates.seeds"]
+
+
 def _check_conditions(space: Space) -> None:
     for key, values in space.items():
         for parent, wanted in (values.when or {}).items():
             where = f"search.space.{key}"
-            if parent not in space or not (choices := space[parent].choice):
-                listed = [other for other in space if space[other].choice and other != key]
-                raise SettingError(
-                    where, f"depends on {parent}, which is not a searched choice. {suggest(parent, listed)}"
-                )
-            if not any(meets(choice, wanted) for choice in choices):
-                raise SettingError(where, f"never applies: {parent} is one of {choices}, and never {wanted}.")
+            if parent not in space or space[parent].values is None:
+                listed = [other for other in space if space[other].values is not None and other != key]
+                problem = f"depends on {parent}, which is not a searched choice or range of whole numbers."
+                raise SettingError(where, f"{problem} {suggest(parent, listed)}")
+            choices, bounds = space[parent].choice, space[parent].bounds
+            if not any(one in space[parent] for one in [wanted, *(wanted if isinstance(wanted, list) else ())]):
+                possible = f"one of {choices}" if choices else "a whole number from {} to {}".format(*bounds)
+                raise SettingError(where, f"never applies: {parent} is {possible}, and never {wanted}.")
     try:
         in_order(space)
     except graphlib.CycleError as error:

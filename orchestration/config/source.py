@@ -177,6 +177,10 @@ def shipped_trainables() -> dict[str, str]:
 def resolve(key: str, reference: str) -> Any:
     """The object behind `package.module.Name` or `package.module:Name`."""
     module, _, attribute = reference.rpartition(":" if ":" in reference else ".")
+    hint = suggest(module.partition(".")[0] or attribute, shipped_trainables()) if key == "trainable" else ""
+    forms = f"{hint} For your own, write my_file.py:MyClass or package.module.MyClass.".lstrip()
+    if not (attribute.isidentifier() and all(module.split("."))) or ":" in module:
+        raise SettingError(key, f"'{reference}' doesn't name a class. {forms}")
     try:
         found = importlib.import_module(module) if ":" in reference else pkgutil.resolve_name(module)
     except Exception as error:
@@ -184,6 +188,10 @@ def resolve(key: str, reference: str) -> Any:
         if extra := _EXTRAS.get(missing.partition(".")[0]):
             raise SettingError(key, how_to_install(extra)) from None
         fix = " Install what it needs, or name that in environment.pip." * bool(missing)
+        # The name itself leads nowhere, so a traceback would show only how we looked for it.
+        is_misnamed = isinstance(error, ValueError | AttributeError) and "<module>" not in describe(error)
+        if is_misnamed or f"{module}.".startswith(f"{missing}."):
+            raise SettingError(key, f"there is no module {module}. {forms}{fix}") from None
         raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
     if not hasattr(found, attribute):
         classes = [name for name, value in vars(found).items() if isinstance(value, type)]

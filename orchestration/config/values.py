@@ -36,6 +36,18 @@ def _truth_of_a_word(value: Any) -> Any:
 Argument = Annotated[Any, BeforeValidator(_truth_of_a_word)]
 
 
+def _number_in_quotes(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_number_in_quotes, value))
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", value):
+        return float(value) if set(value) & set(".eE") else int(value)
+    return value
+
+
+# For optimizers and schedules, which take no text that looks like a number.
+NumericArgument = Annotated[Argument, BeforeValidator(_number_in_quotes)]
+
+
 class Named(Settings):
     """Something chosen by name. Keys that aren't declared are its own arguments."""
 

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestration.console import text
+from orchestration.console.terminal import printable
 from orchestration.credentials import redacted
 from orchestration.messages import News
 from orchestration.records.ledger import Ledger
@@ -42,7 +43,7 @@ class Progress:
         yield
 
     def say(self, line: str) -> None:
-        self.relay(line + "\n")
+        self.relay(printable(line) + "\n")
         self.spoke_at = time.monotonic()
 
     def say_once(self, line: str) -> None:
@@ -51,7 +52,7 @@ class Progress:
             self.say(line)
 
     def warn(self, line: str) -> None:
-        _write(self.err, redacted(line) + "\n")
+        _write(self.err, printable(redacted(line)) + "\n")
 
     def show(self, table: Table) -> None:
         text.show(table)

@@ -13,10 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestration.config.space import Space, as_settings
+from orchestration.console.terminal import printable
 from orchestration.records import standings
 from orchestration.records.ledger import Ledger
 from orchestration.records.summary import Result
 from orchestration.records.tables import shown_state
+
+_MOST_NAMED = 10
 
 
 def value(item: Any) -> str:
@@ -41,9 +44,9 @@ def table(headings: list[str], rows: list[list[Any]]) -> Table:
     """Cells are shown as they are: brackets in a user's value aren't markup."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
-        grid.add_column(Text(heading), overflow="fold")
+        grid.add_column(Text(printable(heading)), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text("" if cell is None else value(cell)) for cell in row))
+        grid.add_row(*(Text("" if cell is None else printable(value(cell))) for cell in row))
     return grid
 
 
@@ -64,16 +67,16 @@ def leaderboard(ledger: Ledger, most: int) -> Table:
 
 def board(ledger: Ledger, most: int) -> tuple[list[str], list[list[Any]]]:
     """The best trials, and any others that are on the Pareto front."""
-    ties, front = standings.ties(ledger), {trial.number: trial for trial in standings.pareto_front(ledger)}
+    against, front = standings.against_winner(ledger), {trial.number: trial for trial in standings.pareto_front(ledger)}
     rows: list[dict[str, Any]] = []
     for trial in ({trial.number: trial for trial in ledger.ranked(most)} | front).values():
         score, scores = standings.estimate(ledger, trial.replicates), trial.lead.facts | trial.best_metrics
         row = {"trial": trial.number, "state": shown_state(trial, ledger)}
         row |= {goal.metric: scores.get(goal.metric) for goal in ledger.objective.goals}
-        if ties is not None and score.interval:
+        if score.interval:
             row["95% interval"] = "{:.4g} to {:.4g}".format(*score.interval)
             row["n"] = score.replicates
-            row["against the best"] = "" if not rows else "can't tell" if trial.number in ties else "worse"
+            row["against the best"] = against.get(trial.number, "")
         if confirmed := standings.confirmed(ledger, trial):
             row["on fresh seeds"] = with_interval(confirmed.mean, confirmed.interval)
         row |= {"Pareto": "yes" * (trial.number in front)} if front else {}
@@ -91,6 +94,23 @@ def tally(ledger: Ledger) -> str:
     return ", ".join(parts) or "no trials yet"
 
 
+def tie(ledger: Ledger, ties: list[int]) -> str:
+    def named(numbers: list[int]) -> str:
+        names = list(map(str, numbers[:_MOST_NAMED]))
+        if len(numbers) > _MOST_NAMED:
+            names.append(f"{len(numbers) - _MOST_NAMED} more")
+        *others, last = names
+        return f"Trials {', '.join(others)} and {last}" if others else f"Trial {last}"
+
+    assert ledger.best
+    sentences = []
+    if equals := [trial.number for trial in standings.equals(ledger)]:
+        sentences.append(f"{named([ledger.best.number, *equals])} tie, with exactly the best score.")
+    if near := ties[len(equals) :]:
+        sentences.append(f"{named(near)} can't be told apart from the winner. More replicates would help.")
+    return " ".join(sentences)
+
+
 def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
     lines = [f"{result.name}: {result.state}, {clock(result.seconds)} of training. Trials: {tally(ledger)}."]
     if result.error:
@@ -104,7 +124,7 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
         shown = {name: with_interval(mean, best.intervals.get(name)) for name, mean in overall(best.metrics).items()}
         lines.append(f"Best:       trial {best.trial} {how}: {pairs(shown)}")
         if best.ties:
-            lines.append(f"Tied:       {len(best.ties)} more can't be told apart from it. More replicates would help.")
+            lines.append(f"Tied:       {tie(ledger, best.ties)}")
         if fresh := best.confirmed:
             score = with_interval(fresh.mean, fresh.interval)
             lines.append(f"Confirmed:  {result.objective.metric}={score} over {fresh.replicates} fresh trainings")

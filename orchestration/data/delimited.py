@@ -20,7 +20,8 @@ from orchestration.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_BYTES = 2**20
-_BLOCK_BYTES = 2**23
+# Much of a block's cost is for each column, so a wide table's blocks grow with it, or the time would be quadratic.
+_BLOCK_BYTES, _BLOCK_BYTES_A_COLUMN, _MOST_BLOCK_BYTES = 2**23, 2**14, 2**28
 _SUMMARY = r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|average|mean):?"
 _NUMBER = r"[-+(]?[\d\s.,']+([eE][-+]?\d+)?\)?"
 
@@ -73,8 +74,9 @@ def _blocks(open_stream: Opener, layout: Layout, shown: str, whole: bool) -> Ite
         return "error" if misfits else "skip"
 
     separator, lines_above, names, _ = layout
+    block = min(max(_BLOCK_BYTES, len(names) * _BLOCK_BYTES_A_COLUMN), _MOST_BLOCK_BYTES)
     options = (
-        pa.csv.ReadOptions(skip_rows=lines_above, column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
+        pa.csv.ReadOptions(skip_rows=lines_above, column_names=names, use_threads=False, block_size=block),
         pa.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_blank),
         pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
@@ -86,7 +88,7 @@ def _blocks(open_stream: Opener, layout: Layout, shown: str, whole: bool) -> Ite
     except pa.ArrowInvalid as error:
         causes = {
             "UTF8": "is not UTF-8 text. Save the file as UTF-8.",
-            "straddl": f"has a quote that is never closed, or a row of over {_BLOCK_BYTES >> 20} MiB.",
+            "straddl": f"has a quote that is never closed, or a row of over {block >> 20} MiB.",
             "Could not skip": "has no rows.",
         }
         for row in misfits:

@@ -4,7 +4,7 @@ import csv
 import functools
 import os
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import Literal
@@ -62,14 +62,30 @@ def is_table(location: str) -> bool:
 
 def find_column(table: pa.Table, name: str) -> str:
     """The table's own spelling of a column's name. Raises LookupError with a suggestion."""
-    exact = [column for column in table.column_names if column == name]
-    found = exact or [column for column in table.column_names if _folded(column) == _folded(name)]
-    if len(found) > 1:
-        raise LookupError(f"has both '{found[0]}' and '{found[1]}', and either could be '{name}'.")
-    if not found:
-        note = " Only a workbook's first sheet is read." * (table.schema.metadata == _FROM_A_WORKBOOK)
-        raise LookupError(f"has no column '{name}'. {suggest(name, table.column_names)}{note}")
-    return found[0]
+    return find_columns(table, [name])[0]
+
+
+def find_columns(table: pa.Table, names: Iterable[str]) -> list[str]:
+    """`find_column` for each of the names, in time that is linear in their number."""
+    schema = table.schema
+
+    @functools.cache
+    def spellings() -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for column in table.column_names:
+            found[_folded(column)].append(column)
+        return found
+
+    def find(name: str) -> str:
+        found = [name] * len(schema.get_all_field_indices(name)) or spellings()[_folded(name)]
+        if len(found) > 1:
+            raise LookupError(f"has both '{found[0]}' and '{found[1]}', and either could be '{name}'.")
+        if not found:
+            note = " Only a workbook's first sheet is read." * (schema.metadata == _FROM_A_WORKBOOK)
+            raise LookupError(f"has no column '{name}'. {suggest(name, table.column_names)}{note}")
+        return found[0]
+
+    return list(map(find, names))
 
 
 def _folded(name: str) -> str:

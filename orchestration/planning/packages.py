@@ -17,7 +17,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from orchestration.config.source import find_top_level, imports_in, is_library
 from orchestration.data.fingerprints import cache_folder, digest, fingerprint
-from orchestration.errors import InputError, SettingError
+from orchestration.errors import InputError, SettingError, shortened
 
 # What we run on ourselves. An upgrade of these is mentioned, and ends no experiment.
 _BASIS = ("torch", "numpy", "pandas", "pyarrow", "scipy", "sklearn", "torchmetrics", "safetensors", "pydantic")
@@ -47,7 +47,7 @@ def provide(requirements: list[str]) -> None:
             for arguments in [requirements, *([["--force-reinstall", "--no-deps", *local]] if local else [])]:
                 done = subprocess.run([*command, *arguments], capture_output=True, text=True)
                 if done.returncode:
-                    raise SettingError("environment.pip", f"can't be installed:\n{done.stderr.strip()[-1500:]}")
+                    raise SettingError("environment.pip", f"can't be installed:\n{shortened(done.stderr, 1500)}")
             (home / "complete").touch()
     sys.path[:] = [str(packages), *(entry for entry in sys.path if entry != str(packages))]
 

@@ -4,9 +4,11 @@ from collections import Counter
 
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.search import MAX_TRIALS, Search
+from orchestration.config.values import DataSettings
 from orchestration.console import text
 from orchestration.data import files
 from orchestration.data.datasets import Splits
+from orchestration.data.imbalance import ClassWeights
 from orchestration.data.order import ENDLESS
 from orchestration.planning.folder_choice import folder_for
 from orchestration.planning.plan import Plan
@@ -35,7 +37,7 @@ def preview(plan: Plan, resume: bool) -> str:
             for name, source in (plan.workload.sources or {"": plan.workload}).items()
         ),
         "": splits.description.replace("\n", "\n" + " " * 12),
-        "Penalties": splits.class_weights and " ".join(map(text.value, splits.class_weights.penalty.tolist()[:20])),
+        "Imbalance": splits.class_weights and _describe_weights(splits, splits.class_weights, experiment.data),
         "Training": f"{timeline.total:,} steps, with {len(timeline.validation_steps):,} validations",
         **{
             f"Stage {index}" if experiment.curriculum else " ": _describe_leg(leg)
@@ -73,6 +75,16 @@ def _describe_data(name: str, splits: Splits) -> str:
         split: "iterable" if len(rows) == ENDLESS else f"{len(rows):,}" for split, rows in splits.present().items()
     }
     return f"{name}: " * bool(name) + ", ".join(f"{size} {split}" for split, size in sizes.items())
+
+
+def _describe_weights(splits: Splits, weights: ClassWeights, data: DataSettings) -> str:
+    penalties = weights.penalty.tolist()
+    names = splits.info.get("classes")
+    names = names if isinstance(names, list) and len(names) == len(penalties) else range(len(penalties))
+    shown = text.pairs(dict(zip(map(str, names[:20]), penalties, strict=False))) + " ..." * (len(penalties) > 20)
+    used = [f"data.{key}" for key in ("weighted_loss", "balanced_sampling") if getattr(data, key)]
+    use = f"Used by {' and '.join(used)}" if used else "Unused without data.weighted_loss or data.balanced_sampling"
+    return f"each class's weight, by its inverse frequency in the training data: {shown}\n{'':<12}{use}."
 
 
 def _describe_leg(leg: Leg) -> str:

@@ -91,7 +91,7 @@ def _finish(cohort: Cohort, steps: Iterator[int]) -> dict[str, str]:
 
 
 def _untimed(metrics: dict[str, float]) -> dict[str, float]:
-    return {name: value for name, value in metrics.items() if not name.endswith("_per_second")}
+    return {name: value for name, value in metrics.items() if not name.endswith(("_per_second", "/latency"))}
 
 
 def _python_state(plan: Plan, run: Run) -> dict[str, str]:

@@ -1,14 +1,19 @@
 """How sure a mean over replicates is, and whether two such means differ."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
-from statistics import fmean
-from typing import NamedTuple
+from statistics import fmean, median_low
+from typing import Literal, NamedTuple
 
 from orchestration.config.search import Replicates
 
+Standing = Literal["can't tell", "probably worse", "worse"]
+
 LEVEL = 0.95
+_LEADERS = 5
+_MOST_ERRORS = 5  # standard errors; with two replicates, Student's t would allow dozens
 _ANY = (-math.inf, math.inf)
 _BOUNDS = {  # by the last word of a metric's name
     **dict.fromkeys(["accuracy", "acc", "f1", "auroc", "auc", "precision", "recall", "dice", "iou"], (0.0, 1.0)),
@@ -64,16 +69,39 @@ class Sample(NamedTuple):
         high = high if max(self.scores) <= high else math.inf  # a share may be in per cent
         return max(low, interval[0]), min(high, interval[1])
 
-    def is_above(self, other: Sample, comparisons: int) -> bool:
+    def is_above(self, other: Sample, comparisons: int, is_paired: bool = True) -> bool:
         """One-sided, and corrected for `other` having been picked as the lowest among that many rivals."""
         freedom: float = len(self.scores) - 1
-        if self.are_folds:  # the same folds, so their difficulty cancels
+        if self.are_folds and is_paired:  # the same folds, so their difficulty cancels
             error = Sample([a - b for a, b in zip(self.scores, other.scores, strict=True)], True).squared_error
         elif (error := self.squared_error + other.squared_error) > 1e-100:
-            freedom *= error**2 / (self.squared_error**2 + other.squared_error**2)  # Welch
+            freedom = error**2 / sum(one.squared_error**2 / (len(one.scores) - 1) for one in (self, other))  # Welch
         return self.mean - other.mean > _quantile(1 - (1 - LEVEL) / comparisons, freedom) * math.sqrt(error)
 
 
+def against_best(best: Sample, rivals: Sequence[Sample], comparisons: int, is_paired: bool = True) -> list[Standing]:
+    """For rivals in the order of their costs.
+
+    A test that fails to show a difference doesn't show a tie: a rival with a wide interval would pass for one. So a
+    tie also has to be near the best, by the noise of the leaders, and nothing ahead of it may be worse.
+    """
+    noise = max(best.squared_error, median_low(one.squared_error for one in [best, *rivals[: _LEADERS - 1]]))
+    errors = _quantile(1 - (1 - LEVEL) / max(2, comparisons), 2 * (len(best.scores) - 1))
+    margin = min(errors, _MOST_ERRORS) * math.sqrt(2 * noise)
+    reach = (best.interval or _ANY)[1]
+    found: list[Standing] = []
+    for rival in rivals:
+        is_far, is_apart = rival.mean - best.mean > margin, (rival.interval or _ANY)[0] > reach
+        if (is_far and is_apart) or rival.is_above(best, comparisons, is_paired):
+            found.append("worse")
+        elif is_far or is_apart or (found and found[-1] != "can't tell"):
+            found.append("probably worse")
+        else:
+            found.append("can't tell")
+    return found
+
+
+@functools.lru_cache(1024)
 def _quantile(share: float, freedom: float) -> float:
     from scipy.special import stdtrit  # slow to import, and only replicates need it
 

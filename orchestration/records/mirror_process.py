@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from orchestration.config.values import is_uri
 from orchestration.data.fingerprints import cache_folder
-from orchestration.errors import ExperimentError
+from orchestration.errors import ExperimentError, shortened
 from orchestration.records.folder import Folder
 from orchestration.records.mirror import Mirror
 
@@ -29,7 +29,8 @@ def follow(folder: Folder, uri: str) -> int:
                 mirror.sync(writer_is_gone=is_over)
             except Exception as error:
                 if is_over:
-                    print((f"{type(error).__name__}: " * (not isinstance(error, ExperimentError)) + str(error))[:500])
+                    kind = "" if isinstance(error, ExperimentError) else f"{type(error).__name__}: "
+                    print(shortened(f"{kind}{error}", 500))
                     return 1
             if is_over:
                 return 0

@@ -1,5 +1,6 @@
 """What a ledger's scores amount to: estimates, ties, the Pareto front, and what the test data may be used on."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from orchestration.messages import mean_metrics
-from orchestration.records.intervals import Sample
+from orchestration.records.intervals import Sample, Standing, against_best
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Replicate, Trial
 
@@ -30,15 +31,28 @@ def confirmed(ledger: Ledger, trial: Trial) -> Estimate | None:
     return estimate(ledger, trial.confirmations) if is_complete else None
 
 
-def ties(ledger: Ledger) -> list[int] | None:
-    """The trials that can't be told apart from the winner. None if there are no replicates to tell by."""
+def against_winner(ledger: Ledger) -> dict[int, Standing]:
+    """How each other trial stands. Empty if there are no replicates to tell by."""
     if ledger.design.count == 1 or not (ranked := ledger.ranked()):
-        return None
+        return {}
     winner, *rest = (
         Sample.of([ledger.cost(replicate.best) for replicate in trial.replicates if replicate.best], ledger.design)
         for trial in ranked
     )
-    return [trial.number for trial, own in zip(ranked[1:], rest, strict=True) if not own.is_above(winner, len(rest))]
+    return dict(zip((trial.number for trial in ranked[1:]), against_best(winner, rest, len(rest)), strict=True))
+
+
+def equals(ledger: Ledger) -> list[Trial]:
+    """The other trials with exactly the winner's score."""
+    ranked = ledger.ranked()
+    return list(itertools.takewhile(lambda trial: trial.cost == ranked[0].cost, ranked[1:]))
+
+
+def ties(ledger: Ledger) -> list[int] | None:
+    """The trials that can't be told apart from the winner. Without replicates, its equals, or None if it has none."""
+    if ledger.design.count == 1 or not ledger.best:
+        return [trial.number for trial in equals(ledger)] or None
+    return [number for number, standing in against_winner(ledger).items() if standing == "can't tell"]
 
 
 def pareto_front(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[Trial]:

@@ -69,9 +69,11 @@ def _conclusions(ledger: Ledger, trials: list[Trial]) -> list[dict[str, Any]]:
     front = {trial.number for trial in standings.pareto_front(ledger)}
     rows: list[dict[str, Any]] = [{} for _ in trials]
     for trial, row in zip(trials, rows, strict=True):
-        if ties is not None and trial.cost is not None:
+        if ledger.design.count > 1 and trial.cost is not None:
             low, high = standings.estimate(ledger, trial.replicates).interval or (None, None)
-            row |= {"replicates": len(trial.replicates), "low": low, "high": high, "ties_best": trial.number in tied}
+            row |= {"replicates": len(trial.replicates), "low": low, "high": high}
+        if ties is not None and trial.cost is not None:
+            row["ties_best"] = trial.number in tied
         if confirmed := standings.confirmed(ledger, trial):
             low, high = confirmed.interval or (None, None)
             row |= {"confirmed": confirmed.mean, "confirmed_low": low, "confirmed_high": high}

@@ -15,6 +15,7 @@ import psutil
 from orchestration.config.values import is_uri
 from orchestration.data import files
 from orchestration.data.fingerprints import cache_folder, digest
+from orchestration.errors import shortened
 from orchestration.records.folder import Folder
 from orchestration.records.lock import is_held
 from orchestration.records.summary import MLFLOW_LINK
@@ -114,7 +115,7 @@ def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator
                 problem = process.stdout.read().strip()
             if process.wait():
                 log.seek(0)
-                problem = problem or log.read()[-2000:]
+                problem = problem or shortened(log.read(), 2000)
                 warn(
                     files.without_credentials(f"MLflow at {uri} is not up to date: {problem}\n")
                     + f"Nothing is lost. To catch up: orchestrate sync {shlex.quote(str(folder))}"

@@ -12,12 +12,13 @@ from orchestration.config.experiment import Objective
 from orchestration.config.space import Range, Space
 from orchestration.console.text import value
 from orchestration.figures import Heatmap
+from orchestration.messages import Row
 from orchestration.records import standings
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Stint, Trial
 from orchestration.reporting.findings import place
 
-BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#b6bfcc"
+BLUE, ORANGE, GREY, RED = "#2563eb", "#ea580c", "#b6bfcc", "#dc2626"
 _LEADERS = (ORANGE, BLUE, "#059669", "#9333ea", "#0891b2")
 _BANDS = (("best tenth", 0.1, BLUE, 0.75), ("next 40%", 0.5, "#7fb0f5", 0.4), ("worse half", 1.0, GREY, 0.3))
 # A browser draws this many at once, and more would only hide each other.
@@ -42,14 +43,21 @@ def spread[T](items: Sequence[T], most: int) -> list[T]:
     return list(items) if len(items) <= most else [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
 
 
-def curves(ranked: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
+def rows_of(trial: Trial) -> list[Row]:
+    """Once a replicate has failed, the mean ends early or never begins, so the longest one stands for the trial."""
+    if trial.state == "failed" or not trial.curve:
+        return max((replicate.rows for replicate in trial.replicates), key=len)
+    return trial.curve
+
+
+def curves(ranked: list[Trial], failed: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
     """A sweep's leaders before the rest; a run's mean before its replicates."""
 
     def line(rows: Iterable[Any]) -> tuple[list[Any], list[Any]]:
         points = spread([(row.step, row.metrics[metric]) for row in rows if metric in row.metrics], _MOST_STEPS)
         return [step for step, _ in points], [score for _, score in points]
 
-    behind = [trial.curve for trial in spread(ranked[len(_LEADERS) :], _MOST_LINES // 2)]
+    behind = [rows_of(trial) for trial in spread(ranked[len(_LEADERS) :], _MOST_LINES // 2)]
     behind += [
         replicate.rows for trial in ranked if not is_sweep for replicate in trial.replicates[1:] and trial.replicates
     ]
@@ -57,14 +65,19 @@ def curves(ranked: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
         _bundle((points for points in map(line, behind) if len(points[0]) > 1), GREY, 0.6) | {"showlegend": False}
     ]
     for trial, colour in reversed(list(zip(ranked, _LEADERS, strict=False))):
-        steps, scores = line(trial.curve)
+        steps, scores = line(rows_of(trial))
         mode = "lines+markers" if len(steps) < 25 else "lines"
         style: dict[str, Any] = {"line": {"color": colour, "width": 2}, "marker": {"size": 5}, "showlegend": is_sweep}
-        data.append({"x": steps, "y": scores, "name": f"#{trial.number}", "mode": mode, **style})
+        name = f"#{trial.number}" + " (failed)" * (trial.state == "failed")
+        data.append({"x": steps, "y": scores, "name": name, "mode": mode, **style})
     if not data[-1].get("x"):
         return None
     scores = [score for trace in data for score in trace["y"] if score is not None and math.isfinite(score)]
     axis = _scale(True, scores) if "loss" in metric and scores and 0 < 20 * min(scores) < max(scores) else {}
+    if lines := [points for trial in spread(failed, _MOST_LINES // 2) if (points := line(rows_of(trial)))[0]]:
+        # Hidden until its name is clicked, since a diverging curve would flatten the others.
+        shown = {"name": "failed", "mode": "lines+markers", "marker": {"size": 3}, "visible": "legendonly"}
+        data.insert(0, _bundle(lines, RED, 0.6) | shown)
     return Chart(
         metric,
         data,
@@ -163,7 +176,12 @@ def intervals(ledger: Ledger, ranked: list[Trial]) -> Chart:
         }
     ]
     layout = {"xaxis": _axis(ledger.objective.metric), "yaxis": {"autorange": "reversed"}, "showlegend": False}
-    return Chart("Means with 95% intervals", data, layout, "Blue can't be told apart from the winner. Grey is worse.")
+    return Chart(
+        "Means with 95% intervals",
+        data,
+        layout,
+        "Blue can't be told apart from the winner. Grey is worse, or probably is.",
+    )
 
 
 def pareto(ledger: Ledger, ranked: list[Trial], goal: int) -> Chart:

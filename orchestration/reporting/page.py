@@ -14,11 +14,13 @@ import pydantic_core
 
 from orchestration.config import yaml_text
 from orchestration.config.document import absolute
+from orchestration.config.search_checks import ways_to_measure_luck
 from orchestration.config.space import Space, as_settings
-from orchestration.console import text
+from orchestration.console import terminal, text
 from orchestration.data import files
 from orchestration.errors import InputError, cause_of
 from orchestration.figures import FIGURES, FIGURES_FILE, Figure, Heatmap, Picture
+from orchestration.records import standings
 from orchestration.records.folder import REPORT, Folder, find_folder, storage_root
 from orchestration.records.ledger import Ledger
 from orchestration.records.summary import Result, inspect, summarise
@@ -34,7 +36,7 @@ def report(
     out: str | os.PathLike[str] | None = None,
     *,
     storage: str | None = None,
-    warn: Callable[[str], None] = print,
+    warn: Callable[[str], None] = terminal.warn,
 ) -> str:
     """Writes `report.html` into the folder, and from there to MLflow; or writes only to `out`. Returns where."""
     found = find_folder(os.fspath(folder), storage_root(storage))
@@ -63,8 +65,10 @@ def render(folder: Folder) -> str:
     figures = _figures(folder, ledger)
     sections: dict[str, Sequence[charts.Chart | None]] = {
         "Leaders": _comparisons(ledger, ranked) if space and ranked else [],
-        "Learning curves": [charts.by_source(ranked[0], ledger.objective.metric) if ranked else None]
-        + [charts.curves(ranked, metric, bool(space)) for metric in _curve_metrics(ledger, ranked)],
+        "Learning curves": [
+            charts.by_source(ranked[0], ledger.objective.metric) if ranked else None,
+            *_curves(ledger, ranked, bool(space)),
+        ],
         "Continual learning": charts.continual(ranked[0], ledger.objective) if ranked else [],
         "Settings": _about_settings(ledger, space, ranked) if space and len(ranked) > 1 else [],
         "The winning model": [charts.heatmap(figure) for figure in figures if isinstance(figure, Heatmap)],
@@ -84,7 +88,7 @@ def render(folder: Folder) -> str:
             tally=text.tally(ledger),
             written=time.strftime("%Y-%m-%d %H:%M %Z"),
             is_sweep=bool(space),
-            warnings=_warnings(result, space),
+            warnings=_warnings(result, ledger, space, settings),
             command=_command(folder, result),
             headings=headings,
             rows=rows,
@@ -107,10 +111,18 @@ def _comparisons(ledger: Ledger, ranked: list[Trial]) -> list[charts.Chart]:
     return [*found[:-1], found[-1]._replace(size="full" if len(found) % 2 else "half")]
 
 
+def _curves(ledger: Ledger, ranked: list[Trial], is_sweep: bool) -> list[charts.Chart | None]:
+    """Without a winner, the trials that got furthest take the leaders' place."""
+    logged = [trial for trial in ledger.trials.values() if charts.rows_of(trial)] if not ranked else []
+    leaders = ranked or sorted(logged, key=lambda trial: -trial.step)
+    failed = [trial for trial in ledger.trials.values() if trial.state == "failed"] if ranked else []
+    return [charts.curves(leaders, failed, metric, is_sweep) for metric in _curve_metrics(ledger, leaders)]
+
+
 def _curve_metrics(ledger: Ledger, ranked: list[Trial]) -> list[str]:
     if not ranked:
         return []
-    logged = [name for row in ranked[0].curve[-2:] for name in row.metrics]
+    logged = list(dict.fromkeys(name for row in reversed(charts.rows_of(ranked[0])) for name in row.metrics))
     logged.sort(key=lambda name: name.count("/"))
     names = [
         name
@@ -140,19 +152,26 @@ def _figures(folder: Folder, ledger: Ledger) -> list[Figure]:
     return FIGURES.validate_json(files.read(folder / FIGURES_FILE)) if is_current else []
 
 
-def _warnings(result: Result, space: Space) -> list[str]:
+def _warnings(result: Result, ledger: Ledger, space: Space, settings: dict[str, Any]) -> list[str]:
     found = [result.error] if result.error else []
     if not (best := result.best):
+        if any(replicate.validations for trial in ledger.trials.values() for replicate in trial.replicates):
+            return [
+                *found,
+                "There is no winner. The curves show how far training got.",
+            ]
         return [*found, "No trial has been validated yet."]
     if result.state in ("running", "stopped"):
         found.append("The experiment isn't over, so these results may change.")
     if best.ties:
-        found.append(f"{len(best.ties)} other configurations can't be told apart from the winner.")
-    elif space and best.ties is None and not best.confirmed:
-        found.append(
-            "Each configuration ran once, so part of the winner's lead is luck. search.confirm measures how much."
-        )
-    return found + findings.edge_warnings(space, best.params)
+        found.append(text.tie(ledger, best.ties))
+    if ledger.design.count == 1 and len(ledger.ranked(2)) > 1 and not best.confirmed:
+        ways = ways_to_measure_luck(settings)
+        doubt = "another seed may rank them differently" if best.ties else "part of the winner's lead is luck"
+        found.append(f"Each trial ran once, so {doubt}." + f" To measure that, set {' or '.join(ways)}." * bool(ways))
+    equals = standings.equals(ledger)
+    agreed = {key: value for key, value in best.params.items() if all(t.best_params.get(key) == value for t in equals)}
+    return found + findings.edge_warnings(space, agreed)
 
 
 def _command(folder: Folder, result: Result) -> str:

@@ -16,7 +16,7 @@ from orchestration.config.values import DataSettings, is_uri
 from orchestration.data import files, layout
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import as_dataset
-from orchestration.data.tables import ENDINGS, find_column, is_table, stream_table
+from orchestration.data.tables import ENDINGS, find_columns, is_table, stream_table
 from orchestration.errors import InputError
 from orchestration.serving.model import Collated, TrainedModel
 from orchestration.serving.rereading import path_key, read_as_in_training
@@ -146,12 +146,16 @@ class NewData:
 
 
 def encoded(model: TrainedModel, table: pa.Table, labelled: bool, shown: str) -> tuple[Any, pa.Table]:
+    names = model.trainable.schema(model.info, labelled).names
     try:
-        names = {name: find_column(table, name) for name in model.trainable.schema(model.info, labelled).names}
+        written = find_columns(table, names)
     except LookupError as error:
         raise InputError(f"{shown} {error.args[0]}") from None
-    used = pa.table({name: table[written] for name, written in names.items()})
-    return model.trainable.encode(used, model.info, labelled), table.drop_columns(list(names.values()))
+    used = table.select(written).rename_columns(names).replace_schema_metadata()
+    taken = set(written)  # `drop_columns` makes a new table for each
+    return model.trainable.encode(used, model.info, labelled), table.select(
+        [name for name in table.column_names if name not in taken]
+    )
 
 
 def from_arrays(model: TrainedModel, arrays: Mapping[str, np.ndarray]) -> Collated:

@@ -19,7 +19,8 @@ from orchestration.records.folder import Folder
 from orchestration.records.summary import MLFLOW_LINK
 from orchestration.records.tracking import MLFLOW_DEFAULTS, mirroring
 from orchestration.serving import pyfunc
-from orchestration.serving.model import Blueprint, TrainedModel
+from orchestration.serving.inputs import from_arrays
+from orchestration.serving.model import Blueprint, TrainedModel, side_by_side
 from orchestration.training import checkpoints
 
 for _name, _value in (MLFLOW_DEFAULTS | {"MLFLOW_LOGGING_LEVEL": "ERROR"}).items():
@@ -93,14 +94,14 @@ def _run_id(folder: Folder) -> Any:
 
 
 def _signature(models: dict[str, TrainedModel]) -> ModelSignature:
-    served, model = pyfunc.ServedModel(models), next(iter(models.values()))
+    """The outputs are learnt from made-up tensors. No raw row is made up, since `encode` may refuse or remember it."""
+    model = next(iter(models.values()))
     if model.has("encode"):
         schema = model.trainable.schema(model.info, False)
         inputs = Schema([ColSpec(_input_type(field.type), field.name, required=not field.nullable) for field in schema])
-        if any(pa.types.is_nested(field.type) or pa.types.is_binary(field.type) for field in schema):
-            return ModelSignature(inputs)  # no example can be made up
-        example: Any = pa.table({field.name: pa.nulls(1, field.type) for field in schema}).to_pandas()
-        if not all(field.nullable for field in schema):
+        try:
+            outputs = side_by_side({task: _made_up_predictions(own) for task, own in models.items()})
+        except Exception:  # its batches aren't plain tensors, or the model refuses these
             return ModelSignature(inputs)
     else:
         names, parts = model.inputs, layout.made_up(model.layout, 2)
@@ -109,10 +110,13 @@ def _signature(models: dict[str, TrainedModel]) -> ModelSignature:
         for name, array in example.items():
             shape = [-1 if axis in layout.free_axes(model.layout, name) else n for axis, n in enumerate(array.shape)]
             specs.append(TensorSpec(array.dtype, shape, name if len(names) > 1 else None))
-        inputs = Schema(specs)
-    return ModelSignature(
-        inputs, Schema([ColSpec(_type(field.type), field.name) for field in served.table(example).schema])
-    )
+        inputs, outputs = Schema(specs), pyfunc.ServedModel(models).table(example)
+    return ModelSignature(inputs, Schema([ColSpec(_type(field.type), field.name) for field in outputs.schema]))
+
+
+def _made_up_predictions(model: TrainedModel) -> pa.Table:
+    arrays = {name: part.numpy() for name, part in layout.made_up(model.layout, 2).items()}
+    return model.table(from_arrays(model, arrays), lambda file: file.content)
 
 
 def _input_type(kind: pa.DataType) -> Any:

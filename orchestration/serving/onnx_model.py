@@ -1,16 +1,19 @@
 """A trained model as an ONNX graph, checked against torch before it is kept."""
 
 import importlib.util
+import io
 import logging
+import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from orchestration.data import layout
-from orchestration.errors import InputError, how_to_install
+from orchestration.errors import InputError, how_to_install, shortened
 from orchestration.serving.model import TrainedModel
 from orchestration.training.trainable import Graph
 
@@ -31,10 +34,7 @@ def save_onnx(model: TrainedModel, path: Path, facts: dict[str, str]) -> None:
 
     graph = _graph(model)
     axes = [(graph.varying or {}).get(name, {} if graph.varying else {0: "batch"}) for name in graph.inputs]
-    quiet = [
-        mock.patch.object(logging.getLogger(name), "level", logging.ERROR) for name in ("torch.onnx", "onnxscript")
-    ]
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"), quiet[0], quiet[1]:
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), _quietly():
         expected = graph.module.eval()(**graph.inputs)
         try:
             program: Any = torch.onnx.export(
@@ -46,18 +46,43 @@ def save_onnx(model: TrainedModel, path: Path, facts: dict[str, str]) -> None:
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).partition("\n")[0]
-            raise InputError(f"torch can't turn this model into ONNX: {cause} Use --format mlflow.") from None
+            raise InputError(f"torch can't turn this model into ONNX. Use --format mlflow.\n{_cause(error)}") from None
     program.model.metadata_props.update(facts)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path)
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    found = session.run(None, {wanted.name: graph.inputs[wanted.name].numpy() for wanted in session.get_inputs()})
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        found = session.run(None, {wanted.name: graph.inputs[wanted.name].numpy() for wanted in session.get_inputs()})
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        raise InputError(f"ONNX Runtime can't run this model's graph. Use --format mlflow.\n{_cause(error)}") from None
     for (name, ours), theirs in zip(expected.items(), found, strict=True):
         if ours.is_floating_point() and not torch.allclose(ours, torch.from_numpy(theirs), 1e-3, 1e-4, equal_nan=True):
             raise InputError(f"The ONNX graph's {name} differs from the model's. Use --format mlflow.")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter logs its progress, and prints whole graphs when it fails."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(earlier)
+
+
+def _cause(error: BaseException) -> str:
+    """The innermost error, which torch wraps in advice for its own developers, and the model's line that raised it."""
+    while error.__cause__:
+        error = error.__cause__
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    place = "".join(f"\nIn {Path(one.filename).name}, line {one.lineno}: {one.line}" for one in frames[-1:])
+    message = str(error).strip().partition("\n\n")[0]
+    return f"{type(error).__name__}: {shortened(message, 1000)}{place}"
 
 
 def _graph(model: TrainedModel) -> Graph:

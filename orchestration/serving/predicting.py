@@ -39,9 +39,11 @@ class Predictor:
             dataset, unused = reader.dataset(piece)
             tables[task] = reader.model.table(dataset, self._keep)
         table = side_by_side(tables)
-        for index, name in enumerate(unused.column_names if len(unused) == len(table) else ()):
-            table = table.add_column(index, "input_" * (name in ("row", *table.column_names)) + name, unused[name])
-        return table
+        if len(unused) != len(table):
+            return table
+        taken = {"row", *table.column_names}
+        names = ["input_" * (name in taken) + name for name in unused.column_names]
+        return pa.table([*unused.columns, *table.columns], names=[*names, *table.column_names])
 
     def _keep(self, file: File) -> str:
         name = PurePosixPath(file.name).name

@@ -176,7 +176,7 @@ class Saved:
                     return trial, replicate
         found = self.ledger.best if choice.trial is None else trials.get(choice.trial)
         if found is None:
-            lacks = "no validated trial yet" if choice.trial is None else f"no trial {choice.trial}"
+            lacks = "no validated trial that hasn't failed" if choice.trial is None else f"no trial {choice.trial}"
             raise InputError(f"{self.folder} has {lacks}.")
         if choice.replicate is not None and choice.replicate not in range(count := len(found.replicates)):
             raise InputError(f"There is no replicate {choice.replicate}: they count from 0 to {count - 1}.")

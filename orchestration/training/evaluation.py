@@ -16,6 +16,7 @@ from orchestration.data import randomness
 from orchestration.data.batches import Fetcher, load
 from orchestration.data.datasets import shuffler_of
 from orchestration.data.order import Order, derive_seed
+from orchestration.training.latency import LATENCY, seconds_for_batch
 from orchestration.training.logits import MetricFeed
 from orchestration.training.means import Means
 from orchestration.training.modes import evaluating
@@ -34,7 +35,7 @@ def evaluate(
     if not (sources := run.workload.sources_with(split)):
         return {}
     model, trainer = run.trainable.evaluation_model(run.model), run.experiment.trainer
-    scores = {}
+    scores, goals = {}, run.experiment.objective.goals
     for name, source in sources.items():
         if run.heads:
             run.heads.select(name)
@@ -45,7 +46,16 @@ def evaluate(
         metrics = run.metrics_of(source) if run.heads else run.metrics
         with evaluation_weights(run.optimizers.values()):
             scores[name] = score(run.trainable, model, metrics, own, run.ranks, precision(run), kernels)
+        if LATENCY not in scores[name] and f"{split}/{LATENCY}" in {goal.metric for goal in goals}:
+            scores[name][LATENCY] = _latency(run, model, source.fetcher(split, run.ranks.device))
     return named_scores(split, scores)
+
+
+def _latency(run: Run, model: nn.Module, fetcher: Fetcher) -> float:
+    """The first rank's, so that all ranks make the same decisions."""
+    alone = Ranks(run.ranks.device)
+    [(batch, _)] = batches_of(fetcher, run.trainable, run.experiment.for_rehearsal().trainer, alone, 1)
+    return run.ranks.from_first(seconds_for_batch(run.trainable, model, batch, alone.device, precision(run)))
 
 
 def named_scores(split: str, by_source: dict[str, dict[str, float]]) -> dict[str, float]:

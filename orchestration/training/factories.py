@@ -1,6 +1,7 @@
 """Finds a torch class by name or dotted path, and checks the arguments that the file gives it."""
 
 import inspect
+import re
 from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
@@ -30,7 +31,7 @@ def keywords(factory: Any) -> dict[str, inspect.Parameter]:
     return dict(list(inspect.signature(factory).parameters.items())[1:])
 
 
-def check_arguments(key: str, factory: Any, given: Collection[str], own_keys: Collection[str] = ()) -> None:
+def check_arguments(key: str, factory: Any, given: Mapping[str, Any], own_keys: Collection[str] = ()) -> None:
     accepted = keywords(factory)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
         return
@@ -39,3 +40,15 @@ def check_arguments(key: str, factory: Any, given: Collection[str], own_keys: Co
             meant = next((right for wrong, right in _OTHER_NAMES.items() if "mean" in suggest(name, [wrong])), name)
             hint = suggest(meant, [*accepted, *own_keys])
             raise SettingError(f"{key}.{name}", f"is not an argument of {factory.__name__}. {hint}")
+        if factory.__module__.startswith("torch.") and not _suits(given[name], str(accepted[name].annotation)):
+            raise SettingError(f"{key}.{name}", f"should be a number, such as 0.003, but is {given[name]!r}.")
+
+
+def _suits(value: Any, annotation: str) -> bool:
+    """Where torch wants numbers. It would fail on anything else only in the middle of some arithmetic."""
+    kinds = set(re.findall(r"\w+", annotation.lower()))
+    if not kinds & {"int", "float"} or kinds & {"str", "callable", "literal"}:
+        return True
+    if isinstance(value, list):
+        return bool(kinds & {"list", "tuple", "sequence", "iterable"}) and all(_suits(v, annotation) for v in value)
+    return bool(kinds & {"none", "optional"}) if value is None else isinstance(value, int | float)

@@ -19,6 +19,7 @@ from orchestration import (
     Splits,
     Tasks,
     find_column,
+    find_columns,
     read_table,
     split_rows,
 )
@@ -67,7 +68,7 @@ def encode_splits(
 
     def named(key: str, names: list[str]) -> list[str]:
         try:
-            return [find_column(table, name) for name in names]
+            return find_columns(table, names)
         except LookupError as error:
             raise SettingError(f"data.{key}", f"{source} {error.args[0]}") from None
 
@@ -100,7 +101,7 @@ def encode_splits(
     strata = next((columns.codes(table[name], known) for name, known in classes.items() if known), None)
     known_by = fitted.get("known_by", features) if fitted else features
     with contextlib.suppress(LookupError):  # a pretrained model knows a row by its own features, whatever ours are
-        known_by = [find_column(table, name) for name in (inherited or {})["known_by"]]
+        known_by = find_columns(table, (inherited or {})["known_by"])
     copies = None if group else copies_in(table.select(features))
     rows = split_rows(
         table.num_rows,
@@ -108,7 +109,7 @@ def encode_splits(
         strata,
         groups,
         copies=copies,
-        contents=[table[name] for name in known_by if name in table.column_names],
+        contents=[table[name] for name in known_by if table.schema.get_field_index(name) >= 0],
     )
     shared = fitted or _as_before(_fit_features(table.select(features), rows.train, categorical, source), inherited) | {
         "known_by": known_by
@@ -227,7 +228,7 @@ def _require_targets(column: pa.ChunkedArray, where: str) -> None:
 def _read_like(location: str, names: list[str], settings: TableSettings, may_lack_targets: bool) -> pa.Table:
     table = read_table(location, text=settings.text_columns)
     try:
-        table = pa.table({name: table[find_column(table, name)] for name in names})
+        table = table.select(find_columns(table, names)).rename_columns(names)
     except LookupError as error:
         raise InputError(f"{location} {error.args[0]}") from None
     if not may_lack_targets:
