@@ -191,7 +191,7 @@ def resolve(key: str, reference: str) -> Any:
         # The name itself leads nowhere, so a traceback would show only how we looked for it.
         is_misnamed = isinstance(error, ValueError | AttributeError) and "<module>" not in describe(error)
         if is_misnamed or f"{module}.".startswith(f"{missing}."):
-            raise SettingError(key, f"there is no module {module}. {forms}{fix}") from None
+            raise SettingError(key, f"No module named {module!r}. {forms}{fix}") from None
         raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
     if not hasattr(found, attribute):
         classes = [name for name, value in vars(found).items() if isinstance(value, type)]
