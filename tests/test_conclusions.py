@@ -148,3 +148,7 @@ def test_compare_gives_a_verdict_between_two_trainables_and_says_what_it_rests_o
     assert re.search("makes its own data.*A is better", against("two.py:Inline").verdict)
     assert re.search("split the same data differently.*On val", against("tabular", path="rows.csv", target="y").verdict)
     assert against("two.py:Blind", file="other.csv").verdict.endswith("can't be compared.")
+    unnamed = run("two.yaml", {"trainable": "two.py:Inline"}).folder
+    Path("rows.csv").write_text(Path("other.csv").read_text())
+    relabelled = run("two.yaml", {"trainable": "two.py:Inline"}).folder
+    assert not orchestration.compare(unnamed, relabelled).same_splits

@@ -143,7 +143,8 @@ class Mirror:
 
     def _link(self, is_live: bool) -> None:
         place = {"uri": files.without_credentials(self.uri), "experiment_id": self.store.experiment_id}
-        self.folder.write_json(MLFLOW_LINK, place | {"run_id": self.parent.id, "is_live": is_live})
+        if self.folder.exists():  # a deleted one shouldn't come back as one file
+            self.folder.write_json(MLFLOW_LINK, place | {"run_id": self.parent.id, "is_live": is_live})
 
     def _create(self, name: str, tags: Mapping[str, Any], started: float) -> StoredRun:
         tags = {**tags, _FOLDER_ID: self.folder.manifest["id"]}
@@ -234,7 +235,8 @@ class Mirror:
         def write(number: int, file: BinaryIO) -> None:
             file.write(self._trial_file(number))
 
-        found = [Artifact(run, "experiment.yaml", partial(write, number)) for number, run in self.children.items()]
+        known = self.children.keys() & self.ledger.trials.keys()  # a damaged journal may have lost some
+        found = [Artifact(self.children[number], "experiment.yaml", partial(write, number)) for number in known]
         if found:
             self.uploads.add(self.parent, _TRIAL_FILES, digest(sorted(one.run.id for one in found))[:16], found)
 

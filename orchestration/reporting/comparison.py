@@ -11,8 +11,9 @@ from orchestration.config.search import Search
 from orchestration.console import text
 from orchestration.console.terminal import echo
 from orchestration.data import files
+from orchestration.data.fingerprints import digest
 from orchestration.records.folder import Folder, find_folder, storage_root
-from orchestration.records.identity import identity_of
+from orchestration.records.identity import INPUTS, identity_of
 from orchestration.records.provenance import PACKAGES
 from orchestration.records.summary import Result, inspect, summarise
 from orchestration.reporting.verdict import Pairs, judge
@@ -37,7 +38,7 @@ def compare(first: str | os.PathLike[str], second: str | os.PathLike[str], *, st
     results = list(map(summarise, folders, ledgers))
     written = [folder.read_settings() for folder in folders]
     settings = _differing(*(_flat_settings(own, other) for own, other in (written, written[::-1])))
-    data = _differing(*map(_data, folders))
+    data = _differing(*map(_data, folders)) | _other_data(folders)
     same_splits, verdict = judge(folders, ledgers, settings, data)
     return Comparison(
         results=(results[0], results[1]),
@@ -98,6 +99,19 @@ def _data(folder: Folder) -> dict[str, Any]:
     )
     found |= {"sampled items": identity.samples} if identity.samples else {}
     return {key: part if isinstance(part, int) else "".join(part)[:12] for key, part in found.items()}
+
+
+def _other_data(folders: list[Folder]) -> Pairs:
+    """Differences in data that no setting names, where both folders have a record of it."""
+
+    def recorded(folder: Folder) -> dict[str, str]:
+        inputs = folder.manifest.get(INPUTS, {})
+        found = {f"file {place}": own for place, own in inputs.get("files", {}).items()}
+        for source, kinds in inputs.get("data", {}).items():
+            found |= {f"{'all' if kind == 'items' else kind} items of {source}": own for kind, own in kinds.items()}
+        return {key: digest(own)[:12] for key, own in found.items() if own}
+
+    return {key: pair for key, pair in _differing(*map(recorded, folders)).items() if None not in pair}
 
 
 def _packages(folder: Folder) -> dict[str, str]:

@@ -42,9 +42,11 @@ def _have_same_data(folders: list[Folder], data: Pairs, two_trainables: bool) ->
     """None if nothing shows it either way."""
     identities = list(map(identity_of, folders))
     read = [{key: found for key, found in own.data.items() if key.startswith("data.")} for own in identities]
+    if any(key.startswith("file ") for key in data):
+        return False
     if not two_trainables:
-        # Sampled items also differ with preprocessing, so they count only where no file vouches for the data.
-        return not set(data) - ({"sampled items"} if all(read) else set())
+        # Items also differ with preprocessing, so they count only where no file vouches for the data.
+        return not [key for key in data if not (all(read) and " items" in key)]
     if all(read):  # each may have another name for the key
         return sorted(map(repr, read[0].values())) == sorted(map(repr, read[1].values()))
     return True if identities[0].samples and not data else None
