@@ -21,8 +21,8 @@ def skip_last_collection() -> None:
     run_finalizers()
     gc.freeze()
     # Triton's bindings report each uncollected object as a leak, from C. Python's own messages still get through.
-    if sys.stderr and sys.stderr is sys.__stderr__:
-        sys.stderr.flush()
+    if (errors := sys.stderr) and sys.stderr is sys.__stderr__:
+        errors.flush()
         sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 

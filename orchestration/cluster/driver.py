@@ -91,7 +91,7 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
             pool.dismiss_all(_EXIT_SECONDS)
             progress.relay(str(ray.get(exchange.take_printed.remote())))
         if site.fork_server:
-            site.fork_server.close()  # quicker than waiting for each process to leave
+            site.fork_server.stop()  # quicker than waiting for each process to leave
         else:
             pool.join(0.5)
             ray.kill(exchange)  # ends any group that is still at work

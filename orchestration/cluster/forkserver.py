@@ -97,12 +97,17 @@ class ForkServer:
         """Has `python_on_any_node` fork on this node."""
         Path(self._scratch.name, node_id).symlink_to(self.python)
 
-    def close(self) -> None:
-        """Ends the server and every process that it has forked. Its input also closes if the driver is killed."""
-        if self._process.returncode is None:
+    def stop(self) -> None:
+        """Has the server end, with every process that it has forked. Its input also closes if the driver is killed."""
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # it has ended already
             if not self._is_serving:
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.communicate(b"done\n")
+            self._process.stdin.write(b"done\n")
+
+    def close(self) -> None:
+        self.stop()
+        self._process.communicate()
         self._scratch.cleanup()
 
 
@@ -117,7 +122,7 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
     gc.disable()
     defer_transformers_in_torchmetrics()
     _import_all(_ALWAYS)
-    orders = sys.stdin.buffer.raw  # type: ignore[attr-defined]  # a buffer would hide a line from `select`
+    orders = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115  # a buffer would hide a line from `select`
     if not select.select([orders], [], [], 0)[0]:  # there is nothing better to do yet
         _import_all(["torchmetrics"])
     _import_all(orders.readline().decode().split())

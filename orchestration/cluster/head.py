@@ -73,9 +73,9 @@ def _hold(python: str, home: str) -> None:
     sys.executable = python
     # Told that the dashboard's libraries are missing, Ray's node agent starts without its metrics and job server.
     with mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()):
-        started = ray.init("local", num_cpus=usable_cpus(), include_dashboard=False, log_to_driver=False)
+        ray.init("local", num_cpus=usable_cpus(), include_dashboard=False, log_to_driver=False)
     with contextlib.suppress(OSError):
-        print(started.address_info["gcs_address"], file=answer, flush=True)
+        print(ray.get_runtime_context().gcs_address, file=answer, flush=True)
     sys.stdin.read()  # ends if the driver is killed
     shutil.rmtree(home, ignore_errors=True)
     _kill_group_and_descendants(os.getpid())

@@ -9,7 +9,8 @@ from http.client import HTTPException
 from pathlib import Path
 
 import ray
-from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+from ray.core.generated import autoscaler_pb2
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 _POLL_SECONDS = 5  # as AWS advises
 _NOTICE_SECONDS = 120
@@ -39,9 +40,8 @@ def _drain_on_notice(endpoint: str, node: str) -> None:
     while not _has_notice(endpoint):
         time.sleep(_POLL_SECONDS)
     deadline_ms = int(1000 * (time.time() + _NOTICE_SECONDS))
-    ray._private.worker.global_worker.gcs_client.drain_node(
-        node, DRAIN_NODE_REASON_PREEMPTION, "EC2 spot notice", deadline_ms
-    )
+    reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
+    internal_kv_get_gcs_client().drain_node(node, reason, "EC2 spot notice", deadline_ms)
 
 
 def _has_notice(endpoint: str) -> bool:
