@@ -93,10 +93,10 @@ def conduct(
         loading = stack.enter_context(ExitStack())
         loading.enter_context(_few_collections())
         site = None if options.local or options.debug else stack.enter_context(choose_site(options.address, outline))
-        from orchestration.planning.plan import make_plan  # imports torch, so only after the quick checks
+        from orchestration.planning.folder_choice import plan_for  # imports torch, so only after the quick checks
         from orchestration.search.plug_ins import try_plug_ins
 
-        plan = make_plan(document, outline)
+        plan = plan_for(document, outline, os.fspath(options.resume or ""), options.fresh or options.debug)
         try_plug_ins(plan)
         if options.debug:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-debug-"))
@@ -106,7 +106,7 @@ def conduct(
             folder = _folder_for(plan, options, progress)
         facts: dict[str, Any] = {"data_fingerprint": plan.job.data_fingerprint, "file": str(document.file)}
         if options.resume or not folder.exists() or INPUTS not in folder.manifest:
-            facts[INPUTS] = plan.inputs.record()
+            facts |= {INPUTS: plan.inputs.record()} | ({} if folder.exists() else {"data_rules": plan.job.data_rules})
         stop = stack.enter_context(StopSignal())
         try:
             if not is_uri(plan.storage) and not files.exists(plan.storage):

@@ -137,14 +137,14 @@ def test_new_data_gets_the_same_predictions_after_a_spreadsheet_has_saved_it():
 def test_a_table_that_cant_fit_in_memory_is_refused_before_it_is_parsed(monkeypatch):
     with open("vast.csv", "wb") as file:
         file.truncate(2**42)  # takes no room
-    with pytest.raises(InputError, match="half of this machine's memory"):
+    with pytest.raises(InputError, match="half of the memory here"):
         read_table("vast.csv")
-    monkeypatch.setattr(tables, "MOST_OF_MEMORY", 10**5 / tables.psutil.virtual_memory().total)
+    monkeypatch.setattr(tables, "MOST_OF_MEMORY", 10**5 / tables.memory_limit())
     Path("packed.csv.gz").write_bytes(gzip.compress(b"x\n" * 10**6))
     pq.write_table(pa.table({"x": ["x" * 10**6]}), "packed.parquet", compression="zstd")
     for name in ("packed.csv.gz", "packed.parquet"):
         assert Path(name).stat().st_size < 10**4
-        with pytest.raises(InputError, match="half of this machine's memory"):
+        with pytest.raises(InputError, match="half of the memory here"):
             read_table(name)
     monkeypatch.setattr(workbooks, "MOST_BYTES", 10**5)
     with zipfile.ZipFile("packed.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:

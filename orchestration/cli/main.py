@@ -81,11 +81,11 @@ def check(
     from orchestration.planning.outline import read_outline
 
     document, outline = read_outline(experiment, overrides or (), searching=None)
-    from orchestration.planning.plan import make_plan
+    from orchestration.planning.folder_choice import plan_for
     from orchestration.planning.preview import preview
     from orchestration.search.plug_ins import try_plug_ins
 
-    try_plug_ins(plan := make_plan(document, outline))
+    try_plug_ins(plan := plan_for(document, outline))
     echo(preview(plan, resume))
     if everything:
         from orchestration.contract import check_all

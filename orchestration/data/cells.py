@@ -3,10 +3,12 @@
 import contextlib
 import re
 from collections.abc import Collection, Iterable
+from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestration.data import rules
 from orchestration.errors import InputError
 
 _MISSING = ["", "?", "NA", "na", "N/A", "n/a", "N.A.", "n.a.", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null"]
@@ -18,6 +20,8 @@ _NUMBERS = {
     for mark, between in _BETWEEN_THOUSANDS.items()
 }
 _ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?$"
+# A month, a quarter or an ISO week: 1950-01, 1950M1, 1950Q1, 1950-W01.
+_PERIOD = r"(?i)^(1[5-9]|2[01])\d\d(([-/]|-?M)(0?[1-9]|1[0-2])|[- ]?Q[1-4]|-?W[0-5]\d)$"
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
@@ -47,9 +51,22 @@ def typed(cells: pa.ChunkedArray, trusted: Collection[str], where: str) -> pa.Ch
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")) if _all_match(cells, _ISO_DATE) else ():
         with contextlib.suppress(pa.ArrowInvalid):
             return pc.cast(pc.replace_substring_regex(cells, r"(\.\d{6})\d+", r"\1"), kind)
+    if _all_match(cells, _PERIOD) and rules.current().apply_latest():
+        distinct = pc.unique(cells).drop_null()
+        with contextlib.suppress(ValueError):  # a year without a week 53
+            return pc.take(
+                pa.array(map(_start_of, distinct.to_pylist()), pa.timestamp("us")), pc.index_in(cells, distinct)
+            )
     with contextlib.suppress(pa.ArrowInvalid):  # such as inf
         return _plain_numbers(cells)
     return cells
+
+
+def _start_of(period: str) -> datetime:
+    year, unit, number = re.split(r"[-/ ]?([MQW])|[-/]", period.upper())
+    if unit == "W":
+        return datetime.fromisocalendar(int(year), int(number), 1)
+    return datetime(int(year), 3 * int(number) - 2 if unit == "Q" else int(number), 1)
 
 
 def _plain_numbers(cells: pa.ChunkedArray) -> pa.ChunkedArray:

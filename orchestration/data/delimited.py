@@ -7,6 +7,7 @@ import io
 import itertools
 import math
 import re
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from orchestration.data import rules
 from orchestration.data.cells import decimal_marks, typed
 from orchestration.errors import InputError
 
@@ -24,6 +26,7 @@ _SAMPLE_BYTES = 2**20
 _BLOCK_BYTES, _BLOCK_BYTES_A_COLUMN, _MOST_BLOCK_BYTES = 2**23, 2**14, 2**28
 _SUMMARY = r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|average|mean):?"
 _NUMBER = r"[-+(]?[\d\s.,']+([eE][-+]?\d+)?\)?"
+_PLAIN_NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|(?i:nan)"
 
 Opener = Callable[[], pa.NativeFile]
 
@@ -35,18 +38,20 @@ class Layout(NamedTuple):
     decimal_marks: set[str]
 
 
-def read_delimited(open_stream: Opener, shown: str, is_text: Callable[[str], bool], whole: bool) -> Iterator[pa.Table]:
+def read_delimited(
+    open_stream: Opener, shown: str, is_text: Callable[[str], bool], whole: bool, header: bool = True
+) -> Iterator[pa.Table]:
     """One table, or a table for each block of the file."""
     with open_stream() as stream:
         sample = codecs.getincrementaldecoder("utf-8-sig")().decode(head := stream.read(_SAMPLE_BYTES))
     if len(head) == _SAMPLE_BYTES and not re.search(rb"[\r\n]", head):
         raise InputError(f"{shown}: has a header of over {_SAMPLE_BYTES >> 20} MiB. Save it as Parquet.")
-    layout = _layout(sample, shown)
+    layout, first_rows = _layout(sample, shown, header)
     has_numbers = not all(
         map(is_text, filter(None, layout.names))
     )  # a table that is wanted as text keeps all of its rows
-    if has_numbers:
-        _require_header(layout, shown)
+    if has_numbers and header:
+        _require_header(layout, first_rows, shown)
     for written, following in itertools.pairwise(itertools.chain(_blocks(open_stream, layout, shown, whole), [None])):
         assert written is not None
         cells = _trimmed(written)
@@ -91,9 +96,10 @@ def _blocks(open_stream: Opener, layout: Layout, shown: str, whole: bool) -> Ite
             "straddl": f"has a quote that is never closed, or a row of over {block >> 20} MiB.",
             "Could not skip": "has no rows.",
         }
+        first = f"the header, on line {lines_above}," if lines_above else "the first row"
         for row in misfits:
             raise InputError(
-                f"{shown}, line {row.number}: has {row.actual_columns} cells where the header, on line {lines_above}, "
+                f"{shown}, line {row.number}: has {row.actual_columns} cells where {first} "
                 f"has {row.expected_columns}: {row.text!r:.80}. Complete or remove the line, and quote any cell "
                 f"that holds {separator!r}."
             ) from None
@@ -133,12 +139,18 @@ def _without_totals(cells: pa.Table, layout: Layout, shown: str) -> pa.Table:
         return cells
     is_summary = re.fullmatch(_SUMMARY, label)
     if is_summary and any(_adds_up(column, layout) for column, cell in filled if cell != label):
+        _say_once(f"{shown}: its last row, {label!r}, adds up the others, and is left out.")
         return cells[:-1]
     is_note = len(filled) == 1 and " " in label and sum(column.null_count == 1 for column in cells.columns) > 1
     if is_note or (is_summary and label == filled[0][1]):
         problem = f"its last row, {label!r:.60}, looks like a {'note' if is_note else 'summary'}"
         raise InputError(f"{shown}: {problem}. Remove it, or if it is data, move it up.")
     return cells
+
+
+@functools.cache
+def _say_once(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def _adds_up(column: pa.ChunkedArray, layout: Layout) -> bool:
@@ -148,7 +160,8 @@ def _adds_up(column: pa.ChunkedArray, layout: Layout) -> bool:
     return math.isclose(pc.sum(numbers[:-1]).as_py() or math.nan, numbers[-1].as_py(), rel_tol=1e-3)
 
 
-def _layout(sample: str, shown: str) -> Layout:
+def _layout(sample: str, shown: str, has_header: bool) -> tuple[Layout, list[list[str]]]:
+    """With the first rows of data."""
     layouts = []
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)
@@ -162,7 +175,7 @@ def _layout(sample: str, shown: str) -> Layout:
         # A title above the header fills one or two cells, however many a spreadsheet pads it to.
         named = [(line, row, sum(bool(cell.strip()) for cell in row)) for line, row in rows]
         fullest = max(count for _, _, count in named)
-        line, header, _ = next(entry for entry in named if 2 * entry[2] > min(width, fullest))
+        line, header, _ = next(entry for entry in named if not has_header or 2 * entry[2] > min(width, fullest))
         fitting = sum(len(row) == len(header) for _, row in rows)
         # Another separator may fit more lines, from inside quoted cells.
         layouts.append(
@@ -171,19 +184,29 @@ def _layout(sample: str, shown: str) -> Layout:
     if not layouts:
         raise InputError(f"{shown}: has a quote that is never closed, or a cell of over 131,072 characters.")
     _, separator, line, header, rows = max(layouts, key=lambda layout: layout[0])
-    marks = decimal_marks({cell for place, row in rows if place > line for cell in row[:200]})
+    if not has_header:
+        line, header = 0, list(map(str, range(len(header))))
+    below = [row for place, row in rows if place > line]
+    marks = decimal_marks({cell for row in below for cell in row[:200]})
     # Semicolons, and decimal commas anywhere, come from countries where a point may divide thousands.
     is_point_sure = separator != ";" and "," not in marks
-    return Layout(separator, line, [name.strip() for name in header], marks | set("." * is_point_sure))
+    return Layout(separator, line, [name.strip() for name in header], marks | set("." * is_point_sure)), below
 
 
-def _require_header(layout: Layout, shown: str) -> None:
-    """Numbers are names only if they count in even steps, as years or pandas' own names do."""
-    try:
-        numbers = [float(name.replace(",", ".")) for name in layout.names if name]
-    except ValueError:
-        return
+def _require_header(layout: Layout, rows: list[list[str]], shown: str) -> None:
+    """Numbers are names only if they count in even steps, as years or pandas' own names do, or stand beside a name."""
+    named = [(place, name) for place, name in enumerate(layout.names) if name]
+    words = [(place, name) for place, name in named if not re.fullmatch(_PLAIN_NUMBER, name)]
+    numbers = [float(name.replace(",", ".")) for _, name in named if re.fullmatch(_PLAIN_NUMBER, name)]
     steps = {round(later - earlier, 6) for earlier, later in itertools.pairwise(numbers)}
-    if layout.names not in (["0"], ["0", "1"]) and (len(numbers) < 3 or len(steps) > 1 or steps == {0}):
-        problem = "holds only numbers, so the file seems to have no header"
-        raise InputError(f"{shown}, line {layout.lines_above}: {problem}. Put a line with the columns' names above it.")
+    if layout.names in (["0"], ["0", "1"]) or (len(numbers) > 2 and len(steps) == 1 and steps != {0}):
+        return
+    # A word that comes again further down its column is a label, and no name.
+    repeated = [
+        any(row[place].strip() == name for row in rows if len(row) > place and row != layout.names)
+        for place, name in words
+    ]
+    if not words or (len(named) > 2 and all(repeated) and rules.current().apply_latest()):
+        problem = f"{'is like the rows below' if words else 'holds only numbers'}, so the file seems to have no header"
+        fix = "Put a line with the columns' names above it; or for tabular, set data.header to false."
+        raise InputError(f"{shown}, line {layout.lines_above}: {problem}. {fix}")

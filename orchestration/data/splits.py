@@ -12,9 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 from orchestration.config.values import DataSettings, Fold
 from orchestration.data.exposure import Exposure
 from orchestration.data.row_hashes import Hashes, hash_rows
+from orchestration.data.rules import Rules
+from orchestration.data.rules import current as current_rules
 from orchestration.errors import SettingError
 
 Indices = NDArray[np.int64]
+
+_NEAR_ENOUGH = 0.05  # of the rows asked for; a plain draw of groups that is off by more is replaced
 
 
 class SplitRows(NamedTuple):
@@ -35,6 +39,7 @@ class Population(NamedTuple):
     settled: SplitRows | None = None  # once it is drawn, or imposed by an earlier source
     hashes: Hashes | None = None  # of each row's contents
     exposure: Exposure = Exposure()  # of the model that the run starts from
+    rules: Rules | None = None
 
     @property
     def rows(self) -> SplitRows:
@@ -98,9 +103,13 @@ class Population(NamedTuple):
             return rows[_draw(len(rows), size, seed, classes)]
         _, firsts, group_of_row = np.unique(self.groups[rows], return_index=True, return_inverse=True)
         count = max(1, round(size / len(rows) * len(firsts)))
-        return rows[
-            np.isin(group_of_row, _draw(len(firsts), count, seed, None if classes is None else classes[firsts]))
-        ]
+        sizes, strata = np.bincount(group_of_row), None if classes is None else classes[firsts]
+        drawn = _draw(len(firsts), count, seed, strata)
+        if (off := abs(sizes[drawn].sum() - size)) > _NEAR_ENOUGH * size:
+            fitted = _groups_of_size(sizes, size, seed, strata, drawn)
+            if abs(sizes[fitted].sum() - size) < off and (self.rules or Rules()).apply_latest():
+                drawn = fitted
+        return rows[np.isin(group_of_row, drawn)]
 
     def _fold(self, rows: Indices, fold: Fold, seed: int, key: str) -> Indices:
         from sklearn import model_selection  # slow to import
@@ -154,7 +163,7 @@ def split_rows(
     found, imposed = _watched.get(([], None))
     population = Population(count, columns[0], columns[1], settings, own, columns[2], None if found else imposed)
     hashes = hash_rows(count, contents) if (contents := list(contents)) else None
-    population = population._replace(hashes=hashes, exposure=_exposure.get(Exposure()))
+    population = population._replace(hashes=hashes, exposure=_exposure.get(Exposure()), rules=current_rules())
     found.append(population._replace(settled=population.rows))
     return found[-1].rows
 
@@ -179,6 +188,33 @@ def avoiding(exposure: Exposure) -> Iterator[None]:
         yield
     finally:
         _exposure.reset(token)
+
+
+def _groups_of_size(sizes: Indices, wanted: int, seed: int, classes: NDArray[Any] | None, drawn: Indices) -> Indices:
+    """Groups in a random order, each taken if it fits: first within its class's share of the rows, then overall."""
+    order = np.random.RandomState(seed).permutation(len(sizes))
+    codes = np.zeros(len(sizes), np.int64) if classes is None else np.unique(classes, return_inverse=True)[1]
+    room = np.bincount(codes, sizes) * wanted / sizes.sum()
+    at_home = np.bincount(codes)  # each class keeps a group in training
+    is_taken = np.zeros(len(sizes), bool)
+
+    def take(group: int) -> None:
+        is_taken[group] = True
+        room[codes[group]] -= sizes[group]
+        at_home[codes[group]] -= 1
+
+    for group in order:
+        if sizes[group] <= room[codes[group]] and at_home[codes[group]] > 1:
+            take(group)
+    for code in np.setdiff1d(codes[drawn], codes[is_taken]):  # a rare class is still scored
+        take(min(order[codes[order] == code], key=sizes.__getitem__))
+    missing = wanted - sizes[is_taken].sum()
+    for slack in (1, 2):  # at last, one that overshoots by less than is missing
+        for group in order[~is_taken[order] & (sizes[order] <= slack * missing)]:
+            if sizes[group] <= slack * missing - (slack - 1) and at_home[codes[group]] > 1:
+                take(group)
+                missing -= sizes[group]
+    return np.flatnonzero(is_taken)
 
 
 def _draw(count: int, size: int, seed: int, classes: NDArray[Any] | None) -> Indices:

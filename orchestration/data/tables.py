@@ -9,13 +9,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import Literal
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet
 
 from orchestration.data import files
 from orchestration.data.delimited import read_delimited
 from orchestration.data.json_lines import read_json_lines
+from orchestration.data.memory_limit import memory_limit
 from orchestration.data.workbooks import first_sheet_as_csv
 from orchestration.errors import InputError, suggest
 
@@ -23,7 +23,7 @@ ENDINGS = ".csv, .tsv, .xlsx, .parquet, .arrow or .jsonl"  # for messages
 MOST_OF_MEMORY = 0.5
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _PARQUET, _ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc")
-_JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt")
+_JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt", ".data")
 _EXCEL = (".xlsx", ".xlsm")
 _FROM_A_WORKBOOK = {b"source": b"workbook"}
 _UNNAMED = "the table"
@@ -31,12 +31,15 @@ _PIECE_ROWS = 2**16
 _ROW_NUMBERS = ("__index_level_", "Unnamed: 0")  # what pandas leaves of its index
 
 
-def read_table(location: str | os.PathLike[str] | bytes, text: Collection[str] | Literal[True] = ()) -> pa.Table:
+def read_table(
+    location: str | os.PathLike[str] | bytes, text: Collection[str] | Literal[True] = (), header: bool = True
+) -> pa.Table:
     """Reads a table by its file's ending. In CSV, TSV and Excel, the columns in `text` (with True, all) stay text.
 
     Names and cells lose their surrounding spaces, empty rows are dropped, and the usual marks of a missing
     value become nulls. A column becomes numeric only if all of its cells are numbers, and
     likewise for ISO dates and for true and false. Bytes are the contents of a CSV file.
+    Without a `header`, the columns are named by their places: 0, 1 and so on.
     """
     as_text = () if text is True else set(map(_folded, text))
 
@@ -44,16 +47,16 @@ def read_table(location: str | os.PathLike[str] | bytes, text: Collection[str] |
         return text is True or _folded(name) in as_text
 
     if isinstance(location, bytes):
-        pieces = read_delimited(functools.partial(pa.BufferReader, location), _UNNAMED, is_text, whole=True)
+        pieces = read_delimited(functools.partial(pa.BufferReader, location), _UNNAMED, is_text, True, header)
         return next(_checked(pieces, _UNNAMED, ".csv"))
-    [table] = _read(os.fspath(location), is_text, whole=True)
+    [table] = _read(os.fspath(location), is_text, True, header)
     return table
 
 
-def stream_table(location: str, typed: Collection[str] | None = None) -> Iterator[pa.Table]:
+def stream_table(location: str, typed: Collection[str] | None = None, header: bool = True) -> Iterator[pa.Table]:
     """Like `read_table`, in pieces. In CSV and TSV, only the columns in `typed` (by default, all) may be numbers."""
     numeric = set(map(_folded, typed or ()))
-    return _read(location, lambda name: typed is not None and _folded(name) not in numeric, whole=False)
+    return _read(location, lambda name: typed is not None and _folded(name) not in numeric, False, header)
 
 
 def is_table(location: str) -> bool:
@@ -100,7 +103,7 @@ def _ending(location: str) -> tuple[str, str | None]:
     return PurePath(name.stem).suffix if compression else name.suffix, compression
 
 
-def _read(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterator[pa.Table]:
+def _read(location: str, is_text: Callable[[str], bool], whole: bool, header: bool) -> Iterator[pa.Table]:
     shown = files.without_credentials(location)
     if not is_table(location):
         raise InputError(f"{shown}: should end in {ENDINGS}.")
@@ -108,7 +111,7 @@ def _read(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterato
     def pieces() -> Iterator[pa.Table | pa.RecordBatch]:
         if whole:
             _require_room(location)
-        yield from _pieces(location, is_text, whole)
+        yield from _pieces(location, is_text, whole, header)
 
     yield from _checked(pieces(), shown, _ending(location)[0])
 
@@ -134,7 +137,9 @@ def _checked(pieces: Iterator[pa.Table | pa.RecordBatch], shown: str, ending: st
         raise InputError(f"{shown}: has no rows.")
 
 
-def _pieces(location: str, is_text: Callable[[str], bool], whole: bool) -> Iterable[pa.Table | pa.RecordBatch]:
+def _pieces(
+    location: str, is_text: Callable[[str], bool], whole: bool, header: bool
+) -> Iterable[pa.Table | pa.RecordBatch]:
     (ending, compression), (filesystem, path) = _ending(location), files.locate(location)
     open_stream = functools.partial(filesystem.open_input_stream, path, compression)
     if ending in _EXCEL:
@@ -142,7 +147,7 @@ def _pieces(location: str, is_text: Callable[[str], bool], whole: bool) -> Itera
             text = first_sheet_as_csv(stream.read(), files.without_credentials(location))
         open_stream = functools.partial(pa.BufferReader, text)
     if ending in (*_DELIMITED, *_EXCEL):
-        return read_delimited(open_stream, files.without_credentials(location), is_text, whole)
+        return read_delimited(open_stream, files.without_credentials(location), is_text, whole, header)
     if ending in _JSON:
         pieces = read_json_lines(open_stream(), files.without_credentials(location))
         return [pa.concat_tables(pieces, promote_options="permissive")] if whole else pieces
@@ -160,7 +165,7 @@ def _pieces(location: str, is_text: Callable[[str], bool], whole: bool) -> Itera
 def _require_room(location: str) -> None:
     """For a table that is read whole."""
     (ending, compression), (filesystem, path) = _ending(location), files.locate(location)
-    most, size = int(psutil.virtual_memory().total * MOST_OF_MEMORY), files.info(location).size or 0
+    most, size = int(memory_limit() * MOST_OF_MEMORY), files.info(location).size or 0
     if ending in _PARQUET and size:
         metadata = pa.parquet.read_metadata(files.open_file(location))
         size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
@@ -170,5 +175,5 @@ def _require_room(location: str) -> None:
             while size <= most and (block := stream.read_buffer(2**20)).size:
                 size += block.size
     if size > most:
-        problem = f"holds over {most / 2**30:.1f} GiB, half of this machine's memory, and would be read whole"
+        problem = f"holds over {most / 2**30:.1f} GiB, half of the memory here, and would be read whole"
         raise InputError(f"{files.without_credentials(location)}: {problem}. Use fewer rows, or orchestration.stream.")

@@ -1,13 +1,33 @@
 """Which folder a command works in: an earlier one only if its results came from the same code and data."""
 
+import contextlib
 from collections.abc import Iterator
 
+from orchestration.config.document import Document
+from orchestration.config.experiment import Experiment
 from orchestration.data import files
+from orchestration.data.rules import LATEST
 from orchestration.errors import InputError
 from orchestration.planning.inputs import OF_THE_DATA
-from orchestration.planning.plan import Plan
-from orchestration.records.folder import Folder, find_folder
-from orchestration.records.identity import choose_folder, require_resumable
+from orchestration.planning.plan import Plan, make_plan
+from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
+from orchestration.records.identity import choose_folder, is_readable, require_resumable
+
+
+def plan_for(document: Document, outline: Experiment, resume: str | None = None, fresh: bool = False) -> Plan:
+    """Under the latest rules for data, unless it carries on in a folder that was made under others."""
+    storage = storage_root(outline.storage, document.origin("storage").folder)
+    if resume:
+        return make_plan(document, outline, find_folder(resume, storage).data_rules)
+    home = files.join(storage, outline.name)
+    with files.storage_errors():
+        versions = {own.data_rules for own in filter(is_readable, [] if fresh else folders_in(home))}
+    for version in sorted(versions, reverse=True) if versions - {LATEST} else ():
+        with contextlib.suppress(InputError):  # data that one version refuses may have been trained under another
+            plan = make_plan(document, outline, version)
+            if choose_folder(home, plan.identity, False, plan.inputs.changes)[0].exists():
+                return plan
+    return make_plan(document, outline)
 
 
 def folder_for(plan: Plan, resume: str | None = None, fresh: bool = False) -> tuple[Folder, list[str]]:

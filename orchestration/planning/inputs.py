@@ -16,6 +16,7 @@ from orchestration import credentials
 from orchestration.data import opened
 from orchestration.data.evidence import SECONDS_FOR_ALL_ITEMS, DataEvidence
 from orchestration.data.fingerprints import digest, fingerprint
+from orchestration.data.rules import LATEST, Rules
 from orchestration.planning import packages
 from orchestration.planning.project import Project
 from orchestration.records.folder import Folder
@@ -23,6 +24,7 @@ from orchestration.records.identity import INPUTS, identity_of
 from orchestration.records.journal import DamagedJournal
 
 OF_THE_DATA = ("the data's items", "what the data set holds")
+OTHER_RULES = "how the data is read or split"
 _HIDDEN = "a setting that is hidden as a possible secret"
 _OUR_CODE = "orchestration's code"
 
@@ -36,10 +38,12 @@ class Inputs:
         known: Iterable[str],
         settings: dict[str, Any],
         storage: str,
+        rules: Rules,
     ) -> None:
         """`evidence` is by source. Files in the `known` files and folders count already."""
         self.project, self.settings, self.storage = project, settings, storage
         self.evidence = {name: own for name, own in evidence.items() if own.datasets}
+        self.rules = rules
         self.base = project.source.base
         self._read, self._known = set(read), {*known, *project.source.originals.values()}
         if not Path(self.base).is_relative_to(storage):  # which would make the project's own files count as results
@@ -65,6 +69,8 @@ class Inputs:
 
     def changes(self, folder: Folder) -> list[str]:
         """Since the folder's results were made. None are known of a folder from release 0.1.0; see `doubts`."""
+        if self.rules.have_mattered and self.rules.version != folder.data_rules:
+            return [OTHER_RULES]
         if not (then := folder.manifest.get(INPUTS)):
             return []
         code = self.project.other_code
@@ -111,6 +117,8 @@ class Inputs:
 
     def notes(self, folder: Folder) -> Iterator[str]:
         """On what the earlier results in a folder may not share with this command."""
+        if self.rules.have_mattered and self.rules.version < LATEST:
+            yield "The data is read and split as release 0.1.0 did it for this folder. For today's way, pass --fresh."
         then = folder.manifest.get(INPUTS, {})
         libraries, now = then.get("libraries", {"torch": folder.manifest["versions"]["torch"]}), self._libraries
         if other := [name for name in now if libraries.get(name, now[name]) != now[name]]:

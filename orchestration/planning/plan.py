@@ -16,7 +16,7 @@ from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment, Trainer
 from orchestration.config.validation import locations
 from orchestration.config.values import Fold, is_uri
-from orchestration.data import files, opened, randomness
+from orchestration.data import files, opened, randomness, rules
 from orchestration.data.evidence import DataEvidence
 from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.samples import content_digest, sample_digest
@@ -111,7 +111,7 @@ class Plan:
         return len(Course(self.experiment, self.workload, has_batch_norm=False).timeline.validation_steps)
 
 
-def make_plan(document: Document, outline: Experiment) -> Plan:
+def make_plan(document: Document, outline: Experiment, data_rules: int = rules.LATEST) -> Plan:
     storage = storage_root(outline.storage, document.origin("storage").folder)
     with document.blame(), randomness.preserved(CPU), _exit_as_error():
         document, inherited = _with_start_files(document, outline, storage)
@@ -119,10 +119,12 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
         named_files = sorted(set(project.check_variants()))
         experiment, first = project.configure({})[1], project.first_replicate()
         earlier_sweep = _earlier_sweep(document, outline, storage)
+        data_rules = continued.data_rules if (continued := _continued_folder(first)) else data_rules
         # With one thread, so that sums in the user's preprocessing come out the same on any machine.
         with (
             torch_settings(experiment.model_copy(update={"resources": type(experiment.resources)()})),
             inbox_for(project.source)(),
+            rules.following(data_rules) as followed,
         ):
             workload, read = _load(project, first)
             for key, size in _batch_sizes(project, first.trainer, workload).items():
@@ -138,7 +140,7 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
             contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
             deciding = _deciding_settings(experiment.model_copy(update={"search": outline.search}))
             known = [*fingerprints, *(place for key, place in locations(experiment) if key in STARTS)]
-            inputs = Inputs(project, evidence, read, known, deciding, storage)
+            inputs = Inputs(project, evidence, read, known, deciding, storage, followed)
             settings = credentials.scrubbed(deciding)
             settings |= {SECTIONS_KEPT: kept} if (kept := project.keys_on_top()) else {}
             of_data = [
@@ -146,6 +148,7 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
                 for part in (settings, contents)
             ]
             job = Job(project.source, "", digest([*of_data, samples])[:16], samples is not None, fingerprints, sampled)
+            job = replace(job, data_rules=data_rules)
             code = {name: digest(content) for name, content in project.source.files.items()}
             is_unchanged = _continues_unchanged(first, inputs, code)
             if inherited and not (
@@ -154,7 +157,7 @@ def make_plan(document: Document, outline: Experiment) -> Plan:
                 inherited = None
             if cuts := cuts_after(first, workload, job):
                 cut = replace(document, values=keys.with_values(document.values, cuts))
-                return replace(make_plan(cut, outline), inherited=inherited)
+                return replace(make_plan(cut, outline, data_rules), inherited=inherited)
             check_names_and_starts(first, workload, job)
 
     contents |= {key: [fingerprint(location)] for key, location in locations(experiment) if key in STARTS}
@@ -190,10 +193,14 @@ def _load(project: Project, experiment: Experiment) -> tuple[Workload, set[str]]
     return workload, project.read_at_import | loading.inputs()
 
 
+def _continued_folder(experiment: Experiment) -> Folder | None:
+    start = experiment.trainer.resume_from
+    return folder if start and (folder := Folder(files.parent(files.parent(files.parent(start))))).exists() else None
+
+
 def _continues_unchanged(experiment: Experiment, inputs: Inputs, code: dict[str, str]) -> bool:
     """Whether the run that `resume_from` names had this code and data, as far as its folder shows."""
-    start = experiment.trainer.resume_from
-    if not (start and (folder := Folder(files.parent(files.parent(files.parent(start))))).exists()):
+    if not (folder := _continued_folder(experiment)):
         return True
     changes = inputs.changes(folder)
     if OF_THE_DATA[0] in changes and not experiment.sources:

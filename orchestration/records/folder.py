@@ -69,6 +69,10 @@ class Folder:
     def objective(self) -> Objective:
         return Objective(**self.manifest["objective"])
 
+    @property
+    def data_rules(self) -> int:
+        return int(self.manifest.get("data_rules", 1))
+
     def read_ledger(self) -> Ledger:
         return self.new_ledger(JournalReader(self.location))
 

@@ -86,7 +86,7 @@ def choose_folder(
         folder
         for folder in folders_in(home)
         if files.name_of(folder.location).startswith(identity.kind)
-        and (_is_readable(folder) or (not fresh and files.name_of(folder.location).startswith(identity.folder_name)))
+        and (is_readable(folder) or (not fresh and files.name_of(folder.location).startswith(identity.folder_name)))
     ]
     alike = [own for own in earlier if answers(own, identity) or _is_alike_in_format_1(own, identity)]
     if fresh and alike:
@@ -105,7 +105,7 @@ def choose_folder(
     return new, why + (" To carry on there all the same, name it in --resume." if is_only_code else "")
 
 
-def _is_readable(folder: Folder) -> bool:
+def is_readable(folder: Folder) -> bool:
     with contextlib.suppress(InputError):
         return bool(folder.manifest)
     return False

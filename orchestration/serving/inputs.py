@@ -51,6 +51,8 @@ class NewData:
     def pieces(self) -> Iterator[pa.Table]:
         if self.way == "encode":
             numeric = [field.name for field in self.schema if not pa.types.is_string(field.type)]
+            if trained := self.model.info.get("headerless"):
+                return self._headerless_pieces(trained["columns"], trained["targets"], numeric)
             return stream_table(self.location, typed=numeric)
         if self.way == "numbers":
             return stream_table(self.location)
@@ -61,6 +63,17 @@ class NewData:
             else _PIECE_SAMPLES
         )
         return (pa.table({"row": np.arange(start, min(count, start + size))}) for start in range(0, count, size))
+
+    def _headerless_pieces(self, columns: list[str], targets: list[str], numeric: list[str]) -> Iterator[pa.Table]:
+        """Columns are known by their places in the training file, whose targets may have been taken out."""
+        first = next(stream_table(self.location, typed=(), header=False))
+        names = columns if first.num_columns == len(columns) else [name for name in columns if name not in targets]
+        if first.num_columns != len(names):
+            raise InputError(
+                f"{self.shown}: has {first.num_columns} columns, and the training file had {len(columns)}."
+            )
+        typed = [str(place) for place, name in enumerate(names) if name in numeric]
+        return (piece.rename_columns(names) for piece in stream_table(self.location, typed, header=False))
 
     def dataset(self, piece: pa.Table) -> tuple[Any, pa.Table]:
         """With it come the piece's columns that the model has no use for, such as identifiers."""

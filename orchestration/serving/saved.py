@@ -17,7 +17,7 @@ from orchestration.config.sections import on_top_of
 from orchestration.config.source import Source
 from orchestration.config.space import as_settings
 from orchestration.config.validation import locations, with_absolute_locations
-from orchestration.data import files
+from orchestration.data import files, rules
 from orchestration.data.exposure import inherited_exposure
 from orchestration.data.fingerprints import fingerprint
 from orchestration.errors import ExperimentError, InputError, describe, suggest
@@ -142,7 +142,8 @@ class Saved:
                 raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
         saved = Inheritance(blueprint.state["info"], inherited_exposure(self.folder.location))
         try:
-            workload = assemble(trainable, experiment, [], saved)
+            with rules.following(self.folder.data_rules):
+                workload = assemble(trainable, experiment, [], saved)
         except FileNotFoundError as error:
             fix = "Name it in a key of data:, or in environment.code; or score other data with --data."
             raise DataIsGone(f"The trainable's data() reads a file that isn't here: {error}. {fix}") from None

@@ -14,7 +14,7 @@ from orchestration import credentials, lazy_imports, torchscript
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
-from orchestration.data import exposure
+from orchestration.data import exposure, rules
 from orchestration.data.batches import Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits, Tasks, as_splits, shuffler_of
@@ -49,6 +49,7 @@ class Job:
     samples: dict[str, str | None] = field(default_factory=dict)  # a digest of some items, by source
     step_limit: int | None = None  # for --debug
     profile: bool = False
+    data_rules: int = rules.LATEST
     working_folder: str = field(default_factory=os.getcwd)  # the command's, for relative paths in the user's code
 
 

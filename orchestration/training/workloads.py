@@ -12,7 +12,7 @@ import psutil
 from orchestration.config.experiment import Experiment, TaskSettings, Trainer
 from orchestration.config.validation import locations, typed_experiment
 from orchestration.config.values import DataSettings, Fold
-from orchestration.data import files
+from orchestration.data import files, rules
 from orchestration.data.exposure import SHARE_BY_CHANCE, Exposure, exposure_of, inherited_exposure
 from orchestration.data.overlap import agreed, share_trained_on
 from orchestration.data.samples import content_digest
@@ -57,7 +57,8 @@ class Workloads:
             if self.job.data_is_repeatable
             and (old.settings in wanted or (has_room and _but_folds(old.settings) in map(_but_folds, wanted)))
         ]
-        return experiment, assemble(trainable, experiment, self.kept)
+        with rules.following(self.job.data_rules):
+            return experiment, assemble(trainable, experiment, self.kept)
 
 
 def assemble(

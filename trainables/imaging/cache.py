@@ -15,7 +15,7 @@ from trainables.imaging.manifest import Case
 from trainables.imaging.preparation import Prepared, prepare
 from trainables.imaging.survey import imaging_cache, in_threads
 
-_FORMAT = 1  # to be raised when `prepare` gives anything else for the same input
+_FORMAT = 2  # to be raised when `prepare` gives anything else for the same input
 _UNUSED_SECONDS = 30 * 86400
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import nibabel
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import PIL.ImageSequence
 from monai.data import NibabelReader, PILReader
 from pyarrow import fs
@@ -143,9 +144,11 @@ def _read_picture(path: str, is_mask: bool) -> Image:
     with reader.read(path) as file:
         _require_small(file.width * file.height * getattr(file, "n_frames", 1))
         modes = {"1": "L", "LA": "L"} | dict.fromkeys(["RGBA", "CMYK", "YCbCr", *([] if is_mask else ["P"])], "RGB")
+        # A camera stores a photo as it was held, with a tag that says how to turn it.
+        upright = PIL.ImageSequence.Iterator(file) if file.format == "TIFF" else [PIL.ImageOps.exif_transpose(file)]
         pages = [
             np.atleast_3d(reader.get_data(page.convert(modes[page.mode]) if page.mode in modes else page)[0])
-            for page in (PIL.ImageSequence.Iterator(file) if file.format == "TIFF" else [file])
+            for page in upright
         ]
     voxels = np.moveaxis(pages[0] if len(pages) == 1 else np.stack(pages, 2), -1, 0)
     return Image(voxels[:1] if (voxels == voxels[:1]).all() else voxels)

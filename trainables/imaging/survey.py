@@ -18,7 +18,7 @@ from trainables.imaging.images import Source, Unreadable, read_image
 from trainables.imaging.manifest import Case
 
 MOST_LABELS = 256
-_FORMAT = 1
+_FORMAT = 2
 _SETTLED_SECONDS = 2  # a file that was changed more recently may change again with the same time stamp
 _THREADS = min(8, os.cpu_count() or 1)
 A = TypeVar("A")

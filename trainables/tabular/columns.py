@@ -11,12 +11,17 @@ import pyarrow.compute as pc
 import torch
 
 from orchestration import InputError
+from orchestration.data import rules
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _FORMATTED_NUMBER = r"^[-+(<>~\x{2212}$€£¥ ]*\d[\d\x{a0}\x{202f} '.,]*[-%$€£¥) ]*$"
 _MEASURE = r"^([A-Z]{3} )?[-+\x{2212}]?\d[\d.,]*( ?[^\d\s.,:-][^\s\d]*[23]?)?$"  # 12.5 kg, or USD 3
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = rf"^(\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?[-/. ]{_MONTH}[-/. ]\d{{2,4}}|{_MONTH}\.? \d\d?,? \d{{4}})($|[T ])"
+_MONTH_OF_A_YEAR = (
+    rf"^((1[5-9]|2[01])\d\d([-/](0[1-9]|1[0-2])|[-/ ]{_MONTH}|[- ]?Q[1-4])"
+    rf"|(0?[1-9]|1[0-2]|Q[1-4])[-/ ](1[5-9]|2[01])\d\d|{_MONTH}\.?(,? \d{{4}}|[-/]\d\d(\d\d)?))$"
+)
 _MOST_LEVELS = 10  # "36 months" and "60 months" are categories, and many such are measurements
 _PLAIN = str.maketrans("\xa0\N{RIGHT SINGLE QUOTATION MARK}\N{EN DASH}", " '-")  # what word processors put in
 _MOST_CATEGORIES = 10_000
@@ -67,7 +72,7 @@ def require_categories(column: pa.ChunkedArray, where: str, is_target: bool = Fa
         fitting = counts.filter(pc.match_substring_regex(plain, pattern))
         return 2 * len(fitting) > len(counts) or 2 * int(fitting.to_numpy().sum()) > len(cells) - cells.null_count
 
-    if mostly(_DATE):
+    if mostly(_DATE) or (not is_target and mostly(_MONTH_OF_A_YEAR) and rules.current().apply_latest()):
         fix = "Write every one as 2024-01-31, or name the column in data.drop or data.categorical."
         raise InputError(f"{where}: holds dates, such as '{distinct[0]}', in a form that is ambiguous or mixed. {fix}")
     is_measured = len(distinct) > _MOST_LEVELS or mostly(r"\d[.,]\d")

@@ -1,6 +1,7 @@
 """Tables to encoded splits."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -27,6 +28,7 @@ from trainables.tabular import columns
 from trainables.tabular.giveaways import copies_in, is_identifier
 from trainables.tabular.targets import find_classes, is_classification, require_weighted_rows
 
+_PLACE = re.compile(r"-?\d+")
 _KINDS = {
     "timestamp[us]": pa.types.is_temporal,
     "int64": pa.types.is_integer,
@@ -42,11 +44,12 @@ class TableSettings(DataSettings):
     features: list[str] | None = None
     drop: list[str] = Field([])
     categorical: list[str] = Field([])
+    header: bool = True
 
     @field_validator("features", "drop", "categorical", mode="before")
     @classmethod
     def _one_or_many(cls, names: Any) -> Any:
-        return [names] if isinstance(names, str) else names
+        return [names] if isinstance(names, str | int) else names
 
     @property
     def text_columns(self) -> list[str]:
@@ -55,6 +58,26 @@ class TableSettings(DataSettings):
 
 class FileSettings(TableSettings):
     path: Location
+
+
+def read_file(location: str, settings: TableSettings) -> pa.Table:
+    table, text = read_table(location, settings.text_columns, settings.header), set(settings.text_columns)
+    for name in filter(_PLACE.fullmatch, settings.text_columns):
+        with contextlib.suppress(LookupError):
+            text.add(_by_name_or_place(table, name))
+    return table if text == set(settings.text_columns) else read_table(location, text, settings.header)
+
+
+def _by_name_or_place(table: pa.Table, name: str) -> str:
+    """Places count from 0, or from -1 at the end."""
+    try:
+        return find_column(table, name)
+    except LookupError:
+        if not _PLACE.fullmatch(name):
+            raise
+    if int(name) not in range(-table.num_columns, table.num_columns):
+        raise LookupError(f"has no column '{name}', and only {table.num_columns} columns, counted from 0.")
+    return str(table.column_names[int(name)])
 
 
 def encode_splits(
@@ -68,7 +91,7 @@ def encode_splits(
 
     def named(key: str, names: list[str]) -> list[str]:
         try:
-            return find_columns(table, names)
+            return _by_name_or_place(table, names)
         except LookupError as error:
             raise SettingError(f"data.{key}", f"{source} {error.args[0]}") from None
 
@@ -113,7 +136,7 @@ def encode_splits(
     )
     shared = fitted or _as_before(_fit_features(table.select(features), rows.train, categorical, source), inherited) | {
         "known_by": known_by
-    }
+    } | ({} if settings.header else {"headerless": {"columns": table.column_names, "targets": targets}})
     whole = columns.encode_features(table, shared, source)
     parts = {name: (table, whole, own, source) for name, own in rows._asdict().items()}
     for name in ("val", "test"):
@@ -149,7 +172,7 @@ def _require_groups_apart(column: str, groups: pa.ChunkedArray, settings: TableS
     """A file without the column can't be checked."""
     for name in ("val", "test"):
         if isinstance(location := getattr(settings, name), str):
-            other = read_table(location, text=settings.text_columns)
+            other = read_file(location, settings)
             with contextlib.suppress(LookupError):
                 own = columns.as_text(other[find_column(other, column)])
                 if len(both := own.filter(pc.is_in(own, groups.unique())).unique()):
@@ -226,7 +249,7 @@ def _require_targets(column: pa.ChunkedArray, where: str) -> None:
 
 
 def _read_like(location: str, names: list[str], settings: TableSettings, may_lack_targets: bool) -> pa.Table:
-    table = read_table(location, text=settings.text_columns)
+    table = read_file(location, settings)
     try:
         table = table.select(find_columns(table, names)).rename_columns(names)
     except LookupError as error:

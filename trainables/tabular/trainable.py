@@ -16,10 +16,9 @@ from orchestration import (
     Trainable,
     class_columns,
     confusion_matrix,
-    read_table,
 )
 from trainables.by_name import Weights
-from trainables.tabular.data import FileSettings, TableSettings, encode_new, encode_splits, table_schema
+from trainables.tabular.data import FileSettings, TableSettings, encode_new, encode_splits, read_file, table_schema
 from trainables.tabular.network import Mlp, MlpSettings, Target, last_layer
 from trainables.tabular.raw import FromRawColumns
 from trainables.tabular.transfer import with_own_categories, with_own_target
@@ -32,7 +31,7 @@ class Tabular(Trainable):
     loss_is_per_sample = True
 
     def data(self, settings: Any) -> Splits | Tasks:
-        table = read_table(settings.path, text=settings.text_columns)
+        table = read_file(settings.path, settings)
         return encode_splits(table, settings.path, settings, self.fitted, self.inherited)
 
     def model(self, settings: MlpSettings, data: Splits) -> nn.Module:
