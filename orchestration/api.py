@@ -175,7 +175,9 @@ def _train(
 ) -> None:
     from orchestration.search.coordinator import Coordinator
 
-    job = replace(plan.job, folder=recorder.folder.location, profile=options.profile)
+    job = replace(
+        plan.job, folder=recorder.folder.location, profile=options.profile, data_rules=recorder.folder.data_rules
+    )
     with files.storage_errors():
         coordinator = Coordinator(plan, recorder, progress, stop, profile, options.retry_failed or bool(options.resume))
     with ExitStack() as stack:

@@ -120,8 +120,8 @@ def _made_up_predictions(model: TrainedModel) -> pa.Table:
 
 
 def _input_type(kind: pa.DataType) -> Any:
-    """As `double`, MLflow would refuse a column of integers; as `long`, it would refuse or cut off fractions."""
-    return AnyType() if pa.types.is_integer(kind) else _type(kind)
+    """pandas types a column by the rows at hand, and MLflow would refuse whole numbers as `double` or as text."""
+    return _type(kind) if pa.types.is_nested(kind) or pa.types.is_binary(kind) else AnyType()
 
 
 def _type(kind: pa.DataType) -> Any:

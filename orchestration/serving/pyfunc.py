@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestration.config.source import Source
+from orchestration.serving.frames import as_table
 from orchestration.serving.inputs import encoded, from_arrays
 from orchestration.serving.model import Blueprint, TrainedModel, side_by_side, trained_models
 from orchestration.training import checkpoints
@@ -39,9 +40,7 @@ class ServedModel:
 
 def _dataset(model: TrainedModel, given: Any) -> Any:
     if model.has("encode"):
-        return encoded(
-            model, pa.table({name: pa.array(given[name], from_pandas=True) for name in given}), False, "The input"
-        )[0]
+        return encoded(model, as_table(given, model.trainable.schema(model.info, False)), False, "The input")[0]
     arrays = given if isinstance(given, Mapping) else {model.inputs[0]: given}
     return from_arrays(model, {name: np.asarray(array) for name, array in arrays.items()})
 

@@ -29,6 +29,7 @@ from trainables.tabular.giveaways import copies_in, is_identifier
 from trainables.tabular.targets import find_classes, is_classification, require_weighted_rows
 
 _PLACE = re.compile(r"-?\d+")
+_NUMBER = re.compile(r"-?[\d.,]+")
 _KINDS = {
     "timestamp[us]": pa.types.is_temporal,
     "int64": pa.types.is_integer,
@@ -62,6 +63,11 @@ class FileSettings(TableSettings):
 
 def read_file(location: str, settings: TableSettings) -> pa.Table:
     table, text = read_table(location, settings.text_columns, settings.header), set(settings.text_columns)
+    targets = [settings.target] if isinstance(settings.target, str) else settings.target
+    by_place = {*filter(_PLACE.fullmatch, targets)} - {*table.column_names}
+    numbers = [name for place, name in enumerate(table.column_names) if _NUMBER.fullmatch(name) and name != str(place)]
+    if by_place and "header" not in settings.model_fields_set and 2 * len(numbers) >= table.num_columns:
+        raise SettingError("data.header", f"is needed, since {location} begins with numbers. Set it to false or true.")
     for name in filter(_PLACE.fullmatch, settings.text_columns):
         with contextlib.suppress(LookupError):
             text.add(_by_name_or_place(table, name))
