@@ -93,7 +93,7 @@ class Inputs:
             return []
         created = folder.manifest["created"]
         # Where all data is in columns, their hash shows what any file did to it.
-        places = self._places if self.evidence else ()
+        places = [place.removeprefix(f"{self.base}/") for place in self._places] if self.evidence else []
         found = [f"the file {place}" for place in sorted(places) if opened.last_change(place, self.base) > created]
         found += [f"the code ({name})" for name in self.project.other_code if not _is_from_an_index(name)]
         found += ["the data set with a generator of its own"] * (identity_of(folder).samples is None)

@@ -68,22 +68,18 @@ def read_file(location: str, settings: TableSettings) -> pa.Table:
     numbers = [name for place, name in enumerate(table.column_names) if _NUMBER.fullmatch(name) and name != str(place)]
     if by_place and "header" not in settings.model_fields_set and 2 * len(numbers) >= table.num_columns:
         raise SettingError("data.header", f"is needed, since {location} begins with numbers. Set it to false or true.")
-    for name in filter(_PLACE.fullmatch, settings.text_columns):
-        with contextlib.suppress(LookupError):
-            text.add(_by_name_or_place(table, name))
+    with contextlib.suppress(LookupError):
+        text.update(_by_name_or_place(table, list(filter(_PLACE.fullmatch, settings.text_columns))))
     return table if text == set(settings.text_columns) else read_table(location, text, settings.header)
 
 
-def _by_name_or_place(table: pa.Table, name: str) -> str:
-    """Places count from 0, or from -1 at the end."""
-    try:
-        return find_column(table, name)
-    except LookupError:
-        if not _PLACE.fullmatch(name):
-            raise
-    if int(name) not in range(-table.num_columns, table.num_columns):
-        raise LookupError(f"has no column '{name}', and only {table.num_columns} columns, counted from 0.")
-    return str(table.column_names[int(name)])
+def _by_name_or_place(table: pa.Table, names: list[str]) -> list[str]:
+    """A number that names no column is a place, counted from 0, or from -1 at the end."""
+    written = table.column_names
+    places = {name: int(name) for name in set(names) - set(written) if _PLACE.fullmatch(name)}
+    for name in (name for name, place in places.items() if place not in range(-len(written), len(written))):
+        raise LookupError(f"has no column '{name}', and only {len(written)} columns, counted from 0.")
+    return find_columns(table, [written[places[name]] if name in places else name for name in names])
 
 
 def encode_splits(
