@@ -99,7 +99,15 @@ def _gains_from_channels_last(run: Run) -> bool:
         and not (run.heads or run.crew)
         and any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in run.model.modules())
         and not has_tied_memory(run.model)
+        and not (run.ranks.device.type == "cpu" and any(map(_crashes_in_channels_last, run.model.modules())))
     )
+
+
+def _crashes_in_channels_last(module: nn.Module) -> bool:
+    """oneDNN 3.14 (torch 2.16) corrupts memory for a strided 1x1 convolution with fewer channels than a CPU vector."""
+    if not isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+        return False
+    return max(module.kernel_size) == 1 < max(module.stride) and module.weight.shape[1] < 16
 
 
 def _works(rehearsal: Run) -> bool:
