@@ -133,7 +133,7 @@ def test_grey_colour_palette_and_jpeg_pictures_mix():
     image, mask = scan(0, (16, 16), labels=(255, 255))
     colour = PIL.Image.fromarray(np.dstack([image, image // 2, image // 3]))
     colour.convert("RGBA").save("alpha.png")
-    colour.quantize(256).save("palette.png")
+    colour.quantize(256, PIL.Image.Quantize.MEDIANCUT).save("palette.png")
     save("mask.jpg", mask)
     write_manifest(
         "train.csv", [[name, name, "mask.jpg"] for name in ("alpha.png", "palette.png", save("grey.png", image))]
