@@ -30,8 +30,9 @@ def running_at_once():
 
 
 def node_of(start):
-    raylet = next(p for p in psutil.Process(start["started"]["process"]).parents() if p.name() == "raylet")
-    return next(word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--node_ip_address="))
+    """None for the driver's node, whose workers the fork server starts."""
+    words = (word for parent in psutil.Process(start["started"]["process"]).parents() for word in parent.cmdline())
+    return next((word.partition("=")[2] for word in words if word.startswith("--node_ip_address=")), None)
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
     gc.enable()
     usable = not _is_cuda_initialized()
     children: set[int] = set()
-    while orders not in (ready := select.select([listener, orders], [], [], 1)[0]):
+    while orders.fileno() not in (ready := select.select([listener.fileno(), orders.fileno()], [], [], 1)[0]):
         children -= {child for child in children if os.waitpid(child, os.WNOHANG)[0]}
         if ready:
             connection = listener.accept()[0]
