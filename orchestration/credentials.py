@@ -34,6 +34,7 @@ _BY_SHAPE = re.compile(rf"(?<=Bearer )[^\s'\"]{{6,}}|\b{_ISSUED}(?:[\w.-]{{0,12}
 
 Certainty = Literal["certain", "likely"]
 _known: set[str] = set()  # the secrets of this process's experiments
+_unmistakable: set[str] = set()
 
 
 @functools.lru_cache(4096)
@@ -103,7 +104,10 @@ def _scrubbed(value: Any, name: str, found: Found) -> Any:
     if value not in (HIDDEN, _HIDDEN_BY_PYDANTIC) and (certainty := _certainty(name, value)):
         found(str(value), certainty)
         return HIDDEN
-    return _without_in_text(value, found) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    # Another setting may hold a copy, as a URL's path may. A password that is a word may be anything else too.
+    return _without(_without_in_text(value, found), _unmistakable)
 
 
 def _ignore(*_: Any) -> None:
@@ -141,11 +145,17 @@ def likely_secrets(settings: Any) -> list[str]:
 
 def remember(settings: Any) -> None:
     """From now on, `redacted` finds these settings' secrets in any text."""
-    _scrubbed(settings, "", lambda secret, _: _known.update({secret, unquote(secret), secret.rpartition(" ")[2]}))
+
+    def note(secret: str, certainty: Certainty) -> None:
+        _known.update({secret, unquote(secret), secret.rpartition(" ")[2]})
+        if certainty == "certain" and re.search("[A-Za-z]", secret) and re.search(r"\d|\S{20}", secret):
+            _unmistakable.add(secret)
+
+    _scrubbed(settings, "", note)
 
 
-def _without_known(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+def _without(text: str, secrets: set[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_KNOWN and secret in text:
             text = re.sub(rf"(?<![A-Za-z\d]){re.escape(secret)}(?![A-Za-z\d])", HIDDEN, text)
     return text
@@ -153,14 +163,14 @@ def _without_known(text: str) -> str:
 
 def redacted(text: str) -> str:
     """A message or a log, as it may be shown or stored."""
-    return _without_known(without_credentials(text))
+    return _without(without_credentials(text), _known)
 
 
 def redacted_facts(facts: Any) -> Any:
     """What the user's code has copied from its settings. Lists and keys stay, since they may be a vocabulary."""
     if _known and type(facts) is dict:
         return {name: redacted_facts(part) if isinstance(name, str) else part for name, part in facts.items()}
-    return _without_known(facts) if isinstance(facts, str) else facts
+    return _without(facts, _known) if isinstance(facts, str) else facts
 
 
 def variable_for(key: str) -> str:

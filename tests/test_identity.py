@@ -297,3 +297,23 @@ def test_a_data_set_that_changes_its_tensor_in_place_is_told_so(capsys):
     assert run("own.yaml").folder == run("own.yaml").folder
     said = capsys.readouterr().out
     assert ("values) in place" in said, "random generator" in said) == (True, False)
+
+
+def test_files_that_collate_reads_count_and_an_unreadable_item_fails_only_the_trial(either_way):
+    code = """
+        class Own(Classifier):
+            def data(self, settings):
+                return TensorDataset(torch.arange(200))
+
+            def collate(self, samples):
+                rows = [int(row) for row, in samples]
+                values = np.stack([np.load(f"items/{row % 3}/{row}.npy") for row in rows])
+                return torch.tensor(values), torch.tensor(rows) % 2
+    """
+    for row in range(200):
+        save_item(row, row / 200)
+    first = run(experiment(code, **FROZEN))
+    assert run("own.yaml").folder == first.folder
+    Path("items/1/1.npy").write_text("torn")
+    second = run("own.yaml")
+    assert (second.folder != first.folder, second.state) == (True, "failed")

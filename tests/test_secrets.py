@@ -16,6 +16,7 @@ CHECKING = """
     class Own(Classifier):
         class Data(o.DataSettings):
             url: str = ""
+            mirror: str = ""
             headers: dict = {}
             login: SecretStr | None = None
 
@@ -38,6 +39,7 @@ SETTINGS = {
     "data": {
         "url": "https://me:quiet-1@rows.invalid/x?keyword=cats&access_token=quiet-2",
         "headers": {"Authorization": "Bearer quiet-3"},
+        "mirror": "https://rows.invalid/bot/quiet-5/rows",
         "login": "quiet-4",
     },
     "model": {"hub_token": "quiet-5"},

@@ -215,9 +215,7 @@ def main() -> None:
     try:
         app(prog_name="orchestrate")
     except (InputError, ExperimentError) as error:
-        from orchestration.credentials import redacted
-
-        warn(redacted(f"Error: {error}"))
+        warn(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
     except Exception as error:
         warn(describe(error))

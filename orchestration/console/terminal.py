@@ -3,6 +3,8 @@
 import re
 import sys
 
+from orchestration.credentials import redacted
+
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")  # Ray and torch colour their errors
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -14,8 +16,8 @@ def printable(text: str) -> str:
 
 
 def echo(text: str = "") -> None:
-    print(printable(text), flush=True)
+    print(printable(redacted(text)), flush=True)
 
 
 def warn(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(redacted(text)), file=sys.stderr, flush=True)

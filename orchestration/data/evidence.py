@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from orchestration.data import opened
-from orchestration.data.batches import Fetcher
+from orchestration.data.batches import Collate, Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits
 from orchestration.data.fingerprints import digest, fingerprint_files
@@ -33,9 +33,11 @@ _MOST_NAMED_ONE_BY_ONE = 16
 class DataEvidence:
     """Make it before any item is fetched, since fetching may change what a data set holds."""
 
-    def __init__(self, splits: Splits) -> None:
-        # Columns and streams are hashed whole elsewhere.
-        self.datasets = [own for own in splits.present().values() if not isinstance(own, Columns | Stream)]
+    def __init__(self, splits: Splits, collate: Collate | None) -> None:
+        # Columns and streams are hashed whole elsewhere, but `collate` may turn a column's rows into files' contents.
+        known = Stream if collate else Columns | Stream
+        self.datasets = [own for own in splits.present().values() if not isinstance(own, known)]
+        self.collate = collate or list
         self.holdings = Holdings([own.source if isinstance(own, Sequential) else own for own in self.datasets])
         self._all_items: str | None = None
 
@@ -78,9 +80,10 @@ class DataEvidence:
     def _digest(self, whole: bool, seconds: float = math.inf) -> str | None:
         running, began, done = hashlib.sha256(), time.perf_counter(), 0
         total = sum(map(len, self.datasets)) if whole else 0
-        with _unseeded_generators_alike():
+        # An item that can't be fetched is for the trial that meets it to report.
+        with _repeatably(), suppress(Exception):
             for dataset in self.datasets:
-                fetcher = Fetcher(dataset, list)
+                fetcher = Fetcher(dataset, self.collate)
                 rows = torch.arange(len(dataset)) if whole else sampled_rows(dataset, len(dataset))
                 for number, piece in enumerate(_pieces(rows)):
                     items = Holdings(fetcher.fetch(Draw(piece, number * _PIECE)))
@@ -89,7 +92,8 @@ class DataEvidence:
                     done, taken = done + len(piece), time.perf_counter() - began
                     if taken > seconds / 20 and taken / done * total > seconds:
                         return None
-        return running.hexdigest()
+            return running.hexdigest()
+        return None
 
 
 def _pieces(rows: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -97,12 +101,14 @@ def _pieces(rows: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 @contextmanager
-def _unseeded_generators_alike() -> Iterator[None]:
-    """`np.random.default_rng()` takes its seed from here."""
+def _repeatably() -> Iterator[None]:
+    """With one thread, so that sums round alike on any machine, and with seeds for `np.random.default_rng()`."""
     module: Any = np.random.bit_generator
-    usual, seeds = module.randbits, itertools.count()
+    usual, threads, seeds = module.randbits, torch.get_num_threads(), itertools.count()
+    torch.set_num_threads(1)
     module.randbits = lambda _: next(seeds)
     try:
         yield
     finally:
         module.randbits = usual
+        torch.set_num_threads(threads)

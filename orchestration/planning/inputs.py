@@ -81,7 +81,10 @@ class Inputs:
             found.append(OF_THE_DATA[0])
         if any("held" in own and own["held"] != now.held for now, own in data):
             found.append(OF_THE_DATA[1])
-        for place, before in (_read_by_models(folder, then["time"]) | then["files"]).items():
+        by_models = (
+            {} if self.project.is_ours and not self.project.source.files else _read_by_models(folder, then["time"])
+        )
+        for place, before in (by_models | then["files"]).items():
             now = opened.digest_at(place, self.base, self.storage)
             is_moved = now is None and (all("items" in own for _, own in data) or before in self._files.values())
             found += [f"the file {place}"] * (now != before and not is_moved)

@@ -41,6 +41,7 @@ def read_outline(
         for index, name in enumerate(outline.environment.env):
             if name not in os.environ:
                 raise SettingError(f"environment.env.{index}", f"{name} is not set. Export it, or take it out.")
+            credentials.remember({name: os.environ[name]})
     return document, outline
 
 

@@ -131,7 +131,10 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
                 project.document = project.document.with_value(key, size, document.origin("trainable"))
                 experiment, first = project.configure({})[1], project.first_replicate()
             sources = workload.sources or {PLAIN: workload}
-            evidence = {} if project.is_ours else {name: DataEvidence(own.splits) for name, own in sources.items()}
+            evidence = {
+                name: DataEvidence(own.splits, own.fetcher("train", CPU).collate)
+                for name, own in ({} if project.is_ours else sources).items()
+            }
             for own in evidence.values():
                 own.sample()
             sampled = {name: "" if project.is_shipped else sample_digest(own.splits) for name, own in sources.items()}

@@ -101,8 +101,8 @@ def choose_folder(
     if not (differences := changed.get(last) or as_known_to(last, identity).differences(identity_of(last))):
         return new, None
     why = f"A new folder, since this differs from {files.name_of(last.location)}: {'; '.join(differences)}."
-    is_only_code = all(difference.startswith("the code") for difference in differences)
-    return new, why + (" To carry on there all the same, name it in --resume." if is_only_code else "")
+    may_resume = all(one.startswith(("the code", "the file", "what the data set holds")) for one in differences)
+    return new, why + (" To carry on there all the same, name it in --resume." if may_resume else "")
 
 
 def is_readable(folder: Folder) -> bool:

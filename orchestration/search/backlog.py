@@ -210,6 +210,6 @@ def _obstacle(plan: Plan) -> str | None:
         "trainer.micro_batches is above 1": trainer.micro_batches > 1,
         "fp16 scales each one's loss differently": trainer.precision == "fp16",
         f"the search varies {', '.join(sorted(unfusable))}": bool(unfusable),
-        "the data set has a random generator of its own": not plan.job.data_is_repeatable,
+        "the data set's items don't repeat": not plan.job.data_is_repeatable,
     }
     return next((why for why, applies in obstacles.items() if applies), None)

@@ -110,6 +110,7 @@ class Saved:
         written: Any = {}
         with contextlib.suppress(InputError, KeyError):
             written = read_yaml(Path(self.folder.manifest["file"]))[0]
+        credentials.remember(written)
         settings = credentials.restored(credentials.restored(stored, keys.with_values({}, self.moved)), written)
         credentials.remember(settings)
         return dict(settings)
