@@ -2,7 +2,7 @@ VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 
-.PHONY: python setup sweep test lint schema install-check
+.PHONY: python setup sweep test lint schema install-check gpu-check
 
 setup: .venv/installed
 
@@ -28,6 +28,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# ARGS names parts, or is --cpu for a small run without a GPU. See docs/gpu.md.
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 # After any change to the keys of the experiment file.
 schema: setup

@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch import nn
 
-FASHION_TRAINING_ROWS = 50_000
-
 
 def fashion_mnist(folder: str | Path, flat: bool) -> list[torch.Tensor]:
     """Training images and labels, then validation ones. The test files aren't used."""
@@ -18,7 +16,7 @@ def fashion_mnist(folder: str | Path, flat: bool) -> list[torch.Tensor]:
 
     images = read("train-images-idx3-ubyte.gz", 16).float().div_(255).view(-1, *([784] if flat else [1, 28, 28]))
     labels = read("train-labels-idx1-ubyte.gz", 8).long()
-    rows = FASHION_TRAINING_ROWS
+    rows = len(labels) * 5 // 6
     return [images[:rows], labels[:rows], images[rows:], labels[rows:]]
 
 

@@ -3,6 +3,7 @@
 Each validates and checkpoints every epoch, and has every epoch's metrics in MLflow when it exits.
 """
 
+import functools
 import json
 import multiprocessing
 import os
@@ -40,22 +41,25 @@ def epochs(
         model = networks.cnn().to(memory_format=torch.channels_last if tuned else torch.contiguous_format)
     else:
         model = networks.mlp(inputs.shape[1], work["hidden"], int(labels.max()) + 1, trial.get("model.dropout", 0))
+    model.to(labels.device)
+    torch.backends.cudnn.benchmark = tuned
+    torch.backends.cuda.matmul.allow_tf32 = work["precision"] == "tf32"
     rates = {"lr": trial["optimizer.lr"], "weight_decay": trial["optimizer.weight_decay"]}
     optimizer = torch.optim.AdamW(model.parameters(), **rates, fused=tuned or None)
     for _ in range(work["epochs"]):
         model.train()
         total = 0.0
-        for rows in torch.randperm(len(labels)).split(work["batch_size"]):
+        for rows in torch.randperm(len(labels), device=labels.device).split(work["batch_size"]):
             optimizer.zero_grad()
             loss = F.cross_entropy(model(inputs.index_select(0, rows)), labels.index_select(0, rows))
             loss.backward()
             optimizer.step()
-            total += loss.item() * len(rows)
+            total += (loss.item() if loss.is_cpu else loss.detach()) * len(rows)
         model.eval()
         with torch.no_grad():
             logits = torch.cat([model(part) for part in val_inputs.split(work["val_batch_size"])])
         metrics = {
-            "train/loss": total / len(labels),
+            "train/loss": float(total) / len(labels),
             "val/loss": F.cross_entropy(logits, val_labels).item(),
             "val/accuracy": (logits.argmax(1) == val_labels).float().mean().item(),
         }
@@ -86,9 +90,13 @@ def with_optuna(work: dict[str, Any], tuned: bool = False) -> None:
         sampler = optuna.samplers.RandomSampler()
         return optuna.create_study(storage=storage, sampler=sampler, study_name="peer", load_if_exists=True)
 
+    @functools.cache
+    def on_device() -> list[torch.Tensor]:  # in each process, since CUDA doesn't survive a fork
+        return [tensor.to(work["device"]) for tensor in data]
+
     def objective(trial: optuna.Trial) -> float:
         settings, history = work["trials"][trial.number], []
-        for metrics, state in epochs(work, data, settings, tuned):
+        for metrics, state in epochs(work, on_device(), settings, tuned):
             torch.save(state, f"trial-{trial.number}.pt")
             history.append(metrics)
         record(TRACKING, settings, history)
@@ -96,7 +104,8 @@ def with_optuna(work: dict[str, Any], tuned: bool = False) -> None:
 
     study()
     fork = multiprocessing.get_context("fork")
-    shares = [len(work["trials"][core::CORES]) for core in range(CORES)]
+    count = work["processes"] or CORES
+    shares = [len(work["trials"][process::count]) for process in range(count)]
     processes = [fork.Process(target=lambda share=share: study().optimize(objective, share)) for share in shares]
     for process in processes:
         process.start()
@@ -164,7 +173,33 @@ def _fit(work: dict[str, Any], trainable: Any, **options: Any) -> None:
     ).fit()
 
 
+def count_processes(work: dict[str, Any]) -> None:
+    """Prints the epochs a second that each number of processes gets through, sharing one device."""
+    data, fork = load(work), multiprocessing.get_context("fork")
+    torch.optim.AdamW([torch.zeros(1)])
+    counts = [count for count in (1, 2, 4, 8, 16) if count <= min(CORES, len(work["trials"]))]
+    barrier = fork.Barrier(counts[-1] + 1)
+
+    def train(number: int) -> None:
+        trial = epochs(work | {"epochs": 99}, [part.to(work["device"]) for part in data], work["trials"][0], tuned=True)
+        for count in [counts[-1], *counts]:  # the first round warms up
+            if number < count:
+                torch.save(next(trial)[1], f"trial-{number}.pt")
+            barrier.wait()
+
+    for number in range(counts[-1]):
+        fork.Process(target=train, args=[number], daemon=True).start()
+    barrier.wait(120)
+    rates = {}
+    for count in counts:
+        began = time.perf_counter()
+        barrier.wait(120)
+        rates[count] = count / (time.perf_counter() - began)
+    print(json.dumps(rates))
+
+
 PEERS = {
+    "count-processes": count_processes,
     "optuna": with_optuna,
     "optuna-tuned": lambda work: with_optuna(work, tuned=True),
     "tune": with_tune,

@@ -19,8 +19,12 @@ torchscript.restore_class_decorators()  # some tests import MONAI and PyTorch Ge
 # A shell starts its background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# test_gpu_check.py runs these, since their stand-in for a GPU changes torch for the whole process.
+collect_ignore = [] if os.environ.get("ORCHESTRATION_TEST_DEVICE") else ["gpu"]
+
 _LONGEST = (
     "separate_hosts",
+    "gpu_check",
     "private_ray",
     "nodes",
     "jobs",

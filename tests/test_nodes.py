@@ -137,6 +137,9 @@ def test_a_cluster_with_no_workers_yet_is_judged_by_its_autoscaler_and_scales_up
         assert "has reserved a GPU" in done.stdout
         assert len({event["started"]["process"] for event in starts()}) == 1
 
+        asked = command("run", toy, "resources.gpus=1", "--address", head.address, status=1)
+        assert "The GPU can't be used on Node" in asked.stdout + asked.stderr
+
 
 def test_predict_spreads_over_a_cluster_and_gives_the_same_rows(head):
     rows = np.random.default_rng(0).normal(size=(150_000, 2))

@@ -95,7 +95,7 @@ class Company:
             role, cpus, gpus = needs.helpers[index]
             place = PlacementGroupSchedulingStrategy(self.reservation, index)
             kind = _ROLES[role].options(num_cpus=cpus, num_gpus=gpus, memory=1, scheduling_strategy=place)
-            return lambda: kind.remote(*arguments, cpus)
+            return lambda: kind.remote(*arguments, cpus, gpus)
 
         self.seats: dict[str, list[Seat]] = {role: [] for role in _ROLES}
         for index, helper in enumerate(needs.helpers):

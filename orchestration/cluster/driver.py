@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from orchestration import devices
 from orchestration.cluster.capacity import Needs, NodeKind, node_for
 from orchestration.cluster.head import usable_cpus
 from orchestration.cluster.site import Site
@@ -32,6 +33,8 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
         site.fork_server.serve(workers_read_data=plan.workload.nbytes == math.inf or experiment.replicates.splits > 1)
     cleanup.enter_context(mock.patch.dict(os.environ, site.environment))
     if site.address is None:
+        if not torch.cuda.device_count() and experiment.resources.gpus not in ("auto", 0):
+            devices.require_gpu()
         with blame():
             here = NodeKind(usable_cpus(), torch.cuda.device_count())
             Needs.on(experiment.resources, Counter([here]), roles=plan.roles)
@@ -65,6 +68,7 @@ def drive_on_ray(coordinator: Coordinator, job: Job, site: Site, cleanup: ExitSt
     with blame():
         needs = Needs.on(experiment.resources, up, possible, roles=plan.roles)
     chosen = f" gpus: auto chose {'a GPU each' if needs.gpus else 'the CPU, as no node is known to have a GPU'}."
+    chosen += devices.note_on_unused_gpu() if site.address is None and not needs.gpus else ""
     growth = f", and {needs.slots(possible)} once it has scaled up" * (needs.slots(possible) > needs.slots(up))
     growth = ", and may have more if it scales up (its limits can't be seen from here)" if is_open_ended else growth
     cluster = "A private Ray" if site.address is None else "The Ray cluster"

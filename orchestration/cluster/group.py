@@ -16,6 +16,7 @@ import ray
 import ray.train.torch
 import torch
 
+from orchestration import devices
 from orchestration.cluster.company import Company
 from orchestration.cluster.prints import PrintCapture
 from orchestration.cluster.spot import watch_for_notice
@@ -25,6 +26,7 @@ from orchestration.messages import Assignment, Report, RunId
 from orchestration.records.folder import MANIFEST, Folder
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.shutdown import run_finalizers
+from orchestration.training.outbox import Files
 from orchestration.training.parts import auxiliary_device
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
@@ -46,14 +48,14 @@ class RayLink:
         self.prints = prints
         self.stop_requested = False
         self.beats = pulse.beats
-        self.outbox: queue.Queue[tuple[Report, dict[str, bytes]] | None] = queue.Queue(maxsize=1)
+        self.outbox: queue.Queue[tuple[Report, Files] | None] = queue.Queue(maxsize=1)
         self.verdicts: queue.Queue[list[RunId]] = queue.Queue()
         self.sender = threading.Thread(target=self._send_all, daemon=True)
         self.sender.start()
         if is_first_rank:
             threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, report: Report, saved: dict[str, bytes]) -> None:
+    def send(self, report: Report, saved: Files) -> None:
         self.outbox.put((report, saved))
 
     def verdict(self) -> list[RunId]:
@@ -77,7 +79,7 @@ class RayLink:
             try:
                 with files.storage_errors():
                     for name, content in saved.items():
-                        files.write(files.join(self.folder, name), content)
+                        files.write(files.join(self.folder, name), bytes(content))
             except Exception as error:
                 report = Report(last=True, fatal=str(error))
             self._post(report)
@@ -109,12 +111,14 @@ def serve(config: dict[str, Any]) -> None:
         watch_for_notice()
     prints = PrintCapture()
     gc.freeze()  # what exists by now is the libraries', and is neither collected nor finalized
-    ranks = Ranks.of_process_group(ray.train.torch.get_device() if torch.cuda.is_available() else torch.device("cpu"))
-    if ray.get_gpu_ids() and ranks.device.type == "cpu":
-        print(f"{_this_node()} has reserved a GPU that its torch can't use, so it trains on the CPU.")
+    unusable = ray.get_gpu_ids() and devices.why_no_gpu()
+    if unusable:  # if the GPU was asked for, and not chosen by `gpus: auto`, `_work` makes this an error
+        print(f"{_this_node()} has reserved a GPU, but has to train on the CPU: {unusable}.")
+    ranks = Ranks.of_process_group(ray.train.torch.get_device() if ray.get_gpu_ids() and not unusable else devices.CPU)
     needs, workload = config["needs"], config["workload"]
     ranks = replace(ranks, auxiliary=auxiliary_device(needs.auxiliary, ranks.device))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(devices.memory_share(ranks.device, needs.gpus))
         company = None
         if needs.helpers and not ranks.rank:
             company = Company(needs, config["mark"], job, config["variables"], [workload])
@@ -124,6 +128,7 @@ def serve(config: dict[str, Any]) -> None:
             if isinstance(task, Assignment):
                 with contextlib.closing(RayLink(exchange, task.number, job.folder, prints, not ranks.rank)) as link:
                     _work(worker, task, link)
+                    worker.release_memory()
     # Ray kills a worker, so what the user's code has left for Python's exit is done here.
     atexit.unregister(ray.shutdown)
     atexit._run_exitfuncs()
@@ -149,6 +154,9 @@ def _require_storage(location: str) -> None:
 
 def _work(worker: Worker, assignment: Assignment, link: RayLink) -> None:
     try:
+        asked_for = worker.former.workloads.typed(assignment.members[0].settings).resources.gpus
+        if asked_for not in ("auto", 0) and worker.ranks.device == devices.CPU:
+            devices.require_gpu(f"on {_this_node()}")
         _require_storage(worker.job.folder)
         worker.work(assignment, link)
     except ExperimentError as error:
@@ -163,6 +171,3 @@ def _work(worker: Worker, assignment: Assignment, link: RayLink) -> None:
         # Other ranks would wait for this one for ever, and a CUDA error spoils the process.
         if not alone or isinstance(error, torch.AcceleratorError):
             raise RuntimeError("This worker group has to be replaced.") from error
-    finally:
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()

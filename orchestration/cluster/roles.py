@@ -11,8 +11,10 @@ import torch
 from ray import cloudpickle
 from ray.exceptions import RayError
 
+from orchestration import devices
 from orchestration.cluster.prints import PrintCapture
-from orchestration.data.batches import to_device
+from orchestration.data.transfer import to_device
+from orchestration.devices import CPU
 from orchestration.errors import InputError, SettingError, describe
 from orchestration.messages import Member, RunId
 from orchestration.records.user_mlflow import inbox_for
@@ -24,8 +26,6 @@ from orchestration.training.modes import torch_settings
 from orchestration.training.profiling import pulse
 from orchestration.training.ranks import Ranks
 from orchestration.training.workload import Job
-
-CPU = torch.device("cpu")
 
 
 class Reply(NamedTuple):
@@ -50,16 +50,19 @@ def replying(method: Callable[..., Any]) -> Callable[..., Reply]:
 
 
 class Role:
-    def __init__(self, job: Job, variables: dict[str, str], workload: list[Any], cpus: float) -> None:
+    def __init__(self, job: Job, variables: dict[str, str], workload: list[Any], cpus: float, gpus: float) -> None:
         os.environ.update(variables)
-        self.job, self.threads = job, max(1, int(cpus))
-        self.device = torch.device("cuda", 0) if ray.get_gpu_ids() and torch.cuda.is_available() else CPU
+        self.job, self.threads, self.gpus = job, max(1, int(cpus)), gpus
+        self.device = devices.best_device() if gpus else CPU
         self.former = Former(job, Ranks(self.device), lambda: workload[0] and ray.get(workload[0]))
         self.prints = PrintCapture()
         self.trial = ExitStack()
 
     def enter(self, settings: dict[str, Any]) -> None:
         self.trial.close()
+        if self.gpus and (why := devices.why_no_gpu()):
+            raise InputError(f"The GPU of an actor, evaluator or server can't be used: {why}.")
+        self.trial.enter_context(devices.memory_share(self.device, self.gpus))
         self.take_artifacts = self.trial.enter_context(collecting(inbox_for(self.job.source)))
         self.trial.enter_context(torch_settings(self.former.workloads.typed(settings)))
         torch.set_num_threads(self.threads)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from orchestration.cluster.roles import CPU, Reply, Role
-from orchestration.data.batches import to_device
+from orchestration.data.transfer import to_device
 from orchestration.errors import SettingError
 from orchestration.training.acting.player import Player
 

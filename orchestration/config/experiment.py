@@ -105,8 +105,9 @@ class Trainer(Settings):
     min_delta: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
     compile: bool = False
+    cuda_graphs: bool = True
     loader_workers: NonNegativeInt = 0
     init: Literal["xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"] | None = None
     deterministic: bool = False
@@ -295,5 +296,5 @@ class Experiment(Settings):
 
     def for_rehearsal(self) -> Self:
         """Without what is slow to start, for trying one batch."""
-        quick = self.trainer.model_copy(update={"compile": False, "loader_workers": 0})
+        quick = self.trainer.model_copy(update={"compile": False, "cuda_graphs": False, "loader_workers": 0})
         return self.model_copy(update={"trainer": quick})

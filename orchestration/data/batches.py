@@ -1,20 +1,24 @@
 """Draws of rows to batches on the device, with augmentation that repeats exactly."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from orchestration.data.columns import Batched
+from orchestration import devices
+from orchestration.data.columns import Batched, Columns
 from orchestration.data.mixtures import Joined
 from orchestration.data.order import Draw
 from orchestration.data.randomness import GENERATORS
 from orchestration.data.streams.sequential import Sequential
+from orchestration.data.transfer import copied_on_side_stream
 
 Collate = Callable[[list[Any]], Any]
+
+_STEPS_OF_ROWS_IN_A_COPY = 256
 
 
 class Fetcher:
@@ -56,8 +60,8 @@ class Fetcher:
         return (self.collate or default_collate)(samples)
 
 
-def _can_use_processes(dataset: Any) -> bool:
-    """An iterable's position has to stay in the process that saves it."""
+def _can_fetch_ahead(dataset: Any) -> bool:
+    """An iterable's position goes into checkpoints, so it has to stay at the current step, and in this process."""
     return not any(
         isinstance(part, Sequential) for part in (dataset.parts if isinstance(dataset, Joined) else [dataset])
     )
@@ -67,8 +71,10 @@ def load(
     fetcher: Fetcher, steps: Iterable[list[Draw]], device: torch.device, workers: int = 0
 ) -> Iterator[list[tuple[Any, int]]]:
     """For each step's draws, their batches with the number of samples in each."""
+    if device != devices.CPU and isinstance(fetcher.dataset, Columns) and fetcher.dataset.lives_on(device):
+        return map(fetcher.__getitem__, _with_rows_on(device, steps))
     fetched: Iterable[list[tuple[Any, int]]] = map(fetcher.__getitem__, steps)
-    if workers and not fetcher.is_batched and _can_use_processes(fetcher.dataset):
+    if workers and not fetcher.is_batched and _can_fetch_ahead(fetcher.dataset):
         fetched = DataLoader(
             fetcher,  # type: ignore[arg-type]
             batch_size=None,
@@ -77,27 +83,21 @@ def load(
             num_workers=workers,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the model's stream
+            # Python's default, a fork server, would pickle the data set and import torch anew for every validation.
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
-    if device.type == "cpu":
+    if device == devices.CPU:
         return iter(fetched)
-    return (to_device(batches, device) for batches in fetched)
+    return copied_on_side_stream(fetched, device, _can_fetch_ahead(fetcher.dataset))
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=batch.is_cpu)  # a copy from a GPU could be read before it is done
-    if callable(getattr(batch, "to", None)):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {name: to_device(part, device) for name, part in batch.items()}
-    if isinstance(batch, list | tuple):
-        parts = [to_device(part, device) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    if dataclasses.is_dataclass(batch):
-        batch = copy.copy(batch)  # making it anew would run its __post_init__ again
-        for field in dataclasses.fields(batch):
-            object.__setattr__(batch, field.name, to_device(getattr(batch, field.name, None), device))
-    return batch
+def _with_rows_on(device: torch.device, steps: Iterable[list[Draw]]) -> Iterator[list[Draw]]:
+    """The row numbers of many steps go to the device in one copy."""
+    for chunk in itertools.batched(steps, _STEPS_OF_ROWS_IN_A_COPY):  # noqa: B911
+        rows = [draw.rows for draws in chunk for draw in draws]
+        moved = iter(devices.upload(torch.cat(rows), device).split(list(map(len, rows))))
+        for draws in chunk:
+            yield [Draw(next(moved), draw.seed) for draw in draws]
 
 
 def _unchanged(batches: Any) -> Any:

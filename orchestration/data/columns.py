@@ -56,7 +56,10 @@ class Columns(Batched):
         return Columns([column[first:last] for column in self.columns], self.names)
 
     def to(self, device: torch.device) -> Columns:
-        return Columns([c.to(device) if torch.is_tensor(c) else c for c in self.columns], self.names)
+        return Columns([c.to(device) if torch.is_tensor(c) else c for c in self.columns], self.names, self.is_bare)
+
+    def lives_on(self, device: torch.device) -> bool:
+        return all(torch.is_tensor(column) and column.device == device for column in self.columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As NumPy arrays, which all workers on a node can read from one copy in shared memory."""

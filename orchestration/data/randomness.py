@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from orchestration import devices
+
 
 class Generator(NamedTuple):
     seed: Callable[[int], Any]
@@ -21,10 +23,18 @@ def _numpy_state() -> tuple[Any, ...]:
 
 
 def torch_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        torch.cuda.init()
-        return torch.cuda.default_generators[device.index or 0]
-    return torch.default_generator
+    if device == devices.CPU:
+        return torch.default_generator
+    devices.gpu_module().init()
+    return devices.gpu_module().default_generators[device.index or 0]
+
+
+def _gpu_generators(device: torch.device) -> dict[str, torch.Generator]:
+    """The device's own, and that of the GPU that `resources.auxiliary` would use."""
+    if device == devices.CPU:
+        return {}
+    own, second = torch_generator(device), devices.next_gpu(device)
+    return {device.type: own} | ({"auxiliary": torch_generator(second)} if second else {})
 
 
 # NumPy and torch would make the same stream from the same seed.
@@ -46,8 +56,8 @@ GENERATORS = {
 def seed_all(seed: int) -> None:
     for generator in GENERATORS.values():
         generator.seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    if (gpu := devices.gpu_module()).is_initialized():
+        gpu.manual_seed_all(seed)
 
 
 def capture(device: torch.device) -> dict[str, torch.Tensor]:
@@ -59,7 +69,7 @@ def capture(device: torch.device) -> dict[str, torch.Tensor]:
         "numpy": torch.tensor(np.append(keys, [position, has_gauss, gauss])),
         "cpu": torch.get_rng_state(),
     }
-    return states | {device.type: torch_generator(device).get_state()}
+    return states | {name: generator.get_state() for name, generator in _gpu_generators(device).items()}
 
 
 def restore(states: dict[str, torch.Tensor], device: torch.device) -> None:
@@ -67,8 +77,27 @@ def restore(states: dict[str, torch.Tensor], device: torch.device) -> None:
     random.setstate((3, tuple(python[:625].astype(int).tolist()), float(python[625]) if len(python) > 625 else None))
     np.random.set_state(("MT19937", numpy[:624].astype(np.uint32), int(numpy[624]), int(numpy[625]), numpy[626]))
     torch.set_rng_state(states["cpu"])
-    if device.type in states:
-        torch_generator(device).set_state(states[device.type])
+    for name, generator in _gpu_generators(device).items():
+        # Setting a state, even the same one, makes cuDNN seed the dropout of its RNNs afresh.
+        if name in states and not torch.equal(states[name], generator.get_state()):
+            generator.set_state(states[name])
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator, device: torch.device) -> Iterator[None]:
+    """For functions such as dropout, which take no generator. On the CPU, the default one is left changed."""
+    default = torch_generator(device)
+    if device == devices.CPU:
+        default.set_state(generator.get_state())
+        yield
+        generator.set_state(default.get_state())
+        return
+    usual = default.graphsafe_get_state()
+    default.graphsafe_set_state(generator)
+    try:
+        yield
+    finally:
+        default.graphsafe_set_state(usual)
 
 
 @contextmanager

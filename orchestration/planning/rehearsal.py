@@ -75,7 +75,8 @@ def depends_on_workers(experiment: Experiment, workload: Workload) -> str | None
         return "each worker draws random numbers of its own"
     if overrides(run.trainable, "collate") and _collates_at_random(run):
         return "collate() draws random numbers for one worker's share of a batch"
-    return "batch norm sees one worker's share of a batch" if run.has_batch_norm else None
+    is_split = run.has_batch_norm and experiment.trainer.micro_batches > 1
+    return "batch norm sees other micro-batches" if is_split else None
 
 
 def _collates_at_random(run: Run) -> bool:

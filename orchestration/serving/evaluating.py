@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from orchestration.config.document import Overrides, absolute
 from orchestration.data import files
+from orchestration.devices import best_device
 from orchestration.errors import InputError
 from orchestration.messages import mean_metrics
 from orchestration.records.intervals import Sample
@@ -20,7 +21,6 @@ from orchestration.serving.model import TrainedModel, trained_models
 from orchestration.serving.saved import Choice, Saved
 from orchestration.training.evaluation import named_scores
 from orchestration.training.modes import torch_settings
-from orchestration.training.ranks import best_device
 
 
 class Evaluation(BaseModel):

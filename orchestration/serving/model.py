@@ -16,14 +16,15 @@ from orchestration.config.experiment import Trainer
 from orchestration.config.source import Source
 from orchestration.config.validation import validate
 from orchestration.data import layout, randomness
-from orchestration.data.batches import Fetcher, to_device
+from orchestration.data.batches import Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits, as_dataset
 from orchestration.data.imbalance import ClassWeights
 from orchestration.data.samples import content_digest
+from orchestration.data.transfer import to_device
 from orchestration.errors import InputError, describe
 from orchestration.training.evaluation import batches_of, score
-from orchestration.training.modes import autocast, evaluating
+from orchestration.training.modes import autocast, evaluating, float32_precision
 from orchestration.training.prediction import DefaultPrediction, as_table, capturing, joined_batches, predictor
 from orchestration.training.ranks import Ranks
 from orchestration.training.trainable import File, Multitask, Trainable, build_model, metrics_on, overrides
@@ -149,7 +150,7 @@ class TrainedModel:
 
     def predict(self, batch: Any) -> Mapping[str, Any]:
         try:
-            with evaluating(self.module), self.autocast():
+            with evaluating(self.module), float32_precision(self.trainer.precision), self.autocast():
                 return self._predict(batch)
         except AttributeError as error:
             raise error if self.has_data or error.obj is not self.trainable else _needs_data(error) from None

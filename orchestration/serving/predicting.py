@@ -14,11 +14,11 @@ from orchestration.config.document import absolute
 from orchestration.config.values import DataSettings
 from orchestration.data import files
 from orchestration.data.outputs import is_csv, write_tables
+from orchestration.devices import best_device
 from orchestration.errors import InputError
 from orchestration.serving.inputs import NewData
 from orchestration.serving.model import side_by_side
 from orchestration.serving.saved import Choice, Saved
-from orchestration.training.ranks import best_device
 from orchestration.training.trainable import File
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from orchestration.config.source import Source
+from orchestration.devices import best_device
 from orchestration.serving.frames import as_table
 from orchestration.serving.inputs import encoded, from_arrays
 from orchestration.serving.model import Blueprint, TrainedModel, side_by_side, trained_models
 from orchestration.training import checkpoints
-from orchestration.training.ranks import best_device
 
 STATE, SOURCE = "state.pt", "source"
 

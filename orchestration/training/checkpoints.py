@@ -3,7 +3,8 @@
 import io
 import pickle
 import zipfile
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -13,14 +14,25 @@ from orchestration.errors import InputError
 
 FORMAT = 1
 
+# While we save, every tensor is labelled as the CPU's, so that a plain `torch.load` works on a machine with no GPU.
+_location: ContextVar[str | None] = ContextVar("location", default=None)
+torch.serialization.register_package(0, lambda storage: _location.get(), lambda storage, location: None)
+
 
 class DamagedCheckpoint(InputError):
     pass
 
 
+def save(state: dict[str, Any], file: BinaryIO) -> None:
+    token = _location.set("cpu")
+    try:
+        torch.save({"format": FORMAT, **state}, file)
+    finally:
+        _location.reset(token)
+
+
 def encode(state: dict[str, Any]) -> bytes:
-    buffer = io.BytesIO()
-    torch.save({"format": FORMAT, **state}, buffer)
+    save(state, buffer := io.BytesIO())
     return buffer.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""A module, an optimizer and a schedule for each task. Only the current one is on the device."""
+"""A module, an optimizer and a schedule for each task. Idle ones wait on the device, in memory or on disk."""
 
 import tempfile
 import uuid
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from orchestration import devices
 from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
 from orchestration.data.order import derive_seed
@@ -22,7 +23,7 @@ from orchestration.training.schedules import Schedule
 from orchestration.training.timeline import Stretch, Timeline
 from orchestration.training.trainable import Multitask
 
-CPU = torch.device("cpu")
+_DEVICE_SHARE_FOR_HEADS = 0.1
 _COPIES_OF_WEIGHTS = 3  # with Adam's two moments
 
 
@@ -84,6 +85,8 @@ class Heads:
         }
         self.in_memory: OrderedDict[str, Head] = OrderedDict()  # the longest idle first
         self.bytes_in_memory = 0
+        self.on_device: OrderedDict[str, Head] = OrderedDict()  # those of `in_memory` that are on a GPU
+        self.device_room = 0 if device == devices.CPU else _DEVICE_SHARE_FOR_HEADS * devices.free_memory(device)
         self.on_disk: set[str] = set()  # those whose file in `scratch` is up to date
         self.scratch: tempfile.TemporaryDirectory[str] | None = None
         self.saved_as: dict[str, str] = {}  # those that haven't changed since a checkpoint
@@ -96,8 +99,6 @@ class Heads:
             return
         for parameter in self.current.parameters:
             parameter.grad = None
-        if self.device != CPU:
-            self.current.move(CPU)
         self.current = self._fetch(name)
         self._attach(name)
         while self.bytes_in_memory - self.current.nbytes > self.experiment.tasks.memory:
@@ -155,9 +156,16 @@ class Heads:
         self.saved_as = {} if under_own_rates else dict(state["files"])
 
     def _attach(self, name: str) -> None:
-        if self.device != CPU:
-            self.current.move(self.device)
         self.model.take_up(name, self.current.module)
+        if self.device == devices.CPU:
+            return
+        if name not in self.on_device:
+            # A move waits for the GPU, so heads stay there for as long as they fit.
+            while sum(head.nbytes for head in self.on_device.values()) > self.device_room:
+                self.on_device.popitem(last=False)[1].move(devices.CPU)
+            self.current.move(self.device)
+            self.on_device[name] = self.current
+        self.on_device.move_to_end(name)
 
     def _fetch(self, name: str) -> Head:
         if name not in self.in_memory:
@@ -187,6 +195,7 @@ class Heads:
 
     def _put_on_disk(self, name: str, head: Head) -> None:
         self.bytes_in_memory -= head.nbytes
+        self.on_device.pop(name, None)
         if name not in self.on_disk:
             self._file(name).write_bytes(head.encode())
             self.on_disk.add(name)

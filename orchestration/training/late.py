@@ -41,12 +41,14 @@ class LatePacer(Pacer):
         self.held: Held | None = None
 
     def ends_after(self, step: int) -> bool:
-        due, timeline, saved = self.due(), self.timeline, {}
+        due, timeline, saved = self.due(step), self.timeline, {}
         is_last = step == timeline.total
         is_judged = self.run.experiment.trainer.patience or self.run.progress.validations in self.judged
         cannot_be_skipped = is_last or (timeline.validates(step) and is_judged)
         if held := self.held:
-            [is_scored] = self.ranks.flags_from_first(bool(self.evaluator and self.evaluator.is_done()))
+            is_scored = step == self.agreed_step and self.ranks.from_first(
+                bool(self.evaluator and self.evaluator.is_done())
+            )
             has_files = timeline.observes(step) or step in timeline.numbered or step in timeline.saved
             if is_scored or cannot_be_skipped or has_files or (due.stop and held.progress.validations in self.judged):
                 if self._report_held(held):

@@ -1,30 +1,35 @@
 """Running means, kept as sums and counts so that ranks and resumes combine them exactly."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from orchestration import devices
 from orchestration.training.ranks import Ranks
 from orchestration.training.trainable import Output
 
-_MAX_PENDING = 512
-
 
 class Means:
+    """Values on a GPU are added up there, and read only when the means are taken or saved."""
+
     def __init__(self) -> None:
-        self.totals: dict[str, list[float]] = {}
-        # Reading a value would wait for the GPU, so values are read many at a time.
-        self.pending: dict[str, list[tuple[Any, Any]]] = {}
+        self.totals: dict[str, list[Any]] = {}  # the sum and the count, each a number or a tensor
 
     def add(self, name: str, value: Tensor | float, count: Tensor | float) -> None:
-        if isinstance(value, Tensor) and not value.is_cpu:
-            pending = self.pending.setdefault(name, [])
-            pending.append((value.detach(), count))
-            if len(pending) >= _MAX_PENDING:
-                self._settle()
-        else:
-            self._add_number(name, value.item() if isinstance(value, Tensor) else float(value), float(count))
+        sums = self.totals.setdefault(name, [0.0, 0.0])
+        if not (_is_on_gpu(value) or _is_on_gpu(count)):
+            if count := float(count):
+                sums[0] += (value.item() if isinstance(value, Tensor) else float(value)) * count
+                sums[1] += count
+            return
+        device = (cast(Tensor, value) if _is_on_gpu(value) else cast(Tensor, count)).device
+        total, value = devices.scalar_on(device, sums[0], torch.float64), devices.scalar_on(device, value)
+        if _is_on_gpu(count):
+            count = devices.scalar_on(device, count, torch.float64)
+            sums[:] = total + torch.where(count != 0, value * count, 0), sums[1] + count
+        elif count := float(count):
+            sums[:] = total.add(value, alpha=count), sums[1] + count
 
     def add_output(self, output: Output, samples: int, loss_name: str = "loss") -> None:
         count = samples if output.weight is None else output.weight
@@ -39,23 +44,11 @@ class Means:
         return {name: total / count for name, (total, count) in totals.items() if count}
 
     def state_dict(self) -> dict[str, list[float]]:
-        self._settle()
+        self.totals = {name: list(map(float, sums)) for name, sums in self.totals.items()}
         return self.totals
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         self.totals = {name: list(sums) for name, sums in state.items()}
-
-    def _settle(self) -> None:
-        for name, pending in self.pending.items():
-            for value, count in zip(*map(_numbers, zip(*pending, strict=True)), strict=True):
-                self._add_number(name, value, count)
-        self.pending = {}
-
-    def _add_number(self, name: str, value: float, count: float) -> None:
-        sums = self.totals.setdefault(name, [0.0, 0.0])
-        if count:
-            sums[0] += value * count
-            sums[1] += count
 
 
 def combine(states: list[dict[str, list[float]]]) -> dict[str, list[float]]:
@@ -63,7 +56,5 @@ def combine(states: list[dict[str, list[float]]]) -> dict[str, list[float]]:
     return {name: [sum(state[name][i] for state in states if name in state) for i in (0, 1)] for name in names}
 
 
-def _numbers(values: tuple[Any, ...]) -> list[float]:
-    if all(isinstance(value, Tensor) for value in values):
-        return torch.stack(values).reshape(len(values)).tolist()
-    return [float(value) for value in values]
+def _is_on_gpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu

@@ -1,5 +1,6 @@
 """Running out of memory: smaller micro-batches where they give the same result, and otherwise advice."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,13 +9,16 @@ import torch
 from orchestration.errors import InputError
 from orchestration.training.run import Run
 
+# The CPU's allocator, and CUDA's libraries, raise errors of no particular class.
+_OUT_OF_MEMORY = re.compile("can't allocate memory|CUDA error: out of memory|_STATUS_ALLOC_FAILED")
+
 
 class SplitTheBatch(Exception):
     """The run should go on from its checkpoint with twice as many micro-batches."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -21,18 +21,15 @@ _HUB_LIBRARIES = ("transformers", "diffusers", "peft", "sentence_transformers", 
 @contextmanager
 def torch_settings(experiment: Experiment) -> Iterator[None]:
     """Process-wide switches for one trial. They don't outlast it, and nor do those that its code sets."""
-    before = (
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.get_default_dtype(),
-        torch.get_float32_matmul_precision(),
-    )
+    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+    was_benchmarking, trainer = torch.backends.cudnn.benchmark, experiment.trainer
     torch.set_num_threads(max(1, int(experiment.resources.cpus)))
-    if experiment.trainer.deterministic:
+    torch.backends.cudnn.benchmark = not trainer.deterministic  # it chooses kernels by timing them
+    if trainer.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        with torch.enable_grad(), warnings.catch_warnings():
+        with float32_precision(trainer.precision), torch.enable_grad(), warnings.catch_warnings():
             # A fused step, or one that fp16 skips, is a step all the same.
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             yield
@@ -41,7 +38,30 @@ def torch_settings(experiment: Experiment) -> Iterator[None]:
         if torch.are_deterministic_algorithms_enabled() != before[1]:
             torch.use_deterministic_algorithms(before[1])
         torch.set_default_dtype(before[2])
-        torch.set_float32_matmul_precision(before[3])
+        torch.backends.cudnn.benchmark = was_benchmarking
+
+
+@contextmanager
+def float32_precision(precision: str) -> Iterator[None]:
+    """TF32 only if the file or the user's code asks for it. torch would use it for convolutions unasked."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    # torch has an older and a newer set of switches. It refuses to read an older one that the newer contradict.
+    switches = (backends, cudnn, matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul)
+    before, cudnn_before = [own.fp32_precision for own in switches], cudnn.conv.fp32_precision == "tf32"
+    matmul_before = "highest"
+    with suppress(RuntimeError):
+        matmul_before = torch.get_float32_matmul_precision()
+    if precision == "tf32":
+        matmul.allow_tf32 = True
+    cudnn.allow_tf32 = matmul.fp32_precision == "tf32"
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul_before)
+        cudnn.allow_tf32 = cudnn_before
+        for own, value in zip(switches, before, strict=True):
+            own.fp32_precision = value
 
 
 def autocast(name: str, device: torch.device) -> Callable[[], AbstractContextManager[Any]]:

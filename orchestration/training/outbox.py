@@ -1,9 +1,11 @@
 """Turns runs into files and reports, and sends them to the driver."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsBytes
 
+from orchestration import devices
 from orchestration.data import files
 from orchestration.data.exposure import encode_exposure, united
+from orchestration.data.transfer import tensors_in
 from orchestration.messages import News, Report, RunId, beside
 from orchestration.training import checkpoints, observations, starts
 from orchestration.training.artifacts import Take
@@ -11,11 +13,15 @@ from orchestration.training.cohort import Cohort
 from orchestration.training.profiling import stopwatch
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
+from orchestration.training.snapshots import Snapshot
 from orchestration.training.workload import Job, Workload
 
-Files = dict[str, bytes]
+Files = dict[str, SupportsBytes]
 
 _MOST_UNSENT_BYTES = 2**26
+_FEWEST_BYTES_FOR_A_SNAPSHOT = 2**22  # below this, encoding is as quick as copying
+_MOST_BYTES_IN_A_SNAPSHOT = 2**31  # it takes pinned memory
+_MOST_BYTES_IN_A_COPY = 2**28
 
 
 class Link(Protocol):
@@ -59,7 +65,8 @@ class Outbox:
                 continue
             for name, content in run.heads.take_changed() if run.heads and self.ranks.rank == 0 else ():
                 saved[beside(run.id.checkpoint(run.progress.step), name)] = content
-                if sum(map(len, saved.values())) > _MOST_UNSENT_BYTES:  # all heads at once may not fit in memory
+                # All heads at once may not fit in memory.
+                if sum(len(bytes(one)) for one in saved.values()) > _MOST_UNSENT_BYTES:
                     self.link.send(Report(), saved)
                     saved = {}
             run.news.heads = list(run.heads.saved_as.values()) if run.heads else []
@@ -78,7 +85,18 @@ class Outbox:
             self.state_is_loadable = True
         run.news.checkpoint = run.id.checkpoint(run.progress.step)
         run.news.numbered = run.progress.step in run.timeline.numbered
-        return self._exposure(run.workload, state["exposure"]) | {run.news.checkpoint: checkpoints.encode(state)}
+        return self._exposure(run.workload, state["exposure"]) | self._file(run.news.checkpoint, state)
+
+    def _file(self, name: str, state: dict[str, Any]) -> Files:
+        """A copy for the link to store, so that training can go on; but no second copy of a large model."""
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(state))
+        if self.ranks.device != devices.CPU and _FEWEST_BYTES_FOR_A_SNAPSHOT < size < _MOST_BYTES_IN_A_SNAPSHOT:
+            return {name: Snapshot(state, self.ranks.device)}
+        if size < _MOST_BYTES_IN_A_COPY:
+            return {name: checkpoints.encode(state)}
+        with files.storage_errors(), files.drafting(files.join(self.job.folder, name)) as file:
+            checkpoints.save(state, file)
+        return {}
 
     def _exposure(self, workload: Workload, name: str) -> Files:
         with files.storage_errors():
@@ -94,7 +112,7 @@ class Outbox:
         return saved
 
 
-def _as_artifacts(run: Run, contents: Files) -> Files:
-    named = {run.id.artifact(name): content for name, content in contents.items()}
+def _as_artifacts(run: Run, contents: dict[str, bytes]) -> Files:
+    named: Files = {run.id.artifact(name): content for name, content in contents.items()}
     run.news.artifacts += named
     return named

@@ -11,6 +11,8 @@ from orchestration.training.outbox import Files, Outbox
 from orchestration.training.profiling import stopwatch
 
 _PROGRESS_SECONDS = 1.0
+_AGREEMENT_SECONDS = 0.25
+_MOST_STEPS_BETWEEN_AGREEMENTS = 16
 
 
 class Due(NamedTuple):
@@ -27,16 +29,28 @@ class Pacer:
         self.timeline, self.ranks = cohort.timeline, outbox.ranks
         every = cohort.runs[0].experiment.checkpoint.every
         self.save_seconds = every.amount if every.unit == "seconds" else math.inf
-        self.saved_at = self.sent_at = time.monotonic()
+        self.saved_at = self.sent_at = self.agreed_at = time.monotonic()
+        self.agreed_step = self.next_agreement = cohort.runs[0].progress.step
 
     def ends_after(self, step: int) -> bool:
         """Does what is due. If that ends the assignment, its last report has been sent."""
-        return self.catch_up(step, self.due(), {})
+        return self.catch_up(step, self.due(step), {})
 
-    def due(self) -> Due:
+    def due(self, step: int) -> Due:
+        """Several ranks have to agree on this, which makes them wait for each other. So most steps don't ask."""
+        if self.ranks.size > 1 and step < self.next_agreement and not self.timeline.saves(step):
+            return Due(False, False, False)
         now = time.monotonic()
-        flags = self.outbox.link.stop_requested, now - self.saved_at > self.save_seconds
-        return Due(*self.ranks.flags_from_first(*flags, now - self.sent_at > _PROGRESS_SECONDS))
+        is_time_to_save, is_time_to_report = (
+            now - self.saved_at > self.save_seconds,
+            now - self.sent_at > _PROGRESS_SECONDS,
+        )
+        due = Due(self.outbox.link.stop_requested, is_time_to_save, is_time_to_report)
+        if self.ranks.size > 1:
+            steps = int((step - self.agreed_step) * _AGREEMENT_SECONDS / (now - self.agreed_at))
+            due, self.next_agreement = self.ranks.from_first((due, step + min(steps, _MOST_STEPS_BETWEEN_AGREEMENTS)))
+        self.agreed_step, self.agreed_at = step, now
+        return due
 
     def catch_up(self, step: int, due: Due, saved: Files) -> bool:
         saving, observing = due.stop or due.save or self.timeline.saves(step), self.timeline.observes(step)

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
+from orchestration import devices
 from orchestration.config.roles import Auxiliary
-from orchestration.data.batches import to_device
+from orchestration.data.transfer import to_device
 from orchestration.errors import SettingError, suggest
 
 
@@ -19,15 +20,20 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
+def has_cudnn_dropout(model: nn.Module) -> bool:
+    """On a GPU, an RNN's own dropout has a random state that torch's generator only seeds."""
+    return any(isinstance(module, nn.RNNBase) and module.dropout for module in model.modules())
+
+
 def auxiliary_device(auxiliary: Auxiliary | None, main: torch.device) -> torch.device | None:
     """None where the learner is on the CPU, and so is everything else."""
     if not auxiliary or main.type == "cpu":
         return None
     if not auxiliary.gpus:
         return torch.device("cpu")
-    if torch.cuda.device_count() < 2:
+    if not (second := devices.next_gpu(main)):
         raise SettingError("resources.auxiliary", "asks for a second GPU, and there is one. Set its gpus to 0.")
-    return torch.device("cuda", (main.index + 1) % torch.cuda.device_count())
+    return second
 
 
 def set_apart(module: nn.Module, own: torch.device, main: torch.device) -> None:

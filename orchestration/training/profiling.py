@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from orchestration import devices
+
 _SKIPPED_STEPS, _TRACED_STEPS = 3, 20
 
 
@@ -24,8 +26,8 @@ class Stopwatch:
     def lap(self, activity: str) -> None:
         """Puts the time since the last lap down to an activity."""
         if self.is_on:
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
+            if (gpu := devices.gpu_module()).is_initialized():
+                gpu.synchronize()
             now = time.perf_counter()
             self.seconds[activity] += now - self.last
             self.last = now

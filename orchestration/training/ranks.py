@@ -7,12 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from orchestration import devices
+
 # The driver ends a group that hangs. Torch's own limit, 30 minutes, would also end one whose first rank is only busy.
 LONGEST_WAIT = timedelta(days=7)
-
-
-def best_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,11 @@ class Ranks:
             dist.broadcast_object_list(holder, 0, self.host_group)
         return holder[0]
 
-    def flags_from_first(self, *flags: bool) -> tuple[bool, ...]:
-        """Like `from_first`, but cheap enough for every step."""
-        if self.size == 1:
-            return flags
-        shared = torch.tensor(flags)
-        dist.broadcast(shared, 0, self.host_group)
-        return tuple(shared.tolist())
+    def any(self, flags: list[bool]) -> list[bool]:
+        """Whether each is set on any rank. A rank on which all are set doesn't wait for the answer."""
+        own = torch.tensor(flags, dtype=torch.int32)
+        counts = self.add_up(own if self.device == devices.CPU else devices.upload(own, self.device))
+        return flags if all(flags) else [count > 0 for count in counts.tolist()]
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -58,9 +54,9 @@ class Ranks:
         """One that no rank has a gradient for still gets none, so that it doesn't move."""
         if self.size == 1 or not (trained := [parameter for parameter in parameters if parameter.requires_grad]):
             return
-        used = torch.tensor([parameter.grad is not None for parameter in trained], device=self.device)
+        is_used = self.any([parameter.grad is not None for parameter in trained])
         gradients = [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in trained]
-        sums = self.add_up(torch.cat([part.flatten() for part in (*gradients, used)]))
-        *parts, users = sums.split([*(gradient.numel() for gradient in gradients), len(used)])
-        for parameter, part, count in zip(trained, parts, users.tolist(), strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter) / self.size) if count else None
+        sums = self.add_up(torch.cat([gradient.flatten() for gradient in gradients]))
+        parts = sums.split([gradient.numel() for gradient in gradients])
+        for parameter, part, used in zip(trained, parts, is_used, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter) / self.size) if used else None

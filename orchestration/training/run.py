@@ -19,6 +19,7 @@ from orchestration.training import weights
 from orchestration.training.acting.checks import has_evaluator
 from orchestration.training.acting.crew import Crew
 from orchestration.training.course import Course
+from orchestration.training.distributed import synchronise_batch_norm
 from orchestration.training.head_donors import HeadDonors
 from orchestration.training.heads import Heads
 from orchestration.training.means import Means, combine
@@ -152,8 +153,9 @@ class Run:
         head = for_training(as_its_own(head), chosen)
         if self.experiment.trainer.init:
             weights.initialise(head, self.experiment.trainer.init)
-        on_gpus = self.ranks.size > 1 and self.ranks.device.type == "cuda"
-        return nn.SyncBatchNorm.convert_sync_batchnorm(head) if on_gpus else head
+        if self.ranks.size > 1:
+            synchronise_batch_norm(head)
+        return head
 
     def _build_model(self) -> nn.Module:
         trainer, device = self.experiment.trainer, self.ranks.device
@@ -170,8 +172,8 @@ class Run:
         if trainer.pretrained:
             info = self.workload.splits.info
             self.notes.append(weights.load_whole_model(model, trainer.pretrained, self.trainable, info))
-        if self.ranks.size > 1 and device.type == "cuda":
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        if self.ranks.size > 1:
+            synchronise_batch_norm(model)
         if served := self.experiment.actors.server:
             named_module("actors.server", model, served)
         if auxiliary := self.experiment.resources.auxiliary:

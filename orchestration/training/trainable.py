@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor, device, nn, zeros
 
+from orchestration import devices
 from orchestration.config.values import DataSettings, Settings
 from orchestration.data.datasets import Splits
+from orchestration.data.transfer import to_device
 from orchestration.errors import InputError
 from orchestration.figures import Figure
 from orchestration.training.acting.actor import Actor
@@ -87,6 +89,7 @@ class Trainable(ABC):
     fitted: dict[str, Any] | None = None  # in `data()` for a further source: the first one's `Splits.info`
     inherited: dict[str, Any] | None = None  # in `data()`: that of the model in `pretrained` or `resume_from`
     acting_at: tuple[int, dict[str, float]] = (0, {})  # the learner's step and psi, for `act` on held-out data
+    _model_device: device = devices.CPU
 
     @abstractmethod
     def data(self, settings: Any) -> Any:
@@ -113,7 +116,9 @@ class Trainable(ABC):
         if not overrides(self, "act"):
             return self.loss(model, batch)
         experience = self.act(model, batch, Actor(-1, *self.acting_at, {}, {}))
-        return Output(zeros(()), weight=0) if experience is None else self.loss(model, experience)
+        if experience is None:
+            return Output(zeros(()), weight=0)
+        return self.loss(model, to_device(experience, self._model_device))
 
     def metrics(self, data: Splits) -> Mapping[str, Metric]:
         """Metrics by name, for the prediction and target in each validation batch's Output."""
@@ -179,6 +184,7 @@ class Trainable(ABC):
 
 
 def build_model(trainable: Trainable, settings: Any, data: Splits, place: device) -> nn.Module:
+    trainable._model_device = place
     with noting_eval_calls() as chosen:
         model = trainable.model(settings, data)
     if not isinstance(model, nn.Module):

@@ -1,12 +1,15 @@
 """Carries out assignments: forms a cohort and drives the loop, wherever it is running."""
 
 import bdb
+import gc
+import math
 import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any, Protocol
 
+from orchestration import devices
 from orchestration.data import files
 from orchestration.errors import ExperimentError, describe
 from orchestration.figures import FIGURES_FILE
@@ -16,6 +19,7 @@ from orchestration.training.acting.checks import has_evaluator
 from orchestration.training.acting.crew import Crew, Troupe
 from orchestration.training.artifacts import Inbox, collecting
 from orchestration.training.cohort import Cohort
+from orchestration.training.cuda_graphs import weights_of
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former, after_fused_error
 from orchestration.training.history import history_of
@@ -23,12 +27,14 @@ from orchestration.training.late import Evaluator, LatePacer
 from orchestration.training.loop import train
 from orchestration.training.memory import SplitTheBatch, explaining_memory
 from orchestration.training.modes import torch_settings
-from orchestration.training.outbox import Link, Outbox
+from orchestration.training.outbox import Files, Link, Outbox
 from orchestration.training.pacing import Pacer
 from orchestration.training.profiling import stopwatch, traced
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
 from orchestration.training.workload import Job, Workload
+
+_BYTES_THAT_REPAY_A_COLLECTION = 2**24
 
 
 class Helpers(Protocol):
@@ -51,6 +57,10 @@ def failure_report(assignment: Assignment, error: BaseException) -> Report:
     return Report([News(run, ended="failed", error=describe(error))], last=True)
 
 
+def _bytes_of(runs: list[Run]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for run in runs for tensor in weights_of(run.model))
+
+
 class Worker:
     def __init__(
         self,
@@ -67,27 +77,40 @@ class Worker:
         self.former = Former(job, ranks, preloaded)
         self.inbox = inbox
         self.wants_trace = job.profile and ranks.rank == 0
+        self.uncollected_bytes: float = 0  # at most, in the models of trials that have ended
         stopwatch.start(job.profile)
 
     def work(self, assignment: Assignment, link: Link) -> None:
         """Every rank calls this. It ends with the assignment's last report, or raises."""
         stopwatch.lap("waiting")
         first = assignment.members[0]
+        before, self.uncollected_bytes = self.uncollected_bytes, math.inf  # an error's traceback may hold anything
         with collecting(self.inbox) as take_artifacts, torch_settings(self.former.workloads.typed(first.settings)):
             outbox = Outbox(self.job, self.ranks, link, take_artifacts)
             if assignment.task in ("test", "figures"):
-                self._examine(first, assignment.task, outbox)
-                return
-            cohort, fusion = self.former.form(assignment)
-            with explaining_memory(cohort.runs[0]) if len(assignment.members) == 1 else nullcontext():
-                self._train(assignment, cohort, fusion, outbox)
+                runs = [self.former.build(first)]
+                self._examine(runs[0], first, assignment.task, outbox)
+                size = _bytes_of(runs)
+            else:
+                cohort, fusion = self.former.form(assignment)
+                size = _bytes_of(cohort.runs)
+                with explaining_memory(cohort.runs[0]) if len(assignment.members) == 1 else nullcontext():
+                    self._train(assignment, cohort, fusion, outbox)
+        self.uncollected_bytes = before + size
 
-    def _examine(self, member: Member, task: str, outbox: Outbox) -> None:
-        run = self.former.build(member)
+    def release_memory(self) -> None:
+        """Call this after `work`, once any error has been dealt with. Models are often part of reference cycles."""
+        if self.uncollected_bytes > _BYTES_THAT_REPAY_A_COLLECTION:
+            self.uncollected_bytes = 0
+            gc.collect()
+        if self.ranks.device != devices.CPU:
+            devices.gpu_module().empty_cache()
+
+    def _examine(self, run: Run, member: Member, task: str, outbox: Outbox) -> None:
         run.load(checkpoints.load_ours(location := files.join(self.job.folder, member.checkpoints[0])), location)
         if task == "test":
             run.log(evaluate(run, "test", self.job.step_limit))
-        drawn = {FIGURES_FILE: observations.figures(run)} if task == "figures" and not self.ranks.rank else {}
+        drawn: Files = {FIGURES_FILE: observations.figures(run)} if task == "figures" and not self.ranks.rank else {}
         outbox.send([run], drawn, last=True)
 
     def _train(self, assignment: Assignment, cohort: Cohort, fusion: Fusion | None, outbox: Outbox) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from orchestration import credentials, lazy_imports, torchscript
+from orchestration import credentials, devices, lazy_imports, torchscript
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
@@ -252,7 +252,7 @@ def _require_folds_followed(returned: Any, settings: DataSettings, has_split: bo
 
 def _near(dataset: Any, device: torch.device) -> Any:
     """Small data lives on the GPU."""
-    if device.type != "cuda" or not isinstance(dataset, Columns):
+    if device == devices.CPU or not isinstance(dataset, Columns):
         return dataset
-    is_small = dataset.nbytes < _DEVICE_SHARE_FOR_DATA * torch.cuda.mem_get_info(device)[0]
+    is_small = dataset.nbytes < _DEVICE_SHARE_FOR_DATA * devices.free_memory(device)
     return dataset.to(device) if is_small and all(map(torch.is_tensor, dataset.columns)) else dataset

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from orchestration import Multitask, SettingError, Splits
 from trainables.graphlog.encoding import PADDING
@@ -104,18 +105,29 @@ class Composition(nn.Module):
 
     def forward(self, edges: Tensor, query: Tensor, relations: Tensor) -> Tensor:
         """The batch becomes one graph, without its padding."""
-        edges = edges.long()
+        edges, graphs = edges.long(), edges.shape[0]
         sizes = edges[:, :, :2].amax((1, 2)) + 1
-        firsts = sizes.cumsum(0) - sizes
+        firsts = F.pad(sizes.cumsum(0), (1, 0))
         numbers = torch.arange(2 * edges.shape[1], device=edges.device)
-        graph_of_node, number = (numbers < sizes[:, None]).nonzero().unbind(1)
-        graph_of_edge, place = (edges[:, :, 0] != PADDING).nonzero().unbind(1)
-        start, end, relation = edges[graph_of_edge, place].T.contiguous()
+        graph_of_node, number = _places(numbers < sizes[:, None])
+        graph_of_edge, place = _places(edges[:, :, 0] != PADDING)
+        start, end, relation = F.pad(edges, (0, 0, 0, 0, 0, 1))[graph_of_edge, place].T.contiguous()
         joined = Edges(start + firsts[graph_of_edge], end + firsts[graph_of_edge], relation)
 
-        nodes = self.network(self.nodes(number, query[graph_of_node]), joined, relations)
-        asked = nodes.index_select(0, (query + firsts[:, None]).flatten()).view(-1, 2 * nodes.shape[1])
-        return self.classifier(torch.cat([_means(nodes, graph_of_node, edges.shape[0]), asked], 1))
+        nodes = self.network(self.nodes(number, F.pad(query, (0, 0, 0, 1))[graph_of_node]), joined, relations)
+        asked = nodes.index_select(0, (query + firsts[:-1, None]).flatten()).view(-1, 2 * nodes.shape[1])
+        return self.classifier(torch.cat([_means(nodes, graph_of_node, graphs + 1)[:-1], asked], 1))
+
+
+def _places(mask: Tensor) -> tuple[Tensor, ...]:
+    """The row and column of each true cell.
+
+    Counting them would wait for a GPU. There the list has a fixed length, and its rest is a spare row after the last.
+    """
+    if mask.is_cpu:
+        return mask.nonzero().unbind(1)
+    cells = mask.flatten().nonzero_static(size=mask.numel() + 1, fill_value=mask.numel())[:, 0]
+    return cells // mask.shape[1], cells % mask.shape[1]
 
 
 def _means(values: Tensor, into: Tensor, rows: int) -> Tensor:

@@ -43,7 +43,8 @@ class Loss(nn.Module):
 
     def forward(self, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
         """The mean loss, and the count or weight that it is over."""
-        losses = self.function(*self._arguments(scores.float(), target))
+        with torch.autocast(scores.device.type, enabled=False):  # on a GPU, autocast refuses BCELoss
+            losses = self.function(*self._arguments(scores.float(), target))
         if self.penalty is None:
             return losses, target.shape[0]
         weights = self.penalty[target]

@@ -14,7 +14,7 @@ from torch import nn
 
 from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
-from orchestration.data.batches import to_device
+from orchestration.data.transfer import to_device
 from orchestration.errors import InputError
 from orchestration.training import checkpoints
 from orchestration.training.acting.player import Harvest, Player, Ticket, Weights

@@ -6,8 +6,8 @@ import torch
 
 from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
-from orchestration.data.batches import to_device
 from orchestration.data.order import Draw
+from orchestration.data.transfer import to_device
 from orchestration.training.acting.actor import Actor
 from orchestration.training.modes import autocast
 from orchestration.training.trainable import build_model

@@ -9,8 +9,9 @@ from torch import nn
 
 from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
-from orchestration.data.batches import load, to_device
+from orchestration.data.batches import load
 from orchestration.data.order import Order, derive_seed
+from orchestration.data.transfer import to_device
 from orchestration.training.acting.actor import Actor
 from orchestration.training.modes import evaluating
 from orchestration.training.trainable import Trainable, as_output

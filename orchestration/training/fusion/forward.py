@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from orchestration import devices
 from orchestration.training.fusion import kernels
 from orchestration.training.fusion.dropout import DropoutMode, attention_weights
 from orchestration.training.fusion.masks import MaskRequest, Masks
@@ -54,13 +55,13 @@ class FusedForward(DropoutMode):
             output = torch.func.functional_call(self.module, tensors, arguments, tie_weights=self.has_tied_weights)
         logged = dict(output.log or {}) | ({} if output.weight is None else {"": output.weight})
         device = output.loss.device
-        return output.loss, {name: torch.as_tensor(n, device=device).detach().reshape(()) for name, n in logged.items()}
+        return output.loss, {name: devices.scalar_on(device, value) for name, value in logged.items()}
 
     def dropout(self, func: Callable[..., Tensor], values: Tensor, rate: float, inplace: bool) -> Tensor:
         call, self.calls = self.calls, self.calls + 1
         if not self.masks.is_ever_active[call]:
             return values
-        request = MaskRequest(call, func, values.shape, values.dtype)
+        request = MaskRequest(call, func, values.shape, values.dtype, inplace)
         masks = self.masks.draw(request) if self.drawn is None else self.drawn[len(self.requests)]
         self.requests.append(request)
         mask = masks[0] if len(self.masks.streams) == 1 else masks.index_select(0, self.member[None])[0]

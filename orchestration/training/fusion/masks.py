@@ -17,11 +17,12 @@ class MaskRequest(NamedTuple):
     func: Callable[..., Tensor]
     shape: torch.Size
     dtype: torch.dtype
+    inplace: bool  # on a GPU, that is another kernel with other masks
 
 
 @dataclass
 class _Stream:
-    state: Tensor
+    generator: torch.Generator
     dropouts: list[Dropout]
 
 
@@ -30,14 +31,16 @@ class Masks:
 
     def __init__(self, runs: list[Run], dropouts: list[list[Dropout]]) -> None:
         self.device = runs[0].ranks.device
-        self.generator = randomness.torch_generator(self.device)
         self.is_ever_active = [any(own.rate for own in calls) for calls in zip(*dropouts, strict=True)]
         streams: dict[object, _Stream] = {}
         self.of_member = []
         for run, own in zip(runs, dropouts, strict=True):
             state = run.random[self.device.type]
-            self.of_member.append(streams.setdefault((state.numpy().tobytes(), *own), _Stream(state, own)))
+            if (key := (state.numpy().tobytes(), *own)) not in streams:
+                streams[key] = _Stream(randomness.torch_generator(self.device).clone_state().set_state(state), own)
+            self.of_member.append(streams[key])
         self.streams = list(streams.values())
+        self.generators = [stream.generator for stream in self.streams] if any(self.is_ever_active) else []
 
     def draw(self, request: MaskRequest) -> Tensor:
         """A mask for each member, scaled as dropout scales."""
@@ -45,9 +48,9 @@ class Masks:
         ones = torch.ones([request.shape[axis] for axis in layout], dtype=request.dtype, device=self.device)
         masks = {}
         for stream in self.streams:
-            self.generator.set_state(stream.state)
-            masks[id(stream)] = request.func(ones, stream.dropouts[request.call].rate, True)
-            stream.state = self.generator.get_state()
+            rate, values = stream.dropouts[request.call].rate, ones.clone() if request.inplace else ones
+            with randomness.drawing_from(stream.generator, self.device):
+                masks[id(stream)] = request.func(values, rate, True, request.inplace)
         if len(masks) == 1:
             stacked = masks.popitem()[1].expand(len(self.of_member), *ones.shape)
         else:

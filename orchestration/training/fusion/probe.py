@@ -10,8 +10,10 @@ from typing import Any
 import psutil
 import torch
 
+from orchestration import devices
 from orchestration.data.batches import load
 from orchestration.messages import Fusion
+from orchestration.training.cuda_graphs import EAGER_STEPS
 from orchestration.training.fusion.stacks import FUSABLE_OPTIMIZERS
 from orchestration.training.fusion.stepper import FusedStepper
 from orchestration.training.fusion.tracing import CannotFuse, Trace, trace
@@ -21,9 +23,10 @@ from orchestration.training.step import SingleStepper
 
 _WIDTHS = (2, 8, 32)
 _WORTHWHILE = 0.85  # of a single trial's time
+_TIMED_GPU_STEPS = 5
 _MEMORY_SHARE = 0.5
 _COPIES_OF_WEIGHTS = 12  # weights and two moments, stacked, unstacked and being saved; and gradients
-_TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+_TOLERANCE = {"fp32": 1e-3, "tf32": 2e-2, "bf16": 0.1}
 
 
 def next_batch(run: Run) -> tuple[Any, int]:
@@ -108,9 +111,9 @@ class Probe:
     def fitting_in_memory(self) -> int:
         first = self.runs[0]
         weights = sum(tensor.nbytes for tensor in (*first.model.parameters(), *first.model.buffers()))
-        if first.ranks.device.type == "cuda":
-            gpus = first.experiment.resources.gpus
-            free = torch.cuda.mem_get_info(first.ranks.device)[0] * (1 if gpus == "auto" else gpus)
+        free: float
+        if first.ranks.device != devices.CPU:
+            free = devices.free_memory(first.ranks.device)
         else:
             free = psutil.virtual_memory().available * min(1, first.experiment.resources.cpus / psutil.cpu_count())
         return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * weights + 3 * self.traces[0].activation_bytes)))
@@ -121,17 +124,31 @@ class Probe:
         return trace(run, copy.deepcopy(self.batches[run.feed][0]))
 
     def _time(self, step: Callable[[], Any]) -> float:
-        on_gpu = self.runs[0].ranks.device.type == "cuda"
-        clock = time.perf_counter if on_gpu else time.thread_time  # other processes may be starting on this core
-        times: list[float] = []
         with warnings.catch_warnings(action="ignore"):
-            while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 0.1):
-                began = clock()
-                step()
-                if on_gpu:
-                    torch.cuda.synchronize()
-                times.append(clock() - began)
-        return min(times[1:])
+            return _cpu_seconds(step) if self.runs[0].ranks.device == devices.CPU else _gpu_seconds(step)
+
+
+def _cpu_seconds(step: Callable[[], Any]) -> float:
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 6 and sum(times[1:]) < 0.1):
+        began = time.thread_time()  # other processes may be starting on this core
+        step()
+        times.append(time.thread_time() - began)
+    return min(times[1:])
+
+
+def _gpu_seconds(step: Callable[[], Any]) -> float:
+    """As in training: once there is a CUDA graph, and with no wait between steps."""
+
+    def seconds(steps: int) -> float:
+        began = time.perf_counter()
+        for _ in range(steps):
+            step()
+        devices.gpu_module().synchronize()
+        return (time.perf_counter() - began) / steps
+
+    seconds(EAGER_STEPS + 2)
+    return seconds(_TIMED_GPU_STEPS)
 
 
 def _sizes(stacked: torch.Tensor) -> torch.Tensor:

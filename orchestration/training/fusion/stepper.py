@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from orchestration import devices
 from orchestration.data.batches import load
+from orchestration.data.transfer import shapes_of
+from orchestration.training.cuda_graphs import StepGraphs, may_use_graphs
 from orchestration.training.fusion.forward import FusedForward
 from orchestration.training.fusion.masks import Masks
 from orchestration.training.fusion.replay import record
@@ -39,6 +42,8 @@ class FusedStepper:
             self.tensors[name].requires_grad_()
         self.sums: dict[str, Tensor] = {}  # of each logged value, and as "" of their weights
         self.recordings: dict[Any, Callable[[Any], _Result] | None] = {}  # by the batch's shapes
+        weights = list(self.tensors.values())
+        self.graphs = StepGraphs(first, weights, self.masks.generators) if may_use_graphs(first) else None
         self.batch_size = min(first.order.batch_size, first.order.samples)
         self.steps_left = first.timeline.total - first.progress.step
 
@@ -66,25 +71,19 @@ class FusedStepper:
     def learn_from(self, batches: dict[Any, tuple[Any, int]]) -> None:
         """Takes a batch and its size for each feed."""
         batch, samples = self._joined(batches)
-        shapes = _shapes(batch)
-        replay = self.recordings.get(shapes)
-        logged, gradients = replay(batch) if replay else self._step(self.tensors, batch, None)
-        # An epoch's short last batch isn't worth recording, and nor are batches whose shapes keep changing.
-        is_usual = samples == self.batch_size and len(self.recordings) < 2
-        if shapes and shapes not in self.recordings and is_usual and self.steps_left > _STEPS_THAT_REPAY_A_RECORDING:
-            self.recordings[shapes] = self._record(batch)
+        logged, gradients = self.graphs(self._eager_step, batch) if self.graphs else self._replayed_step(batch, samples)
         for block, gradient in zip(self.blocks, gradients, strict=True):
             block.update(gradient)
 
         if not self.sums:
             self.sums = {name: torch.zeros_like(logged["loss"], dtype=torch.float64) for name in ("", *logged)}
-        weight = logged.pop("", None)
+        weight = logged.get("")
         self.sums[""] += samples if weight is None else weight
-        for name, values in logged.items():
+        for name in filter(None, logged):
             if weight is None:
-                self.sums[name].add_(values, alpha=samples)
+                self.sums[name].add_(logged[name], alpha=samples)
             else:
-                self.sums[name] += torch.where(weight != 0, values.double() * weight, 0)
+                self.sums[name] += torch.where(weight != 0, logged[name].double() * weight, 0)
 
     def gradients(self, batches: dict[Any, tuple[Any, int]]) -> tuple[Tensor, dict[str, Tensor]]:
         """Each member's loss and gradients, with no update."""
@@ -102,8 +101,10 @@ class FusedStepper:
         self.settle_means()
         for block in self.blocks:
             block.write_back()
+        if self.graphs:
+            self.graphs.expect_other_code()
         for member, run in enumerate(self.runs):
-            run.random[run.ranks.device.type] = self.masks.of_member[member].state
+            run.random[run.ranks.device.type] = self.masks.of_member[member].generator.get_state()
             for name, stacked in self.buffers.items():
                 run.model.get_buffer(name).copy_(stacked[member])
 
@@ -133,29 +134,32 @@ class FusedStepper:
             joined = [(part * shrink).to(part.dtype) for part in joined]
         return logged, joined
 
+    def _eager_step(self, batch: Any) -> _Result:
+        return self._step(self.tensors, batch, None)
+
+    def _replayed_step(self, batch: Any, samples: int) -> _Result:
+        """What a CUDA graph is to a GPU, a recording of the step's operations is to the CPU."""
+        shapes = shapes_of(batch) if self.masks.device == devices.CPU else None
+        replay = self.recordings.get(shapes)
+        result = replay(batch) if replay else self._eager_step(batch)
+        # An epoch's short last batch isn't worth recording, and nor are batches whose shapes keep changing.
+        is_usual = samples == self.batch_size and len(self.recordings) < 2
+        if shapes and shapes not in self.recordings and is_usual and self.steps_left > _STEPS_THAT_REPAY_A_RECORDING:
+            self.recordings[shapes] = self._record(batch)
+        return result
+
     def _record(self, batch: Any) -> Callable[[Any], _Result] | None:
         """Call this after an ordinary step on the batch, which shows what masks it needs."""
         if self.forward.reads_values:
             return None
         requests = self.forward.requests
         spare = self.tensors | {name: buffer.clone() for name, buffer in self.buffers.items()}
-        states = [stream.state for stream in self.masks.streams]
+        states = [generator.get_state() for generator in self.masks.generators]
         recording = record(self._step, spare, copy.deepcopy(batch), [self.masks.draw(request) for request in requests])
-        for stream, state in zip(self.masks.streams, states, strict=True):
-            stream.state = state
+        for generator, state in zip(self.masks.generators, states, strict=True):
+            generator.set_state(state)
         tensors, masks = self.tensors, self.masks  # without `self`, so that no cycle keeps the memory
         return recording and (lambda batch: recording(tensors, batch, [masks.draw(request) for request in requests]))
-
-
-def _shapes(batch: Any) -> Any:
-    """None unless the batch is a tensor, or a list or dict of tensors and nothing else."""
-    parts = batch.items() if type(batch) is dict else enumerate(batch if type(batch) in (list, tuple) else [batch])
-    shapes = []
-    for name, part in parts:
-        if type(part) is not Tensor or part.layout != torch.strided:
-            return None
-        shapes.append((name, part.shape, part.stride(), part.dtype))
-    return tuple(shapes)
 
 
 def _stack(members: list[dict[str, Any]]) -> dict[str, Tensor]:

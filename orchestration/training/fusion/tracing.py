@@ -4,7 +4,6 @@ Trials can be fused only if their steps are the same operations with the same co
 """
 
 import hashlib
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from orchestration.data import randomness
+from orchestration.data.transfer import tensors_in
 from orchestration.training.fusion.dropout import DropoutMode
+from orchestration.training.python_state import first_change, python_state
 from orchestration.training.run import Run
 from orchestration.training.step import precision
 from orchestration.training.trainable import as_output
@@ -113,18 +114,19 @@ def trace(run: Run, batch: Any) -> Trace:
     parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
     buffers_before = {name: buffer.clone() for name, buffer in buffers.items()}
     inputs = {f"batch {index}": tensor for index, tensor in enumerate(tensors_in(batch))}
-    attributes = _attributes(run)
+    attributes = python_state(run.trainable, model)
     randomness.restore(run.random, device)
+    random_states = randomness.capture(device)
 
     recorder = _Recorder(parameters | buffers | inputs, device)
     with precision(run)(), recorder:
         output = as_output(run.trainable.loss(model, batch))
     recorder.require_no_other_draws()
     drawn = randomness.capture(device)
-    if not all(torch.equal(drawn[name], run.random[name]) for name in ("python", "numpy")):
+    if not all(torch.equal(drawn[name], random_states[name]) for name in drawn if name != device.type):
         raise CannotFuse("the model draws random numbers other than for dropout")
-    if changed := [name for name, value in _attributes(run).items() if attributes.get(name) != value]:
-        raise CannotFuse(f"a step changes the Python attribute '{changed[0][1]}'")
+    if changed := first_change(attributes, python_state(run.trainable, model)):
+        raise CannotFuse(f"a step changes the Python attribute '{changed}'")
 
     trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
     has_hooks = any(own._backward_hooks or own._post_accumulate_grad_hooks for own in trained.values())
@@ -144,30 +146,3 @@ def trace(run: Run, batch: Any) -> Trace:
         {name: gradient for name, gradient in zip(trained, gradients, strict=True) if gradient is not None},
         buffers_after,
     )
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    if isinstance(batch, list | tuple | dict):
-        return [
-            tensor for part in (batch.values() if isinstance(batch, dict) else batch) for tensor in tensors_in(part)
-        ]
-    return [batch] if isinstance(batch, Tensor) else []
-
-
-def _attributes(run: Run) -> dict[tuple[int, str], Any]:
-    """A glance at Python state, which a fused step would change for one trial only."""
-    holders = [run.trainable, sys.modules[type(run.trainable).__module__], *run.model.modules()]
-
-    def glance(value: Any) -> Any:
-        if isinstance(value, list | dict | set):
-            return (
-                list(map(id, value.values() if isinstance(value, dict) else value)) if len(value) < 99 else len(value)
-            )
-        return (id(value), value._version) if isinstance(value, Tensor) else id(value)
-
-    return {
-        (id(holder), name): glance(value)
-        for holder in holders
-        for name, value in vars(holder).items()
-        if not name.startswith("__")
-    }
