@@ -111,8 +111,9 @@ def test_two_workers_from_python_match_one_on_several_files_and_on_two_optimizer
     assert_same_training(run(sequences, TWO_WORKERS, local=False), run(sequences, fresh=True), 1e-5)
     gan = {"trainable": "project/toy.py:Gan"}
     assert_same_training(run(toy, gan | TWO_WORKERS, local=False), run(toy, gan, fresh=True), 1e-5)
-    thawing = {"trainable": "project/habits.py:Thawing"}
-    assert_same_training(run(toy, thawing | TWO_WORKERS, local=False), run(toy, thawing, fresh=True), 1e-5)
+    for name in ("Thawing", "Freezing"):
+        changing = {"trainable": f"project/habits.py:{name}"}
+        assert_same_training(run(toy, changing | TWO_WORKERS, local=False), run(toy, changing, fresh=True), 1e-5)
     assert "RAY_AUTH_TOKEN" not in os.environ
     assert list(filter(is_alive, psutil.Process().children())) == []
 

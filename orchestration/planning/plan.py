@@ -41,7 +41,7 @@ from orchestration.training.workloads import assemble
 # None of these changes a result.
 _UNHASHED: dict[str, Any] = {
     **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint"], True),
-    "trainer": {"log_every", "loader_workers"},
+    "trainer": {"log_every", "loader_workers", "cuda_graphs"},
     "search": {"trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
     "replicates": {"fuse"},
     "tasks": {"memory"},

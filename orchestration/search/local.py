@@ -1,7 +1,10 @@
 """Runs an experiment's assignments one after another in this process, with no Ray cluster."""
 
+import torch
+
 from orchestration import devices
 from orchestration.data import files, randomness
+from orchestration.errors import ExperimentError
 from orchestration.messages import Assignment, Report, RunId
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.search.coordinator import Coordinator
@@ -53,4 +56,7 @@ def drive_locally(coordinator: Coordinator, job: Job) -> None:
                 worker.work(assignment, link)
             except (Exception, SystemExit) as error:
                 link.send(failure_report(assignment, error), {})
+                if isinstance(error, torch.AcceleratorError):
+                    fix = "The same command carries on; on Ray, such a worker is replaced."
+                    raise ExperimentError(f"After a CUDA error, this process can't use the GPU again. {fix}") from None
             worker.release_memory()

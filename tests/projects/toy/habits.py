@@ -158,3 +158,9 @@ class ThawingTasks(Thawing):
 
 def numpy_schedule(optimizer):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.cos(epoch / 4))
+
+
+class Freezing(Toy):
+    def step(self, model, update):
+        model[0].requires_grad_(update.step % 4 < 2)
+        update(self.loss)
