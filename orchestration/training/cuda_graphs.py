@@ -110,13 +110,11 @@ def weights_of(module: nn.Module) -> list[Tensor]:
 
 
 class _Graph:
-    def __init__(self, step: Step, batch: Any, generators: Sequence[torch.Generator]) -> None:
+    def __init__(self, step: Step, batch: Any) -> None:
         self.batch = copy.deepcopy(batch)
         self.inputs = tensors_in(self.batch)
         self.replays = 0
         self.graph = devices.gpu_module().CUDAGraph()
-        for generator in generators:
-            self.graph.register_generator_state(generator)
         self.graph.capture_begin(capture_error_mode="thread_local")  # a loader's thread may be pinning memory
         try:
             self.results = step(self.batch)
@@ -163,7 +161,7 @@ def _checked_graph(
             expected, expected_states = outcome(without_waiting)
             gpu.empty_cache()  # what is cached for other streams is of no use to a graph
             with _undone(device, dense, generators):
-                graph = _Graph(step, batch, generators)
+                graph = _Graph(step, batch)
             found, states = outcome(lambda: graph.replay(batch))
             is_same = _agree(expected, found) and all(map(torch.equal, expected_states, states))
     except RuntimeError as error:
@@ -219,10 +217,16 @@ def _on_side_stream(device: torch.device) -> Iterator[None]:
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
     """Makes any wait for the GPU raise. During a capture it would too, but would leave CUDA in a bad state."""
+
+    def refuse(device: Any = None) -> None:
+        raise RuntimeError("called a synchronizing function")
+
     gpu = devices.gpu_module()
-    before = gpu.get_sync_debug_mode()
+    mode, synchronize = gpu.get_sync_debug_mode(), gpu.synchronize
     gpu.set_sync_debug_mode("error")
+    gpu.synchronize = refuse  # the debug mode lets this one pass
     try:
         yield
     finally:
-        gpu.set_sync_debug_mode(before)
+        gpu.set_sync_debug_mode(mode)
+        gpu.synchronize = synchronize

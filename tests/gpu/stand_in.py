@@ -57,9 +57,6 @@ class CUDAGraph:
 
     capturing = None
 
-    def register_generator_state(self, generator):
-        pass
-
     def capture_begin(self, capture_error_mode):
         CUDAGraph.capturing = self.kernels = []
 

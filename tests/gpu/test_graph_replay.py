@@ -50,12 +50,12 @@ def test_a_fused_graph_equals_a_fused_eager_step(toy, replays, dropout):
         ("item", "waits for the GPU"),
         ("mask", "waits for the GPU"),
         ("constant", "waits for the GPU"),
+        ("synchronize", "waits for the GPU"),
         ("coin", "draws random numbers on the CPU"),
         ("cpu coin", "draws random numbers on the CPU"),
         ("counter", "'counter' keeps changing"),
         ("global", "'SCHEDULE' keeps changing"),
         pytest.param("copy", "", marks=REAL),
-        pytest.param("synchronize", "", marks=REAL),
     ],
 )
 def test_what_a_graph_cannot_hold_stays_eager_and_profile_says_why(toy, replays, capsys, quirk, why):

@@ -39,7 +39,7 @@ class Quirky(Toy):
         if quirk == "copy":
             logits = logits * torch.tensor([1.0, 2.0]).to(logits.device, non_blocking=True)
         if quirk == "synchronize":
-            torch.cuda.synchronize()
+            torch.get_device_module(logits.device).synchronize()
         if quirk == "coin":
             logits = logits * (1 + random.random())
         if quirk == "cpu coin":
