@@ -2,12 +2,13 @@
 
 import bdb
 import gc
-import math
 import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any, Protocol
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from orchestration import devices
 from orchestration.data import files
@@ -19,7 +20,6 @@ from orchestration.training.acting.checks import has_evaluator
 from orchestration.training.acting.crew import Crew, Troupe
 from orchestration.training.artifacts import Inbox, collecting
 from orchestration.training.cohort import Cohort
-from orchestration.training.cuda_graphs import weights_of
 from orchestration.training.evaluation import evaluate
 from orchestration.training.forming import Former, after_fused_error
 from orchestration.training.history import history_of
@@ -57,10 +57,6 @@ def failure_report(assignment: Assignment, error: BaseException) -> Report:
     return Report([News(run, ended="failed", error=describe(error))], last=True)
 
 
-def _bytes_of(runs: list[Run]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for run in runs for tensor in weights_of(run.model))
-
-
 class Worker:
     def __init__(
         self,
@@ -77,36 +73,38 @@ class Worker:
         self.former = Former(job, ranks, preloaded)
         self.inbox = inbox
         self.wants_trace = job.profile and ranks.rank == 0
-        self.uncollected_bytes: float = 0  # at most, in the models of trials that have ended
+        self.weights = WeakIdKeyDictionary()  # the bytes of earlier trials' parameters that are still alive
+        self.has_raised = False
         stopwatch.start(job.profile)
 
     def work(self, assignment: Assignment, link: Link) -> None:
         """Every rank calls this. It ends with the assignment's last report, or raises."""
         stopwatch.lap("waiting")
         first = assignment.members[0]
-        before, self.uncollected_bytes = self.uncollected_bytes, math.inf  # an error's traceback may hold anything
+        self.has_raised = True
         with collecting(self.inbox) as take_artifacts, torch_settings(self.former.workloads.typed(first.settings)):
             outbox = Outbox(self.job, self.ranks, link, take_artifacts)
             if assignment.task in ("test", "figures"):
-                runs = [self.former.build(first)]
-                self._examine(runs[0], first, assignment.task, outbox)
-                size = _bytes_of(runs)
+                self._examine(first, assignment.task, outbox)
             else:
                 cohort, fusion = self.former.form(assignment)
-                size = _bytes_of(cohort.runs)
+                self._watch(cohort.runs)
                 with explaining_memory(cohort.runs[0]) if len(assignment.members) == 1 else nullcontext():
                     self._train(assignment, cohort, fusion, outbox)
-        self.uncollected_bytes = before + size
+        self.has_raised = False
 
     def release_memory(self) -> None:
         """Call this after `work`, once any error has been dealt with. Models are often part of reference cycles."""
-        if self.uncollected_bytes > _BYTES_THAT_REPAY_A_COLLECTION:
-            self.uncollected_bytes = 0
+        if self.has_raised or sum(self.weights.values()) > _BYTES_THAT_REPAY_A_COLLECTION:
             gc.collect()
         if self.ranks.device != devices.CPU:
             devices.gpu_module().empty_cache()
 
-    def _examine(self, run: Run, member: Member, task: str, outbox: Outbox) -> None:
+    def _watch(self, runs: list[Run]) -> None:
+        self.weights.update({own: own.numel() * own.element_size() for run in runs for own in run.model.parameters()})
+
+    def _examine(self, member: Member, task: str, outbox: Outbox) -> None:
+        self._watch([run := self.former.build(member)])
         run.load(checkpoints.load_ours(location := files.join(self.job.folder, member.checkpoints[0])), location)
         if task == "test":
             run.log(evaluate(run, "test", self.job.step_limit))
