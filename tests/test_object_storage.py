@@ -95,6 +95,7 @@ def test_of_commands_that_start_together_one_holds_the_folder(store):
 
 def test_a_dead_holder_elsewhere_does_not_block_and_one_that_was_asleep_cannot_write(store, monkeypatch):
     folder = Folder(store.uri("slept"))
+    folder.write_json("manifest.json", {})
     with store.files.open_output_stream("bucket/slept/.claims/old.json") as file:
         file.write(json.dumps({"host": "another", "pid": 1, "time": time.time() - 28}).encode())
     monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 1000)
