@@ -31,6 +31,7 @@ CHECKS = {  # the longest first
     "memory": "test_memory.py",
 }
 GPU_BYTES_FOR_A_CHECK = 5 * 2**30
+SECONDS_FOR_A_TEST = 300  # one that takes longer has hung
 
 
 def check(part: str, device: str) -> Iterator[Row]:
@@ -38,9 +39,10 @@ def check(part: str, device: str) -> Iterator[Row]:
     environment = os.environ | {"ORCHESTRATION_TEST_DEVICE": "stand-in" if device == "cpu" else "gpu"}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options = ["-q", "--tb=short", f"--junit-xml={folder}/report.xml", f"--basetemp={folder}/tests"]
+        options += ["-o", f"faulthandler_timeout={SECONDS_FOR_A_TEST}", "-o", "faulthandler_exit_on_timeout=true"]
         command = [sys.executable, "-m", "pytest", f"tests/gpu/{CHECKS[part]}", *options]
         done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
-        if done.returncode not in (0, 1):
+        if done.returncode not in (0, 1) or not Path(folder, "report.xml").exists():
             raise RuntimeError(f"{done.stdout}{done.stderr}\npytest ended with status {done.returncode}")
         cases = list(ElementTree.parse(f"{folder}/report.xml").iter("testcase"))
     failed = [case.attrib["name"] for case in cases if case.findall("failure") + case.findall("error")]

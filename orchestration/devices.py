@@ -85,8 +85,9 @@ def side_stream(device: torch.device, purpose: str) -> Any:
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only a copy from pinned memory leaves the host free to go on."""
-    can_pin = tensor.is_cpu and tensor.layout == torch.strided
-    return (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
+    if tensor.is_cpu and tensor.layout == torch.strided:
+        tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()  # an expanded one can't be
+    return tensor.to(device, non_blocking=True)
 
 
 def scalar_on(device: torch.device, value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """Draws of rows to batches on the device, with augmentation that repeats exactly."""
 
+import gc
 import itertools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -19,6 +21,10 @@ from orchestration.data.transfer import copied_on_side_stream
 Collate = Callable[[list[Any]], Any]
 
 _STEPS_OF_ROWS_IN_A_COPY = 256
+
+if sys.platform == "linux":
+    # A forked loader can't use CUDA, and would abort if it collected a tensor or a graph that its parent has dropped.
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 class Fetcher:

@@ -1,6 +1,7 @@
 """Replays a forward and backward pass as a CUDA graph: one launch in place of hundreds, and no Python."""
 
 import copy
+import gc
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ _STEPS_THAT_REPAY_A_GRAPH = 20
 _MOST_GRAPHS = 4
 _MOST_SHAPES = 1000
 _MOST_CHANGES_IN_A_ROW = 3
+_GENERATORS_BY_DEFAULT = 8  # that torch makes room for in a graph
 _TOLERANCE = 1e-2  # the kernels are the same, but some add up in any order
 
 Step = Callable[[Any], Any]  # from a batch to tensors, in lists and dicts
@@ -110,11 +112,12 @@ def weights_of(module: nn.Module) -> list[Tensor]:
 
 
 class _Graph:
-    def __init__(self, step: Step, batch: Any) -> None:
+    def __init__(self, step: Step, batch: Any, generators: Sequence[torch.Generator]) -> None:
         self.batch = copy.deepcopy(batch)
         self.inputs = tensors_in(self.batch)
         self.replays = 0
-        self.graph = devices.gpu_module().CUDAGraph()
+        room = {"num_rng_states": 1 + len(generators)} if len(generators) >= _GENERATORS_BY_DEFAULT else {}
+        self.graph = devices.gpu_module().CUDAGraph(**room)
         self.graph.capture_begin(capture_error_mode="thread_local")  # a loader's thread may be pinning memory
         try:
             self.results = step(self.batch)
@@ -160,8 +163,8 @@ def _checked_graph(
         with _on_side_stream(device), warnings.catch_warnings(action="ignore"):
             expected, expected_states = outcome(without_waiting)
             gpu.empty_cache()  # what is cached for other streams is of no use to a graph
-            with _undone(device, dense, generators):
-                graph = _Graph(step, batch)
+            with _undone(device, dense, generators), _without_garbage_collection():
+                graph = _Graph(step, batch, generators)
             found, states = outcome(lambda: graph.replay(batch))
             is_same = _agree(expected, found) and all(map(torch.equal, expected_states, states))
     except RuntimeError as error:
@@ -212,6 +215,18 @@ def _on_side_stream(device: torch.device) -> Iterator[None]:
             yield
     finally:
         gpu.synchronize(device)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It could destroy an earlier graph, which CUDA forbids during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

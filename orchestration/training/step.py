@@ -82,7 +82,7 @@ class SingleStepper:
         self.shares: list[list[float]] = []
         fetcher = run.workload.fetcher("train", run.ranks.device)
         loaders = 0 if run.crew else self.trainer.loader_workers
-        self.batches = load(fetcher, self._own_draws(), run.ranks.device, loaders)
+        self.batches = load(fetcher, _draws_of_rank(run, self.step, self.shares), run.ranks.device, loaders)
         randomness.restore(run.random, run.ranks.device)
 
     def take_step(self) -> None:
@@ -204,20 +204,24 @@ class SingleStepper:
         for group, rate in scheduled:  # the scheduler's own reckoning knows nothing of stages
             group["lr"] = rate
 
-    def _own_draws(self) -> Iterator[list[Draw]]:
-        """This rank's micro-batches. Each one's share of the loss joins `shares`; DDP averages over ranks."""
-        ranks, pieces = self.run.ranks, self.trainer.micro_batches
-        for draw in self.run.course.draws(self.step, self.run.timeline.total):
-            if ranks.size == pieces == 1:
-                self.shares.append([1.0])
-                yield [draw]
-                continue
-            own = draw.pieces(ranks.size)[ranks.rank]
-            # Batch norm needs two rows in all, and exchanges statistics, so every rank makes the same number of passes.
-            fewest = 2 if self.run.has_batch_norm and ranks.size == 1 else 1
-            parts = own.pieces(max(1, min(pieces, len(draw.rows) // ranks.size // fewest)))
-            self.shares.append([len(part.rows) * ranks.size / len(draw.rows) for part in parts])
-            if len(own.rows) < fewest:
-                # A rank with no rows still has to take part; copies weigh nothing more.
-                parts = [Draw((own if len(own.rows) else draw).rows[:1].repeat(fewest), own.seed)]
-            yield parts
+
+def _draws_of_rank(run: Run, step: int, shares: list[list[float]]) -> Iterator[list[Draw]]:
+    """This rank's micro-batches. Each one's share of the loss joins `shares`; DDP averages over ranks.
+
+    As a method, this would put the stepper in a reference cycle, and a stopped trial would keep its GPU memory.
+    """
+    ranks, pieces = run.ranks, run.experiment.trainer.micro_batches
+    for draw in run.course.draws(step, run.timeline.total):
+        if ranks.size == pieces == 1:
+            shares.append([1.0])
+            yield [draw]
+            continue
+        own = draw.pieces(ranks.size)[ranks.rank]
+        # Batch norm needs two rows in all, and exchanges statistics, so every rank makes the same number of passes.
+        fewest = 2 if run.has_batch_norm and ranks.size == 1 else 1
+        parts = own.pieces(max(1, min(pieces, len(draw.rows) // ranks.size // fewest)))
+        shares.append([len(part.rows) * ranks.size / len(draw.rows) for part in parts])
+        if len(own.rows) < fewest:
+            # A rank with no rows still has to take part; copies weigh nothing more.
+            parts = [Draw((own if len(own.rows) else draw).rows[:1].repeat(fewest), own.seed)]
+        yield parts

@@ -57,11 +57,17 @@ class CUDAGraph:
 
     capturing = None
 
+    def __init__(self, num_rng_states=8):
+        self.most_generators = num_rng_states
+
     def capture_begin(self, capture_error_mode):
         CUDAGraph.capturing = self.kernels = []
+        CUDAGraph.generators = set()
 
     def capture_end(self):
         CUDAGraph.capturing = None
+        if len(CUDAGraph.generators) > self.most_generators:
+            raise RuntimeError("CUDA graph RNG state limit exceeded.")
 
     def replay(self):
         for kernel, results in self.kernels:
@@ -171,6 +177,7 @@ def _kernel(op, *args, **kwargs):
         results = compute()
         if CUDAGraph.capturing is not None and "empty" not in op._schema.name:
             CUDAGraph.capturing.append((compute, results))
+            CUDAGraph.generators |= {generator} - {None}
         return tree_map_only(torch.Tensor, on_device, results)
 
 
@@ -192,7 +199,11 @@ def _to_copy(tensor, non_blocking=False, **options):
 
 
 def _pin(tensor):
-    _pinned.add((pinned := tensor.clone()).untyped_storage())
+    _pinned.add(
+        (
+            pinned := torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+        ).untyped_storage()
+    )
     return pinned
 
 

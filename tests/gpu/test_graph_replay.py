@@ -37,10 +37,10 @@ def test_graph_equals_eager(toy, replays, changes):
     assert len(replays) > 70
 
 
-@pytest.mark.parametrize("dropout", [[0.3], [0.1, 0.2, 0.4]])
+@pytest.mark.parametrize("dropout", [[0.3], [0.1, 0.2, 0.4], [0.1, 0.2, 0.3, 0.4, 0.5]], ids=str)
 def test_a_fused_graph_equals_a_fused_eager_step(toy, replays, dropout):
     space = {"model.dropout": dropout, "seed": [0, 1]}
-    assert_graph_equals_eager(toy, EXACT | {"search": {"space": space, "fuse": 6}}, sweep)
+    assert_graph_equals_eager(toy, EXACT | {"search": {"space": space, "fuse": 10}}, sweep)
     assert 70 < len(replays) < 93
 
 

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from support import journal, sweep, trials
+from support import journal, run, sweep, trials
 
 from orchestration import devices
 from orchestration.training import forming
@@ -44,6 +44,19 @@ def test_an_ended_trial_leaves_the_device_without_a_collection(toy, monkeypatch,
     finally:
         gc.enable()
     assert max(alive[4:]) <= max(alive[:4]) <= 3
+
+
+def test_a_trial_that_stops_early_leaves_no_graph_behind(toy, monkeypatch):
+    graph, graphs = devices.gpu_module().CUDAGraph, weakref.WeakSet()
+    replay, replays = graph.replay, []
+    monkeypatch.setattr(graph, "replay", lambda self: (graphs.add(self), replays.append(1), replay(self)))
+    gc.disable()
+    try:
+        stalling = {"epochs": 99, "batch_size": 8, "patience": 1, "min_delta": 9}
+        run(toy, {"trainable": "project/toy.py:Toy", "trainer": stalling})
+        assert (len(graphs), len(replays) > 30) == (0, True)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.real_gpu

@@ -62,6 +62,12 @@ class Quirky(Toy):
         return self.loss(model, batch)
 
 
+class Expanding(Toy):
+    def collate(self, samples):
+        inputs, labels, rows = super().collate(samples)
+        return inputs, labels, rows[:1].expand(len(rows))
+
+
 class Iterated(Toy):
     def data(self, settings):
         return Splits(Resumable(), super().data(settings).val)
@@ -125,8 +131,8 @@ class Exact(Toy):
     """Logs how far a product and a convolution are from those in double precision."""
 
     def loss(self, model, batch):
-        square = torch.arange(128**2, device=batch[0].device).sin().view(128, 128)
-        image, kernel = square.view(1, 64, 16, 16), square.repeat(3, 1).flatten()[: 64 * 64 * 9].view(64, 64, 3, 3)
+        shapes = (128, 128), (1, 64, 16, 16), (64, 64, 3, 3)
+        square, image, kernel = (torch.randn(shape, device=batch[0].device) for shape in shapes)
         errors = {
             name: (function(*parts) - (exact := function(*(part.double() for part in parts)))).norm() / exact.norm()
             for name, function, parts in [
