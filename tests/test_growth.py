@@ -49,3 +49,10 @@ def test_a_large_checkpoint_is_written_without_a_copy_and_resumes(toy, strike, m
         run(toy)
     assert_same_training(run(toy), unbroken)
     assert "model" not in encoded
+
+
+def test_a_large_model_is_not_copied_to_time_its_fusion(toy, monkeypatch, capsys):
+    monkeypatch.setattr(forming, "_MOST_PARAMETERS_TO_TRY_FUSING", 100)
+    monkeypatch.setattr(forming, "Probe", None)
+    assert sweep(toy, {"trainable": "project/toy.py:Toy", "search.space.seed": [0, 1, 2]}).trials.finished == 3
+    assert "a model with 146 parameters is too large" in capsys.readouterr().out

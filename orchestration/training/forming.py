@@ -22,6 +22,9 @@ from orchestration.training.run import Run
 from orchestration.training.workload import Job, Workload
 from orchestration.training.workloads import Workloads
 
+# Fusing saves a step's fixed cost, which is nothing to such a model. Timing it would take several times its memory.
+_MOST_PARAMETERS_TO_TRY_FUSING = 20_000_000
+
 
 class Former:
     def __init__(self, job: Job, ranks: Ranks, preloaded: Callable[[], Workload | None]) -> None:
@@ -35,6 +38,9 @@ class Former:
         first = self.start(assignment.members[0])
         if len(assignment.members) == 1 or first.is_over:
             return Cohort([first]), None
+        size = sum(parameter.numel() for parameter in first.model.parameters())
+        if assignment.measure_up_to and size > _MOST_PARAMETERS_TO_TRY_FUSING:
+            return Cohort([first]), Fusion(reason=f"a model with {size:,} parameters is too large to gain from fusing")
         probe, learnt = Probe(first), None
         members = assignment.members[1 : probe.fitting_in_memory()]
         if assignment.measure_up_to:
