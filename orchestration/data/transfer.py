@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -77,6 +77,9 @@ def _one_ahead[T](items: Iterable[T]) -> Iterator[T]:
 def _map_movable(move: Callable[[Any], Any], batch: Any) -> Any:
     """Applies `move` to each part that has a `to` method."""
     if callable(getattr(batch, "to", None)):
+        if isinstance(batch, UserDict):  # a tokenizer's batch, whose own `to` would wait for the GPU
+            batch = copy.copy(batch)
+            batch.data = _map_movable(move, batch.data)
         return move(batch)
     if isinstance(batch, Mapping):
         return {name: _map_movable(move, part) for name, part in batch.items()}

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orchestration import devices
 from orchestration.data import randomness
 from orchestration.data.transfer import shapes_of, tensors_in
 from orchestration.training.parts import has_cudnn_dropout
 from orchestration.training.profiling import stopwatch
-from orchestration.training.python_state import PythonState, first_change, python_state
+from orchestration.training.python_state import PythonState
 from orchestration.training.run import Run
 
 EAGER_STEPS = 3  # with each shape of batch, before it gets a graph
@@ -47,14 +47,12 @@ def may_use_graphs(run: Run) -> bool:
 class StepGraphs:
     """A graph for each usual shape of batch. Wherever one can't be shown to equal the step, the step itself runs."""
 
-    def __init__(self, run: Run, weights: Sequence[Tensor], generators: Sequence[torch.Generator] = ()) -> None:
-        """A step may change `weights` in place, and may draw from `generators` besides the device's default one."""
-        self.run, self.generators = run, generators
-        helpers = [helper for helper in vars(run.trainable).values() if isinstance(helper, nn.Module)]
-        self.weights = [*weights, *(tensor for helper in helpers for tensor in weights_of(helper))]
+    def __init__(self, run: Run, weights: Sequence[Tensor] = (), generators: Sequence[torch.Generator] = ()) -> None:
+        """Besides what the run holds, a step may change `weights` in place and draw from `generators`."""
+        self.run, self.weights, self.generators = run, weights, generators
         self.graphs: dict[Any, _Graph] = {}
         self.times_seen: Counter[Any] = Counter()
-        self.python: PythonState = {}
+        self.python: PythonState | None = None
         self.python_is_still = False
         self.changes_in_a_row = 0
         self.is_capturing = True
@@ -71,6 +69,7 @@ class StepGraphs:
                 self._consider_capture(step, batch, shapes)
         except CannotCapture as reason:
             self.is_capturing = False
+            self.python = self.python if self.graphs else None  # it holds tensors that steps have replaced
             self._tell(f"Steps run without a CUDA graph, since {reason}.")
         graph = self.graphs.get(shapes)
         return graph.replay(batch) if graph else step(batch)
@@ -80,8 +79,10 @@ class StepGraphs:
         self.python_is_still = False
 
     def _look_at_python(self) -> None:
-        before, self.python = self.python, python_state(self.run.trainable, self.run.model)
-        changed = first_change(before, self.python)
+        before, self.python = self.python, PythonState(self.run.trainable, self.run.model)
+        if before is None:
+            return
+        changed = self.python.first_change(before)
         self.python_is_still, self.changes_in_a_row = not changed, self.changes_in_a_row + 1 if changed else 0
         if not changed:
             return
@@ -98,17 +99,15 @@ class StepGraphs:
         if self.times_seen[shapes] <= EAGER_STEPS or len(self.graphs) >= _MOST_GRAPHS:
             return
         self._look_at_python()
-        if self.python_is_still:
-            self.graphs[shapes] = _checked_graph(step, batch, self.run.ranks.device, self.weights, self.generators)
+        if self.python and self.python_is_still:
+            device = self.run.ranks.device
+            weights = [*self.weights, *(tensor for tensor in self.python.tensors() if tensor.device == device)]
+            self.graphs[shapes] = _checked_graph(step, batch, device, weights, self.generators)
             self._tell("Steps replay a CUDA graph.")
 
     def _tell(self, note: str) -> None:
         if stopwatch.is_on:  # under --profile
             self.run.notes.append(note)
-
-
-def weights_of(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
 
 
 class _Graph:

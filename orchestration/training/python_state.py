@@ -7,9 +7,10 @@ import itertools
 import random
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from functools import cache, partial
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,50 +20,90 @@ from torch import Tensor, nn
 from orchestration.training.trainable import Trainable
 
 _DEPTH = 6
-_MOST_ITEMS = 99  # of a longer collection, only the length counts
+_MOST_ITEMS = 99  # of a longer collection, only the length and the ends count
+_MOST_BYTES = 2**16  # of a larger array, the values don't count
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-
-PythonState = dict[tuple[int, str], Any]  # by the holder's id and the attribute's name
-
-
-def python_state(trainable: Trainable, model: nn.Module) -> PythonState:
-    objects = [trainable, *model.modules()]
-    classes = [kind for kind in dict.fromkeys(base for own in objects for base in type(own).__mro__) if _is_users(kind)]
-    holders = [*objects, *classes, *dict.fromkeys(sys.modules.get(kind.__module__) for kind in classes)]
-    seen = set(map(id, holders))
-    return {
-        (id(holder), name): _fingerprint(value, _DEPTH, seen, is_weight=name in ("_parameters", "_buffers"))
-        for holder in holders
-        for name, value in _attributes(holder).items()
-    }
+_NOT_USERS = ("orchestration", "trainables", "torch")
 
 
-def first_change(before: PythonState, after: PythonState) -> str | None:
-    """The name of an attribute that differs."""
-    return next((key[1] for key in after | before if before.get(key) != after.get(key)), None)
+class PythonState:
+    """The attributes of the trainable and the model, and of every network, user's class and file that they lead to."""
+
+    def __init__(self, trainable: Trainable, model: nn.Module) -> None:
+        self.seen: dict[int, Any] = {}  # it keeps each object alive, so that no later one gets its id
+        self.fingerprints: dict[tuple[int, str], Any] = {}  # by the holder's id and the attribute's name
+        self._holders: list[Any] = []
+        self._follow(trainable, *model.modules())
+        for holder in self._holders:  # it grows meanwhile
+            self._follow(*_definitions(holder))
+            for name, value in _attributes(holder).items():
+                is_weight = name in ("_parameters", "_buffers")
+                self.fingerprints[id(holder), name] = self._fingerprint(value, _DEPTH, is_weight)
+
+    def first_change(self, earlier: PythonState) -> str | None:
+        """The name of an attribute that differs."""
+        before, after = earlier.fingerprints, self.fingerprints
+        return next((key[1] for key in after | before if before.get(key) != after.get(key)), None)
+
+    def tensors(self) -> list[Tensor]:
+        return [value for value in self.seen.values() if isinstance(value, Tensor)]
+
+    def _follow(self, *holders: Any) -> None:
+        for holder in holders:
+            if id(holder) not in self.seen:
+                self.seen[id(holder)] = holder
+                self._holders.append(holder)
+
+    def _fingerprint(self, value: Any, depth: int, is_weight: bool) -> Any:
+        if value is None or isinstance(value, int | str):
+            return value
+        if isinstance(value, float | np.generic | itertools.count):
+            return repr(value)
+        if isinstance(value, Tensor):
+            self.seen[id(value)] = value
+            return id(value), _tensor_state(value, is_weight or isinstance(value, nn.Parameter))
+        if type(value) in (dict, OrderedDict, set) and not value:  # as most of a module's attributes are
+            return ()
+        if id(value) not in self.seen:
+            self._follow(*_definitions(value), *(value.modules() if isinstance(value, nn.Module) else ()))
+        if id(value) in self.seen or not depth:
+            return id(value)
+        self.seen[id(value)] = value
+        if isinstance(value, np.ndarray):
+            return value.tobytes() if value.nbytes <= _MOST_BYTES else id(value)
+        if isinstance(value, torch.Generator):
+            return value.get_state().numpy().tobytes()
+        if _hides_its_position(value):
+            return object()  # which equals no other
+        parts = _parts(value)
+        count, parts = len(parts), parts.values() if isinstance(parts, dict) else parts
+        if count > _MOST_ITEMS and not is_weight:
+            parts = () if isinstance(parts, set) else (next(iter(parts)), next(reversed(parts)))
+        return id(value), count, [self._fingerprint(part, depth - 1, is_weight) for part in parts]
 
 
-def _fingerprint(value: Any, depth: int, seen: set[int], is_weight: bool = False) -> Any:
-    if value is None or isinstance(value, int | str):
-        return value
-    if isinstance(value, float | np.generic | itertools.count):
-        return repr(value)
-    if isinstance(value, Tensor):
-        if is_weight or isinstance(value, nn.Parameter):  # its values are meant to change, but not its place
-            return id(value), value.requires_grad, value.layout == torch.strided and value.data_ptr()
-        return id(value), value.is_inference() or value._version
-    if id(value) in seen or not depth:
-        return id(value)
-    seen.add(id(value))
-    if isinstance(value, np.ndarray):
-        return value.tobytes() if value.size <= _MOST_ITEMS else id(value)
-    if isinstance(value, torch.Generator):
-        return value.get_state().numpy().tobytes()
-    parts = _parts(value)
-    if len(parts) > _MOST_ITEMS and not isinstance(value, ModuleType):
-        return len(parts)
-    values = parts.values() if isinstance(parts, dict) else parts
-    return id(value), [_fingerprint(part, depth - 1, seen, is_weight) for part in values]
+def _tensor_state(tensor: Tensor, is_weight: bool) -> Any:
+    is_dense = tensor.layout == torch.strided
+    if is_weight:  # its values are meant to change, but not its place
+        return tensor.requires_grad, is_dense and tensor.data_ptr()
+    is_cheap_to_read = is_dense and tensor.is_cpu and tensor.numel() <= _MOST_ITEMS
+    # A change through `.data` leaves the version as it was.
+    return tensor.is_inference() or tensor._version, repr(tensor.tolist()) if is_cheap_to_read else None
+
+
+def _hides_its_position(value: Any) -> bool:
+    is_used_up = isinstance(value, GeneratorType) and value.gi_frame is None
+    return isinstance(value, Iterator) and not hasattr(value, "__dict__") and not is_used_up
+
+
+def _definitions(value: Any) -> list[Any]:
+    """The user's own classes and files that a value comes from."""
+    if isinstance(value, ModuleType):
+        return [value] if _is_users(value.__name__) else []
+    if isinstance(value, FunctionType):
+        return _definitions(sys.modules.get(value.__module__))
+    kinds = [kind for kind in (value if isinstance(value, type) else type(value)).__mro__ if _is_users(kind.__module__)]
+    return [*kinds, *(sys.modules.get(kind.__module__) for kind in kinds)]
 
 
 def _parts(value: Any) -> Any:
@@ -76,28 +117,23 @@ def _parts(value: Any) -> Any:
         return [id(value.__self__), value.__self__]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(value, FunctionType | type | ModuleType) and not _is_users(value):
-        return ()
-    if isinstance(value, FunctionType):
-        cells = [cell for cell in value.__closure__ or () if not repr(cell).endswith(": empty>")]
-        return [cell.cell_contents for cell in cells] + list(vars(value).values())
-    return _attributes(value)
+    if isinstance(value, FunctionType) and _is_users(value.__module__):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if not repr(cell).endswith(": empty>")]
+        return [*cells, value.__defaults__, *vars(value).values()]
+    return () if isinstance(value, FunctionType | type | ModuleType) else _attributes(value)
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
-    attributes = getattr(holder, "__dict__", {})
+    slots = getattr(type(holder), "__slots__", ()) if _is_users(type(holder).__module__) else ()
+    attributes = {**getattr(holder, "__dict__", {}), **{name: getattr(holder, name, None) for name in slots}}
     return {name: value for name, value in attributes.items() if not str(name).startswith("__")}
 
 
-def _is_users(definition: Any) -> bool:
-    """Whether a module, class or function is from outside torch, this package and the other installed libraries."""
-    return _is_users_module(definition.__name__ if isinstance(definition, ModuleType) else definition.__module__)
-
-
 @cache
-def _is_users_module(name: str | None) -> bool:
-    file = getattr(sys.modules.get(name or ""), "__file__", None)
-    if not (name and file):
-        return name == "__main__"
+def _is_users(module_name: str | None) -> bool:
+    """Whether a module is from outside torch, this project and the other installed libraries."""
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    if not (module_name and file):
+        return module_name == "__main__"
     is_installed = file.startswith(_LIBRARIES) or "site-packages" in file
-    return name.partition(".")[0] not in ("orchestration", "torch") and not is_installed
+    return module_name.partition(".")[0] not in _NOT_USERS and not is_installed

@@ -14,7 +14,7 @@ from orchestration.data.batches import load
 from orchestration.data.order import Draw
 from orchestration.data.transfer import tensors_in
 from orchestration.errors import suggest
-from orchestration.training.cuda_graphs import StepGraphs, may_use_graphs, weights_of
+from orchestration.training.cuda_graphs import StepGraphs, may_use_graphs
 from orchestration.training.distributed import DataParallel
 from orchestration.training.modes import autocast
 from orchestration.training.parts import has_cudnn_dropout
@@ -73,9 +73,7 @@ class SingleStepper:
         # A step of the trainable's own may change anything between two updates, and so may another task's turn.
         is_plain = not (run.heads or run.crew or overrides(run.trainable, "step"))
         is_one_pass = run.ranks.size == self.trainer.micro_batches == 1
-        self.graphs = (
-            StepGraphs(run, weights_of(run.model)) if is_plain and is_one_pass and may_use_graphs(run) else None
-        )
+        self.graphs = StepGraphs(run) if is_plain and is_one_pass and may_use_graphs(run) else None
         self.is_on_gpu = run.ranks.device != devices.CPU
         self.reseeds_cudnn = self.is_on_gpu and self.trainer.deterministic and has_cudnn_dropout(run.model)
         self.shapes_seen: set[Any] = set()

@@ -55,6 +55,11 @@ def test_a_fused_graph_equals_a_fused_eager_step(toy, replays, dropout):
         ("cpu coin", "draws random numbers on the CPU"),
         ("counter", "'counter' keeps changing"),
         ("global", "'SCHEDULE' keeps changing"),
+        ("other file", "'steps' keeps changing"),
+        ("iterator", "'weights' keeps changing"),
+        ("slots", "'clock' keeps changing"),
+        ("array", "'counts' keeps changing"),
+        ("helper", "'calls' keeps changing"),
         pytest.param("copy", "", marks=REAL),
     ],
 )

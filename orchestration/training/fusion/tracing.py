@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from orchestration.data import randomness
 from orchestration.data.transfer import tensors_in
 from orchestration.training.fusion.dropout import DropoutMode
-from orchestration.training.python_state import first_change, python_state
+from orchestration.training.python_state import PythonState
 from orchestration.training.run import Run
 from orchestration.training.step import precision
 from orchestration.training.trainable import as_output
@@ -114,7 +114,7 @@ def trace(run: Run, batch: Any) -> Trace:
     parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
     buffers_before = {name: buffer.clone() for name, buffer in buffers.items()}
     inputs = {f"batch {index}": tensor for index, tensor in enumerate(tensors_in(batch))}
-    attributes = python_state(run.trainable, model)
+    attributes = PythonState(run.trainable, model)
     randomness.restore(run.random, device)
     random_states = randomness.capture(device)
 
@@ -125,7 +125,7 @@ def trace(run: Run, batch: Any) -> Trace:
     drawn = randomness.capture(device)
     if not all(torch.equal(drawn[name], random_states[name]) for name in drawn if name != device.type):
         raise CannotFuse("the model draws random numbers other than for dropout")
-    if changed := first_change(attributes, python_state(run.trainable, model)):
+    if changed := PythonState(run.trainable, model).first_change(attributes):
         raise CannotFuse(f"a step changes the Python attribute '{changed}'")
 
     trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}

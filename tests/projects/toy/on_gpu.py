@@ -1,11 +1,15 @@
 """Trainables with the usual step, which a CUDA graph may hold, and with habits that it mustn't."""
 
+import dataclasses
 import itertools
 import os
 import random
 import types
+from collections import UserDict
 
+import numpy as np
 import torch
+from ramps import next_weight, restart
 from staged import Resumable
 from torch import nn
 from torch.nn import functional as F
@@ -17,10 +21,31 @@ from orchestration import Output, Splits
 SCHEDULE = types.SimpleNamespace(counts={"steps": 0})
 
 
+@dataclasses.dataclass(slots=True)
+class Clock:
+    ticks: int = 0
+
+
+class WarmingUp(nn.Module):
+    calls = 0
+
+    def forward(self, logits):
+        self.calls += 1
+        return logits * (1 + (self.calls > 30))
+
+
 class Quirky(Toy):
     def model(self, settings, data):
         SCHEDULE.counts["steps"] = 0
         self.counter, self.scale = itertools.count(), 1.0
+        restart()
+        self.clock, self.helper, self.counts = (
+            Clock(),
+            nn.Sequential(nn.Sequential(nn.Sequential(WarmingUp()))),
+            np.zeros(200),
+        )
+        self.weights = itertools.cycle([1] * 30 + [2] * 30) if settings.free["quirk"] == "iterator" else None
+        self.centre = None
         model = super().model(settings, data)
         model.register_buffer("average", torch.zeros(()))
         model.shadow = nn.Parameter(torch.zeros(()), requires_grad=False)
@@ -51,7 +76,19 @@ class Quirky(Toy):
         if quirk == "global":
             SCHEDULE.counts["steps"] += 1
             logits = logits * (1 + (SCHEDULE.counts["steps"] > 30))
+        if quirk == "iterator":
+            logits = logits * next(self.weights)
+        if quirk == "other file":
+            logits = logits * next_weight()
+        if quirk == "slots":
+            self.clock.ticks += 1
+        if quirk == "array":
+            self.counts[0] += 1
+        if quirk == "helper":
+            logits = self.helper(logits)
         if quirk == "in place":
+            self.centre = logits.new_zeros(2) if self.centre is None else self.centre
+            logits = logits - self.centre.data.lerp_(logits.detach().mean(0), 0.001)
             model.average.lerp_(logits.detach().mean(), 0.1)
             model.shadow.data.add_(0.01)
             logits = logits * (1 + model.shadow) + inputs[:, :2] * model.average
@@ -62,10 +99,20 @@ class Quirky(Toy):
         return self.loss(model, batch)
 
 
-class Expanding(Toy):
+class Encoding(UserDict):
+    def to(self, device):
+        return Encoding({name: tensor.to(device) for name, tensor in self.items()})
+
+
+class Tokenized(Toy):
+    """Its batches are like a Hugging Face tokenizer's, and one column is an expanded tensor."""
+
     def collate(self, samples):
         inputs, labels, rows = super().collate(samples)
-        return inputs, labels, rows[:1].expand(len(rows))
+        return Encoding(inputs=inputs, labels=labels, rows=rows[:1].expand(len(rows)))
+
+    def loss(self, model, batch):
+        return super().loss(model, list(batch.values()))
 
 
 class Iterated(Toy):
