@@ -4,6 +4,7 @@ A fused step runs the user's Python once for all trials, and a CUDA graph not at
 """
 
 import itertools
+import operator
 import random
 import sys
 import sysconfig
@@ -73,8 +74,8 @@ class PythonState:
             return value.tobytes() if value.nbytes <= _MOST_BYTES else id(value)
         if isinstance(value, torch.Generator):
             return value.get_state().numpy().tobytes()
-        if _hides_its_position(value):
-            return object()  # which equals no other
+        if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
+            return id(value), _position(value)
         parts = _parts(value)
         count, parts = len(parts), parts.values() if isinstance(parts, dict) else parts
         if count > _MOST_ITEMS and not is_weight:
@@ -91,9 +92,11 @@ def _tensor_state(tensor: Tensor, is_weight: bool) -> Any:
     return tensor.is_inference() or tensor._version, repr(tensor.tolist()) if is_cheap_to_read else None
 
 
-def _hides_its_position(value: Any) -> bool:
-    is_used_up = isinstance(value, GeneratorType) and value.gi_frame is None
-    return isinstance(value, Iterator) and not hasattr(value, "__dict__") and not is_used_up
+def _position(iterator: Iterator[Any]) -> object:
+    """If it can't be seen, a value that equals no other."""
+    if isinstance(iterator, GeneratorType) and iterator.gi_frame is None:
+        return 0
+    return operator.length_hint(iterator) if hasattr(iterator, "__length_hint__") else object()
 
 
 def _definitions(value: Any) -> list[Any]:
