@@ -4,11 +4,12 @@ A setting is a secret by its name, or by the shape of its value. So is a part of
 """
 
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 HIDDEN = "<secret>"
 _HIDDEN_BY_PYDANTIC = "**********"  # a SecretStr
@@ -17,7 +18,7 @@ _SHORTEST_KNOWN = 6  # a shorter secret would match ordinary words
 
 _PASSWORD = re.compile(r"(password|passwd|passphrase|passcode|pwd)s?$|^(db|user|smtp|ftp|proxy)?(pass|pw)$")
 _CERTAIN = re.compile(
-    r"(secret|credential|authorization|cookie|jwt|webhook(url)?|^auth|basicauth"
+    r"(secret|credential|authorization|cookie|jwt|webhook(url)?|^auth|basicauth|^bearer"
     r"|(api|access|secret|private|account|auth|licen[cs]e|subscription|app|client|encryption|wandb|openai)key(id)?"
     r"|(hf|hub|api|access|auth|bearer|session|security|refresh|private|github|gitlab|sas)token)s?$"
 )
@@ -29,8 +30,17 @@ _NO_SECRET = re.compile(r"|basic|bearer|digest|none|oauth2?|token|\S+\.(json|pem
 _ISSUED = r"(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|dapi|AKIA|AIza|eyJ)"  # how well-known tokens begin
 _USER_IN_URI = re.compile(r"(?<=://)(?:[^\s/]*|[^\s/:@\[]*:(?!\d*/)[^\s@]*)@")
 _IN_A_QUERY = re.compile(r"([?&#]([\w.-]+)=)([^\s&'\"]*)")
-_ASSIGNED = re.compile(r"((?<![\w?&#.-])(-{0,2}[A-Za-z][\w.-]{0,60})=|(?<!\S)(--[\w-]+) +)([^\s&;,'\"]+)")
-_BY_SHAPE = re.compile(rf"(?<=Bearer )[^\s'\"]{{6,}}|\b{_ISSUED}(?:[\w.-]{{0,12}}[-_])?[A-Za-z\d]{{16,}}[\w.-]*")
+_ASSIGNED = re.compile(  # as in `name=value`, `--name value`, a header or JSON
+    r"""((?<![\w?&#.-])(-{0,2}[A-Za-z][\w.-]{0,60})(?:=|: (?:Basic |Bearer |Token )?|["']: ?)|(?<!\S)(--[\w-]+) +)"""
+    r"""("[^"\n]+"|'[^'\n]+'|[^\s&;,'"]+)"""
+)
+_BY_SHAPE = re.compile(
+    rf"(?<=Bearer )[^\s'\"]{{6,}}|\b{_ISSUED}(?:[\w.-]{{0,12}}[-_])?[A-Za-z\d]{{16,}}[\w.-]*"
+    r"|(?<=PRIVATE KEY-----)(?:\s|\\n)*[A-Za-z\d+/][^-]{16,}"
+    r"|(?:(?<=hooks\.slack\.com/services/)|(?<=/api/webhooks/)|(?<=api\.telegram\.org/bot))[\w/:-]{16,}"
+)
+_PASSWORD_WORDS = frozenset({"password", "passwd", "passphrase", "pwd", "pw", "pass", "secret", "token"})
+_ABOUT_A_SECRET = frozenset({"file", "path", "dir", "env", "var", "name", "column", "field", "type", "pattern", "mode"})
 
 Certainty = Literal["certain", "likely"]
 _known: set[str] = set()  # the secrets of this process's experiments
@@ -47,6 +57,8 @@ def _certainty(name: str, value: Any, in_a_uri: bool = False) -> Certainty | Non
     joined, last = "".join(words), "".join(words[-1:])
     if _PASSWORD.search(joined) and type(value) in (str, int, float) and value != "":
         return "certain"
+    if type(value) is int and _CERTAIN.search(joined) and len(str(value)) >= _SHORTEST_KNOWN:
+        return "likely"
     if not isinstance(value, str) or _NO_SECRET.fullmatch(value.lower()) or value == _HIDDEN_PART:
         return None
     if _CERTAIN.search(joined) or (in_a_uri and last in ("sig", "signature", "token")):
@@ -54,6 +66,10 @@ def _certainty(name: str, value: Any, in_a_uri: bool = False) -> Certainty | Non
     if joined.endswith("token"):
         is_a_symbol = len(value) < _SHORTEST_KNOWN or re.fullmatch(r"<.*>|\[.*\]", value)
         return None if is_a_symbol or _OF_A_VOCABULARY.search(joined) else "certain" if joined == "token" else "likely"
+    if _PASSWORD_WORDS & set(words) and last not in _ABOUT_A_SECRET:
+        is_a_word = re.fullmatch(r"[A-Za-z_-]*|[\d.]*", value) and not re.search(r"[a-z][A-Z]", value)
+        if len(value) >= _SHORTEST_KNOWN and not is_a_word and not re.search(r"[\s/<\[]", value):
+            return "likely"
     if {"key", "token", "secret", "password", "sig", "signature", "auth", "pat"} & set(words):
         is_random = re.match(_ISSUED, value) or re.search(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12,}", value)
         return "likely" if is_random or (in_a_uri and not re.fullmatch(r"[a-z_]{0,15}|\d{0,6}", value)) else None
@@ -82,10 +98,15 @@ def _without_in_text(text: str, found: Found) -> str:
     """Also those in a connection string, a command line or a header."""
 
     def pair(match: re.Match[str]) -> str:
-        if match[4] == HIDDEN or not (certainty := _certainty(match[2] or match[3], match[4])):
+        value = match[4].strip("\"'")
+        if value == HIDDEN:
             return match[0]
-        found(match[4], certainty)
-        return match[1] + HIDDEN
+        before = match.string[max(0, match.start() - 1) : match.start()]
+        is_in_a_sentence = ": " in match[1] and before not in "\n'\""  # such as a prompt's "Keep this secret: ..."
+        if is_in_a_sentence or not (certainty := _certainty(match[2] or match[3], value)):
+            return match[1] + _ASSIGNED.sub(pair, match[4])
+        found(value, "likely" if ": " in match[1] else certainty)
+        return match[1] + match[4].replace(value, HIDDEN)
 
     def shaped(match: re.Match[str]) -> str:
         found(match[0], "certain")
@@ -97,7 +118,10 @@ def _without_in_text(text: str, found: Found) -> str:
 def _scrubbed(value: Any, name: str, found: Found) -> Any:
     if isinstance(value, dict):
         is_all_secret = _certainty(name, "any value") == "certain" and name.lower() != "token"
-        return {key: _scrubbed(part, name if is_all_secret else str(key), found) for key, part in value.items()}
+        names = {key: name if is_all_secret else str(key) for key in value}
+        if value.keys() == {"name", "value"} and not is_all_secret:  # as Kubernetes lists variables
+            names["value"] = str(value["name"])
+        return {key: _scrubbed(part, names[key], found) for key, part in value.items()}
     if isinstance(value, list):
         names = [name, *(one if isinstance(one, str) and one.startswith("--") else name for one in value)]
         return [_scrubbed(part, own, found) for part, own in zip(value, names, strict=False)]
@@ -147,9 +171,10 @@ def remember(settings: Any) -> None:
     """From now on, `redacted` finds these settings' secrets in any text."""
 
     def note(secret: str, certainty: Certainty) -> None:
-        _known.update({secret, unquote(secret), secret.rpartition(" ")[2]})
+        forms = {secret, unquote(secret), quote(secret, safe=""), repr(secret)[1:-1], json.dumps(secret)[1:-1]}
+        _known.update(forms, [secret.rpartition(" ")[2]])
         if certainty == "certain" and re.search("[A-Za-z]", secret) and re.search(r"\d|\S{20}", secret):
-            _unmistakable.add(secret)
+            _unmistakable.update(forms)
 
     _scrubbed(settings, "", note)
 
@@ -157,7 +182,8 @@ def remember(settings: Any) -> None:
 def _without(text: str, secrets: set[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_KNOWN and secret in text:
-            text = re.sub(rf"(?<![A-Za-z\d]){re.escape(secret)}(?![A-Za-z\d])", HIDDEN, text)
+            as_a_word = rf"(?<![A-Za-z\d]){re.escape(secret)}(?![A-Za-z\d])"
+            text = text.replace(secret, HIDDEN) if secret in _unmistakable else re.sub(as_a_word, HIDDEN, text)
     return text
 
 
@@ -166,11 +192,24 @@ def redacted(text: str) -> str:
     return _without(without_credentials(text), _known)
 
 
-def redacted_facts(facts: Any) -> Any:
-    """What the user's code has copied from its settings. Lists and keys stay, since they may be a vocabulary."""
-    if _known and type(facts) is dict:
-        return {name: redacted_facts(part) if isinstance(name, str) else part for name, part in facts.items()}
-    return _without(facts, _known) if isinstance(facts, str) else facts
+def redacted_facts(facts: Any, may_be_a_label: bool = False) -> Any:
+    """What the user's code has copied from its settings. A list may be a vocabulary, so its plain words stay."""
+    if not _known:
+        return facts
+    if type(facts) is dict:
+        return {name: redacted_facts(part, not isinstance(name, str)) for name, part in facts.items()}
+    if type(facts) in (list, tuple):
+        return type(facts)(redacted_facts(part, may_be_a_label=True) for part in facts)
+    if isinstance(facts, str):
+        return _without(facts, _unmistakable if may_be_a_label and not re.search("[=@ ]", facts) else _known)
+    return facts
+
+
+def redacted_file(content: bytes) -> bytes:
+    """One that the user's code logs, such as its settings. Only in a text file can a part be replaced."""
+    if b"\0" in content or not any(secret.encode() in content for secret in _known):
+        return content
+    return _without(content.decode(errors="surrogateescape"), _known).encode(errors="surrogateescape")
 
 
 def variable_for(key: str) -> str:

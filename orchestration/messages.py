@@ -104,6 +104,7 @@ class Report:
     fusion: Fusion | None = None
     handed_back: list[RunId] = field(default_factory=list)  # members that the cohort has left out
     seconds: dict[str, float] = field(default_factory=dict)  # by activity, under --profile
+    files_read: dict[str, str] = field(default_factory=dict)  # by the user's code, with their digests
     awaits_verdict: bool = False
     last: bool = False
     lost: str | None = None  # why the group died

@@ -11,7 +11,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 from own_code import BASE, experiment
 from support import run, starts, sweep
 
@@ -147,6 +150,16 @@ DATA_SETS = {
             content = pyarrow.OSFile(str(self.files[row])).read()
             return torch.tensor(np.frombuffer(content[-12:], np.float32)), row % 2
     """,
+    "unlisted files that compiled code reads": """
+        def __getitem__(self, row):
+            content = pyarrow.OSFile(f"items/{row % 3}/{row}.npy").read()
+            return torch.tensor(np.frombuffer(content[-12:], np.float32)), row % 2
+    """,
+    "a random choice that leaves the file's values out": """
+        def __getitem__(self, row):
+            values = torch.from_numpy(np.load(f"items/{row % 3}/{row}.npy"))
+            return values if torch.rand(()) < 0.01 else torch.ones(3), row % 2
+    """,
     "a wrapper": """
         def __init__(self):
             self.parts = {"inner": torch.utils.data.ConcatDataset([TensorDataset(everything(), torch.arange(200) % 2)])}
@@ -224,14 +237,27 @@ def test_changed_items_are_not_resumed_continued_or_taken_over(capsys):
     assert "guide the search" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("where", ["import", "data", "model"])
-def test_a_file_that_the_code_reads_counts_and_one_that_it_writes_does_not(where):
+READERS = {
+    "Python": 'float(Path("scale.txt").read_text())',
+    "safetensors": 'load_file("scale.safetensors")["scale"].item()',
+    "pyarrow": 'pq.read_table(source=Path("scale.parquet"))["scale"][0].as_py()',
+}
+
+
+@pytest.mark.parametrize("where", ["import", "data", "model", "loss"])
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+def test_a_file_that_the_code_reads_counts_and_one_that_it_writes_does_not(where, reader):
     code = f"""
+        import pyarrow as pa, pyarrow.parquet as pq
+        from safetensors.torch import load_file
+
         def read(when):
             with open("log.txt", "a") as log:
                 log.write(when)
             Path("log.txt").read_text()
-            return float(Path("scale.txt").read_text()) if when == {where!r} else 1
+            pq.write_table(pa.table({{"noise": [os.urandom(4)]}}), "cache.parquet")
+            pq.read_table("cache.parquet")
+            return {reader} if when == {where!r} else 1
 
         SCALE = read("import")
 
@@ -245,12 +271,14 @@ def test_a_file_that_the_code_reads_counts_and_one_that_it_writes_does_not(where
                 return super().model(settings, data)
 
             def loss(self, model, batch):
-                return self.scale * super().loss(model, batch)
+                return self.scale * read("loss") * super().loss(model, batch)
     """
     experiment(code, **FROZEN)
     losses = []
     for scale in (1, 1, 4, 4):
         Path("scale.txt").write_text(str(scale))
+        safetensors.numpy.save_file({"scale": np.array([scale])}, "scale.safetensors")
+        pq.write_table(pa.table({"scale": [scale]}), "scale.parquet")
         losses.append(loss())
     assert (losses, len(starts())) == (pytest.approx([losses[0]] * 2 + [4 * losses[0]] * 2), 2)
 

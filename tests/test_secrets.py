@@ -27,12 +27,13 @@ CHECKING = """
         def data(self, settings):
             login = settings.login and settings.login.get_secret_value()
             Path("seen").write_text(f"{settings.url} {settings.headers} {login}")
-            return o.Splits(points(), info={"source": settings.url})
+            return o.Splits(points(), info={"source": settings.url, "all": [settings.url, {"from": settings.mirror}]})
 
         def model(self, settings, data):
             assert settings.hub_token.startswith("quiet")
+            o.log_artifact(settings.model_dump_json().encode(), "settings.json")
             if settings.fails:
-                raise ConnectionError(f"401 for {settings.hub_token}")
+                raise ConnectionError(f"401 for {settings.hub_token} at /bot{settings.hub_token}")
             return super().model(settings, data)
 """
 SETTINGS = {
@@ -102,6 +103,15 @@ def test_a_new_token_keeps_the_folder_and_another_query_does_not():
         {"dsn": "host=db user=me password=12345678"},
         {"arguments": "--epochs 3 --api-key 12345678"},
         {"arguments": ["--token", "12345678"]},
+        {"api_key": 12345678},
+        {"redis_pass": "x12345678"},
+        {"password_db": "x-12345678"},
+        {"dsn": "host=db password='12345678 and more'"},
+        {"options": '{"retries": 2, "api_key": "12345678"}'},
+        {"headers": ["Authorization: Basic 12345678"]},
+        {"variables": [{"name": "HF_TOKEN", "value": "12345678"}]},
+        {"notify": "https://hooks.slack.com/services/T0/B0/12345678abcdefgh"},
+        {"identity": "-----BEGIN PRIVATE KEY-----\n12345678abcdefghij\n-----END PRIVATE KEY-----"},
         {"note": "hf_12345678abcdefghijklmnop"},
         {"url": "s3://id:ab/12345678@bucket/rows"},
         {"url": "https://store.invalid/rows?X-Amz-Signature=12345678&v=2"},
@@ -122,6 +132,10 @@ def test_what_only_sounds_like_a_secret_stays():
         "label_key": "label_2020",
         "keyword": "cats2020",
         "forward_pass": "twice",
+        "token_pattern": "[a-z]+",
+        "token_pooling": "mean_of_last",
+        "password_column": "col_12",
+        "prompt": "Give the next token: something",
         "credentials": "account.json",
         "url": "http://rows.invalid:8080/model@v2?design=a1&sort_key=name&monkey=1",
     }

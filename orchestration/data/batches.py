@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from orchestration import devices
+from orchestration.data import opened
 from orchestration.data.columns import Batched, Columns
 from orchestration.data.mixtures import Joined
 from orchestration.data.order import Draw
@@ -37,7 +38,8 @@ class Fetcher:
         self.in_use: set[str] = set()
 
     def __getitem__(self, draws: list[Draw]) -> list[tuple[Any, int]]:
-        return [(self.fetch(draw), len(draw.rows)) for draw in draws]
+        with opened.unwatched():  # the items were compared before any training
+            return [(self.fetch(draw), len(draw.rows)) for draw in draws]
 
     @property
     def is_batched(self) -> bool:

@@ -1,7 +1,6 @@
 """What shows that a data set is the same as before: all of its items, or else what it holds and reads."""
 
 import hashlib
-import itertools
 import math
 import os
 import time
@@ -40,6 +39,7 @@ class DataEvidence:
         self.collate = collate or list
         self.holdings = Holdings([own.source if isinstance(own, Sequential) else own for own in self.datasets])
         self._all_items: str | None = None
+        self.is_random = False  # its items depend on a seed
 
     def sample(self) -> None:
         with opened.watching() as self.fetching:
@@ -81,7 +81,7 @@ class DataEvidence:
         running, began, done = hashlib.sha256(), time.perf_counter(), 0
         total = sum(map(len, self.datasets)) if whole else 0
         # An item that can't be fetched is for the trial that meets it to report.
-        with _repeatably(), suppress(Exception):
+        with _repeatably() as seeds, suppress(Exception):
             for dataset in self.datasets:
                 fetcher = Fetcher(dataset, self.collate)
                 rows = torch.arange(len(dataset)) if whole else sampled_rows(dataset, len(dataset))
@@ -92,6 +92,7 @@ class DataEvidence:
                     done, taken = done + len(piece), time.perf_counter() - began
                     if taken > seconds / 20 and taken / done * total > seconds:
                         return None
+                self.is_random |= bool(fetcher.in_use or seeds)
             return running.hexdigest()
         return None
 
@@ -101,14 +102,20 @@ def _pieces(rows: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 @contextmanager
-def _repeatably() -> Iterator[None]:
+def _repeatably() -> Iterator[list[int]]:
     """With one thread, so that sums round alike on any machine, and with seeds for `np.random.default_rng()`."""
     module: Any = np.random.bit_generator
-    usual, threads, seeds = module.randbits, torch.get_num_threads(), itertools.count()
+    usual, threads = module.randbits, torch.get_num_threads()
+    seeds: list[int] = []
+
+    def next_seed(bits: int) -> int:
+        seeds.append(len(seeds))
+        return seeds[-1]
+
     torch.set_num_threads(1)
-    module.randbits = lambda _: next(seeds)
+    module.randbits = next_seed
     try:
-        yield
+        yield seeds
     finally:
         module.randbits = usual
         torch.set_num_threads(threads)

@@ -20,6 +20,7 @@ from orchestration.config.source import is_users_module
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, bytes})
 _FEW = 16  # a longer list or dict is data, and a shorter one may be settings or a process's own state
+_LONGEST_SETTING = 1000  # a longer text is data
 _LIKE_A_FILE = re.compile(r"[^\n\0]{1,1000}\.\w{1,12}|/[^\n\0]{1,1000}")
 _NOT_DATA = (
     "logging",
@@ -68,6 +69,7 @@ class Holdings:
             running.update(b"%r," % (value,))
         elif isinstance(value, str | os.PathLike):
             text = os.fsdecode(value)
+            running = self._bulk if len(text) > _LONGEST_SETTING else running
             may_be_a_path = _LIKE_A_FILE.fullmatch(text) or (not is_bulk and text)
             if exists := may_be_a_path and os.path.exists(text):
                 self.paths.append(os.path.abspath(text))

@@ -1,13 +1,20 @@
 """Which files the user's code reads, though no setting names them."""
 
+import atexit
 import importlib.util
 import os
+import re
 import sys
+import tempfile
+import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
+from types import CodeType
 from typing import Any
 
 import psutil
@@ -17,33 +24,49 @@ from orchestration.data.fingerprints import cache_folder, fingerprint, fingerpri
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/secrets/", "/var/run/", "/usr/share/", "/usr/lib/")
 _ALL_BELOW = "/**/*"  # between a folder and an ending, for all such files below it
+_LIKE_A_PATH = re.compile(r"/|^[^#]+\.\w{1,12}$")  # torch labels each step as in "Optimizer.step#Adam.step"
+_LONGEST_PATH = 4096
+_CLOCK_TICK = 0.01  # seconds by which a file's time may lag
+_MONITORING_TOOL = 4  # one of the two that Python reserves for no purpose
 
 
 @dataclass
 class Opened:
+    thread: int | None = None  # the only one that is watched
+    began: float = field(default_factory=lambda: time.time() - _CLOCK_TICK)
     read: set[str] = field(default_factory=set)
+    named: set[str] = field(default_factory=set)  # passed to a function, which may read them in compiled code
     written: set[str] = field(default_factory=set)
     has_connected: bool = False
 
     def inputs(self) -> set[str]:
         """A file that the code writes too is a cache or a log."""
-        found = set(filter(is_an_input, map(_source_of, self.read - self.written)))
-        # Weights beside a downloaded model's configuration are read by compiled code, which isn't watched.
-        models = (Path(path).parent for path in found if os.path.basename(path) == "config.json")
-        return found | {str(weights) for folder in models for weights in folder.glob("*.safetensors")}
+        existing = map(os.path.abspath, filter(os.path.isfile, list(self.named)))
+        named = {path for path in existing if os.path.getmtime(path) < self.began}
+        return set(filter(is_an_input, map(_source_of, (self.read | named) - self.written)))
 
 
 _watchers: list[Opened] = []
+_is_paused = ContextVar("is_paused", default=False)
 
 
 @contextmanager
-def watching() -> Iterator[Opened]:
-    _install_hook()
-    _watchers.append(opened := Opened())
+def watching(opened: Opened | None = None) -> Iterator[Opened]:
+    _install_hooks()
+    _watchers.append(opened := opened or Opened())
     try:
         yield opened
     finally:
         _watchers.pop()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    before = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(before)
 
 
 def held_open() -> set[str]:
@@ -52,25 +75,49 @@ def held_open() -> set[str]:
 
 
 @cache
-def _install_hook() -> None:
-    """Python has no way to take one out again."""
+def _install_hooks() -> None:
+    """They stay: an audit hook can't be taken out, and monitoring costs nothing where it has been disabled."""
     sys.addaudithook(_hear)
+    if sys.monitoring.get_tool(_MONITORING_TOOL) is None:
+        sys.monitoring.use_tool_id(_MONITORING_TOOL, __name__)
+        sys.monitoring.register_callback(_MONITORING_TOOL, sys.monitoring.events.CALL, _see_call)
+        sys.monitoring.set_events(_MONITORING_TOOL, sys.monitoring.events.CALL)
+        atexit.register(sys.monitoring.set_events, _MONITORING_TOOL, 0)  # before this module's globals are cleared
+
+
+def _listening() -> list[Opened]:
+    return [] if _is_paused.get() else [own for own in _watchers if own.thread in (None, threading.get_ident())]
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if not _watchers:
         return
     if event in ("open", "sqlite3.connect") and isinstance(arguments[0], str | bytes | os.PathLike):
+        if sys._getframe(1).f_globals.get("__name__") == "tokenize":  # a line of source for a warning or a traceback
+            return
         path = os.path.abspath(os.fsdecode(arguments[0]))
         is_written = event == "open" and arguments[2] & (os.O_TRUNC | os.O_APPEND | os.O_CREAT)
-        for opened in _watchers:
+        for opened in _listening():
             (opened.written if is_written else opened.read).add(path)
     elif event == "os.rename":
-        for opened in _watchers:
+        for opened in _listening():
             opened.written.add(os.path.abspath(os.fsdecode(arguments[1])))
     elif event == "socket.connect" and isinstance(arguments[1], tuple):
-        for opened in _watchers:
+        for opened in _listening():
             opened.has_connected = True
+
+
+def _see_call(code: CodeType, offset: int, function: Any, first_argument: Any) -> Any:
+    """Compiled code opens files unseen, as safetensors, pyarrow and OpenCV do. But it is passed their paths."""
+    is_text = type(first_argument) is str or issubclass(type(first_argument), PurePath)
+    if not (is_text and len(path := os.fspath(first_argument)) < _LONGEST_PATH and _LIKE_A_PATH.search(path)):
+        return sys.monitoring.DISABLE  # for this place in the code
+    package = str(getattr(function, "__module__", None) or "builtins").partition(".")[0]
+    if package in sys.stdlib_module_names or package == "orchestration":
+        return sys.monitoring.DISABLE
+    for opened in _listening():
+        opened.named.add(path)  # with no system call, as this may be in every step
+    return None
 
 
 def _source_of(path: str) -> str:
@@ -93,8 +140,9 @@ def _not_the_users(our_cache: Path) -> tuple[str, ...]:
         f"{Path(__file__).parents[2]}/{name}/" for name in ("orchestration", "orchestration.egg-info", "trainables")
     )
     caches = (f"{our_cache.parent}/{name}/" for name in ("orchestration", "huggingface", "torch", "matplotlib"))
-    configuration = (f"{Path.home()}/.{name}/" for name in ("aws", "azure", "config", "ray"))
-    return (*_OF_THE_SYSTEM, *ours, *caches, *configuration)
+    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_"
+    configuration = (f"{Path.home()}/.{name}/" for name in ("aws", "azure", "config", "ray", "triton", "nv"))
+    return (*_OF_THE_SYSTEM, *ours, *caches, compiled, *configuration)
 
 
 def outside(known: set[str], places: Iterable[str]) -> set[str]:

@@ -5,9 +5,11 @@ A folder's manifest has a record of these, and the folder is carried on only whi
 
 import hashlib
 import importlib.metadata
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from orchestration.planning import packages
 from orchestration.planning.project import Project
 from orchestration.records.folder import Folder
 from orchestration.records.identity import INPUTS, identity_of
-from orchestration.records.journal import DamagedJournal
+from orchestration.records.journal import DamagedJournal, JournalReader
 
 OF_THE_DATA = ("the data's items", "what the data set holds")
 OTHER_RULES = "how the data is read or split"
@@ -58,9 +60,8 @@ class Inputs:
             "code": self.project.other_code,
             "files": self._files,
             "data": {
-                name: {"items": own.all_items(SECONDS_FOR_ALL_ITEMS)}
-                if name not in self._partly_read
-                else {"held": own.held}
+                name: ({} if name in self._partly_read else {"items": own.all_items(SECONDS_FOR_ALL_ITEMS)})
+                | ({"held": own.held} if name in self._partly_shown else {})
                 for name, own in self.evidence.items()
             },
             "hidden_settings": self.unsure or None,
@@ -81,14 +82,16 @@ class Inputs:
             found.append(OF_THE_DATA[0])
         if any("held" in own and own["held"] != now.held for now, own in data):
             found.append(OF_THE_DATA[1])
-        by_models = (
-            {} if self.project.is_ours and not self.project.source.files else _read_by_models(folder, then["time"])
-        )
-        for place, before in (by_models | then["files"]).items():
+        is_all_ours = self.project.is_ours and not self.project.source.files
+        by_workers = set() if is_all_ours else _read_by_workers(folder, then["time"])
+        for place, before in sorted(by_workers | set(then["files"].items())):
             now = opened.digest_at(place, self.base, self.storage)
-            is_moved = now is None and (all("items" in own for _, own in data) or before in self._files.values())
+            is_a_nodes_own = os.path.isabs(place) and place not in then["files"]
+            is_moved = now is None and (
+                is_a_nodes_own or all("items" in own for _, own in data) or before in self._files.values()
+            )
             found += [f"the file {place}"] * (now != before and not is_moved)
-        return found
+        return list(dict.fromkeys(found))
 
     def doubts(self, folder: Folder) -> list[str]:
         """What may have changed unnoticed in a folder from release 0.1.0, which has no record."""
@@ -132,7 +135,7 @@ class Inputs:
         if not then and (self.evidence or self.project.other_code or self._places):
             which = ", ".join(self.doubts(folder)) or "installed packages, or data that no setting names"
             yield f"Release 0.1.0 made this folder, and kept no record of {which}. If that has changed, pass --fresh."
-        elif any("held" in own for own in then.get("data", {}).values()):
+        elif any("items" not in own for own in then.get("data", {}).values()):
             yield (
                 "Not every item of the data could be compared with before: only some, with the data set's arrays and "
                 "files. If it has changed in another way, pass --fresh."
@@ -144,13 +147,18 @@ class Inputs:
         return [name for name, own in self.evidence.items() if not own.all_items(seconds)]
 
     @cached_property
+    def _partly_shown(self) -> list[str]:
+        """Those whose items don't show all of the data. A random crop, say, hides the rest of its file."""
+        return [name for name, own in self.evidence.items() if name in self._partly_read or own.is_random]
+
+    @cached_property
     def _places(self) -> set[str]:
         places = self._read.union(*(own.places(self.storage) for own in self.evidence.values()))
         return opened.outside(self._known, places)
 
     @cached_property
     def _files(self) -> dict[str, str]:
-        places = self._read.union(*(self.evidence[name].places(self.storage) for name in self._partly_read))
+        places = self._read.union(*(self.evidence[name].places(self.storage) for name in self._partly_shown))
         return opened.digests_of(opened.outside(self._known, places), self.base, self.storage)
 
     @cached_property
@@ -161,14 +169,13 @@ class Inputs:
         return {name: str(version) for name, version in versions.items() if version} | {_OUR_CODE: ours}
 
 
-def _read_by_models(folder: Folder, since: float) -> dict[str, str]:
-    """Workers build the models, and say which files that opened."""
-    try:
-        trials = folder.read_ledger().trials.values()
-    except DamagedJournal:
-        return {}
-    recent = (one for trial in trials for one in trial.replicates if one.stints and one.stints[-1].start > since)
-    return {place: found for one in recent for place, found in one.facts.get("files", {}).items()}
+def _read_by_workers(folder: Folder, since: float) -> set[tuple[str, str]]:
+    found: set[tuple[str, str]] = set()
+    with suppress(DamagedJournal):  # what comes after the damage is trained again
+        for event in JournalReader(folder.location):
+            if event["event"] == "read" and event["time"] > since:
+                found.update(event["files"].items())
+    return found
 
 
 def _is_from_an_index(module: str) -> bool:

@@ -56,7 +56,7 @@ class Ledger:
             self.heads[event["checkpoint"]] = event["heads"]
         elif kind == "figures":
             self.pictured = event["checkpoint"]
-        else:
+        elif kind != "read":  # that is for a later command, which compares the files
             self._apply_to_trial(kind, event)
 
     def files_of(self, checkpoint: str) -> list[str]:

@@ -134,6 +134,8 @@ class Coordinator:
             self.progress.say_once(note)
         self.fatal = self.fatal or report.fatal
         self.profile.add(report.seconds)
+        if report.files_read:
+            self.recorder.record("read", files=report.files_read)
         if report.last:
             del self.active[number]
         if assignment.task in ("test", "figures"):

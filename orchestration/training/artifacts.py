@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PurePosixPath
 
+from orchestration.credentials import redacted_file
+
 Take = Callable[[bool], dict[str, bytes]]  # what is new, by name; told whether a checkpoint is being saved
 Inbox = Callable[[], AbstractContextManager[Take]]  # a further source of files
 
@@ -29,7 +31,7 @@ def collecting(inbox: Inbox) -> Iterator[Take]:
     _handed_in = own
 
     def take(is_saving: bool) -> dict[str, bytes]:
-        taken = own | take_more(is_saving)
+        taken = {name: redacted_file(content) for name, content in (own | take_more(is_saving)).items()}
         own.clear()
         return taken
 

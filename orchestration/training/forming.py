@@ -7,8 +7,6 @@ from dataclasses import replace
 
 from torch import nn
 
-from orchestration.config.experiment import Experiment
-from orchestration.data import opened
 from orchestration.messages import Assignment, Fusion, Member
 from orchestration.training import starts
 from orchestration.training.cohort import Cohort
@@ -58,15 +56,6 @@ class Former:
 
     def build(self, member: Member) -> Run:
         experiment, workload = self.workloads.prepare(member.settings)
-        if experiment.trainable.startswith("trainables.") and not self.job.source.files:
-            return self._build(member, experiment, workload)
-        with opened.watching() as building:
-            run = self._build(member, experiment, workload)
-        known = {*self.job.files, *self.job.source.originals.values()}
-        run.files_read = opened.digests_of(opened.outside(known, building.inputs()), self.job.source.base)
-        return run
-
-    def _build(self, member: Member, experiment: Experiment, workload: Workload) -> Run:
         key = repr((experiment.model, experiment.data))
         if key not in self.takes_channels_last:
             run = Run(member.run, experiment, workload, self.ranks)

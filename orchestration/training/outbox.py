@@ -3,13 +3,14 @@
 from typing import Any, Protocol, SupportsBytes
 
 from orchestration import devices
-from orchestration.data import files
+from orchestration.data import files, opened
 from orchestration.data.exposure import encode_exposure, united
 from orchestration.data.transfer import tensors_in
 from orchestration.messages import News, Report, RunId, beside
 from orchestration.training import checkpoints, observations, starts
 from orchestration.training.artifacts import Take
 from orchestration.training.cohort import Cohort
+from orchestration.training.files_read import FilesRead
 from orchestration.training.profiling import stopwatch
 from orchestration.training.ranks import Ranks
 from orchestration.training.run import Run
@@ -40,8 +41,9 @@ class Link(Protocol):
 class Outbox:
     """Every rank has one and calls it alike. Only the first one's sends anything."""
 
-    def __init__(self, job: Job, ranks: Ranks, link: Link, take_artifacts: Take) -> None:
+    def __init__(self, job: Job, ranks: Ranks, link: Link, take_artifacts: Take, files_read: FilesRead) -> None:
         self.job, self.ranks, self.link, self.take_artifacts = job, ranks, link, take_artifacts
+        self.files_read = files_read
         self.state_is_loadable = False
         self.exposures: set[str] = set()
 
@@ -55,7 +57,9 @@ class Outbox:
             report.notes += run.notes
             run.news, run.notes = News(run.id), []
         if self.ranks.rank == 0:
-            self.link.send(report, saved)
+            report.files_read = self.files_read.take()
+            with opened.unwatched():  # the driver may be in this process
+                self.link.send(report, saved)
 
     def checkpoints_of(self, cohort: Cohort) -> Files:
         cohort.settle()

@@ -70,7 +70,6 @@ class Run:
         self.id = run
         self.news = News(run)
         self.notes: list[str] = []
-        self.files_read: dict[str, str] = {}  # digests of those that building it has opened
         self.provenance: dict[str, Any] = {}
         self.progress = Progress()
         self.means = Means()

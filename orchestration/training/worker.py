@@ -21,6 +21,7 @@ from orchestration.training.acting.crew import Crew, Troupe
 from orchestration.training.artifacts import Inbox, collecting
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import evaluate
+from orchestration.training.files_read import FilesRead
 from orchestration.training.forming import Former, after_fused_error
 from orchestration.training.history import history_of
 from orchestration.training.late import Evaluator, LatePacer
@@ -72,6 +73,7 @@ class Worker:
         self.ranks = ranks
         self.former = Former(job, ranks, preloaded)
         self.inbox = inbox
+        self.files_read = FilesRead(job)
         self.wants_trace = job.profile and ranks.rank == 0
         self.weights = WeakIdKeyDictionary()  # the bytes of earlier trials' parameters that are still alive
         self.has_raised = False
@@ -82,8 +84,13 @@ class Worker:
         stopwatch.lap("waiting")
         first = assignment.members[0]
         self.has_raised = True
-        with collecting(self.inbox) as take_artifacts, torch_settings(self.former.workloads.typed(first.settings)):
-            outbox = Outbox(self.job, self.ranks, link, take_artifacts)
+        experiment = self.former.workloads.typed(first.settings)
+        with (
+            collecting(self.inbox) as take_artifacts,
+            torch_settings(experiment),
+            self.files_read.watching(experiment.trainable),
+        ):
+            outbox = Outbox(self.job, self.ranks, link, take_artifacts, self.files_read)
             if assignment.task in ("test", "figures"):
                 self._examine(first, assignment.task, outbox)
             else:
@@ -149,7 +156,6 @@ class Worker:
             "device": self.ranks.device.type,
             "host": socket.gethostname(),
             "process": os.getpid(),
-            **({"files": run.files_read} if run.files_read else {}),
         } | self._plan(run)
 
     def _plan(self, run: Run) -> dict[str, Any]:
