@@ -118,6 +118,12 @@ def test_two_workers_from_python_match_one_on_several_files_and_on_two_optimizer
     assert list(filter(is_alive, psutil.Process().children())) == []
 
 
+def test_two_workers_share_batch_norm_under_checkpointing_and_with_a_parameter_that_one_uses(toy):
+    overrides = {"trainable": "project/routed.py:RoutedWithNorm", "optimizer.name": "SGD", "trainer.epochs": 1}
+    two = run(toy, overrides | TWO_WORKERS | {"resources.retries": 0}, local=False)
+    assert_same_training(two, run(toy, overrides, fresh=True), 1e-4)
+
+
 def test_a_killed_worker_is_replaced_and_the_result_is_bit_for_bit_the_same(toy, strike):
     arguments = as_arguments(NOISY | TWO_WORKERS | {"checkpoint.every": "7 steps", "trainer.loader_workers": 1})
     unbroken = result_of("run", toy, *arguments, "storage=unbroken")

@@ -12,7 +12,12 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from orchestration.training.parts import has_batch_norm
 from orchestration.training.ranks import Ranks
+
+_ONE_BUCKET_MB = 2**20
+
+_ranks_are_in_step = False  # no context variable, since a GPU's backward pass runs in another thread
 
 
 class DataParallel:
@@ -23,7 +28,9 @@ class DataParallel:
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.module = DistributedDataParallel(module)
+        # Batch norm talks to the other ranks all through the backward pass. A rank that has used every parameter would
+        # send a bucket in between, and one that hasn't would not. A single bucket comes last on both.
+        self.module = DistributedDataParallel(module, bucket_cap_mb=_ONE_BUCKET_MB if has_batch_norm(module) else None)
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.reached: set[Tensor] = set()  # by the latest backward pass
         self.used: set[Tensor] = set()  # by any of this step's
@@ -62,6 +69,17 @@ def synchronise_batch_norm(model: nn.Module) -> None:
             module.forward = functools.partial(_forward_over_all_ranks, module)  # type: ignore[method-assign]
 
 
+@contextmanager
+def ranks_in_step() -> Iterator[None]:
+    """Batch norm spans the ranks only in here. In a validation, say, they have different numbers of batches."""
+    global _ranks_are_in_step
+    _ranks_are_in_step = True
+    try:
+        yield
+    finally:
+        _ranks_are_in_step = False
+
+
 def _forward_over_all_ranks(module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     with _BatchNormOverAllRanks():
         return type(module).forward(module, *arguments, **keywords)
@@ -69,8 +87,7 @@ def _forward_over_all_ranks(module: nn.Module, *arguments: Any, **keywords: Any)
 
 class _BatchNormOverAllRanks(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Without gradients this is a validation, where ranks have different numbers of batches.
-        if func is F.batch_norm and kwargs["training"] and torch.is_grad_enabled():
+        if func is F.batch_norm and kwargs["training"] and _ranks_are_in_step:
             return _batch_norm(*args, **kwargs)
         return func(*args, **(kwargs or {}))
 

@@ -15,7 +15,7 @@ from orchestration.data.order import Draw
 from orchestration.data.transfer import tensors_in
 from orchestration.errors import suggest
 from orchestration.training.cuda_graphs import StepGraphs, may_use_graphs
-from orchestration.training.distributed import DataParallel
+from orchestration.training.distributed import DataParallel, ranks_in_step
 from orchestration.training.modes import autocast
 from orchestration.training.parts import has_cudnn_dropout
 from orchestration.training.profiling import stopwatch
@@ -99,7 +99,8 @@ class SingleStepper:
                 self.task, self.turn_end = rotation.turn(self.step)
             heads.train(self.task)
             self.parameters = self.shared_parameters + heads.current.parameters
-        self.run.trainable.step(self.run.model, self)
+        with ranks_in_step():
+            self.run.trainable.step(self.run.model, self)
 
     def settle_means(self) -> None:
         """They are the run's own already."""
