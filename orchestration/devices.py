@@ -85,9 +85,14 @@ def side_stream(device: torch.device, purpose: str) -> Any:
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only a copy from pinned memory leaves the host free to go on."""
-    if tensor.is_cpu and tensor.layout == torch.strided:
-        tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()  # an expanded one can't be
-    return tensor.to(device, non_blocking=True)
+    can_pin = tensor.is_cpu and tensor.layout == torch.strided
+    return (pinnable(tensor).pin_memory() if can_pin else tensor).to(device, non_blocking=True)
+
+
+def pinnable(part: Any) -> Any:
+    """torch refuses to pin an expanded tensor."""
+    is_expanded = isinstance(part, torch.Tensor) and part.layout == torch.strided and 0 in part.stride()
+    return part.contiguous() if is_expanded else part
 
 
 def scalar_on(device: torch.device, value: Any, dtype: torch.dtype | None = None) -> torch.Tensor:

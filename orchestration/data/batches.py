@@ -17,7 +17,7 @@ from orchestration.data.mixtures import Joined
 from orchestration.data.order import Draw
 from orchestration.data.randomness import GENERATORS
 from orchestration.data.streams.sequential import Sequential
-from orchestration.data.transfer import copied_on_side_stream
+from orchestration.data.transfer import copied_on_side_stream, ready_to_pin
 
 Collate = Callable[[list[Any]], Any]
 
@@ -87,7 +87,7 @@ def load(
             fetcher,  # type: ignore[arg-type]
             batch_size=None,
             sampler=steps,
-            collate_fn=_unchanged,
+            collate_fn=_unchanged if device == devices.CPU else ready_to_pin,
             num_workers=workers,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the model's stream

@@ -48,6 +48,10 @@ def copied_on_side_stream[T](batches: Iterable[T], device: torch.device, fetch_a
             queued_steps.popleft().synchronize()
 
 
+def ready_to_pin(batch: Any) -> Any:
+    return _map_movable(devices.pinnable, batch)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value

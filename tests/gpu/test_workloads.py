@@ -80,6 +80,7 @@ def test_a_workload_on_the_device(name, interrupt_at, waits):
         {"trainable": "project/on_gpu.py:Quirky", "model.free.quirk": "", "trainer.micro_batches": 2},
         {"data.augment": True, "trainer.loader_workers": 1},
         {"trainable": "project/on_gpu.py:Tokenized"},
+        {"trainable": "project/on_gpu.py:Tokenized", "trainer.loader_workers": 1},
         pytest.param({"trainer.precision": "fp16"}, marks=pytest.mark.real_gpu),
     ],
     ids=str,
