@@ -37,6 +37,7 @@ JOURNAL_DAMAGE = {
     "first file": lambda segments: segments[0].unlink(),
     "middle file": lambda segments: segments[len(segments) // 2].unlink(),
     "last files": lambda segments: [segment.unlink() for segment in segments[-3:]],
+    "all of it": lambda segments: shutil.rmtree(segments[0].parent),
     "a line": lambda segments: without_line(segments[2], 0),
     "last line": lambda segments: without_line(segments[-1], -1),
     "torn": lambda segments: segments[-1].write_bytes(segments[-1].read_bytes()[:-9]),
@@ -68,9 +69,20 @@ def test_a_winner_without_its_checkpoint_is_named_and_trained_again(damage, sear
     damage(Path(whole.best.checkpoint))
     seen = status(whole.folder)
     assert (seen.state, seen.best, whole.best.checkpoint in seen.error) == ("failed", None, True)
+    assert "Restore it" in Path(orchestration.report(whole.folder)).read_text()
     assert sweep("own.yaml").best == whole.best
     assert len(starts()) == before + 1
     torch.testing.assert_close(torch.load(whole.best.checkpoint)["model"], weights, rtol=0, atol=0)
+
+
+def test_lost_settings_are_named_and_the_same_command_writes_them_and_a_torn_summary_again():
+    whole = sweep(experiment(search=SEARCH))
+    Path(whole.folder, "experiment.yaml").unlink()
+    Path(whole.folder, "summary.json").write_text('{"form')
+    with pytest.raises(ExperimentError, match=r"experiment\.yaml is missing"):
+        orchestration.report(whole.folder)
+    assert (sweep("own.yaml").best, len(starts())) == (whole.best, 4)
+    assert json.loads(Path(whole.folder, "summary.json").read_text())["state"] == "finished"
 
 
 def test_status_exits_with_1_and_list_goes_on_past_a_journal_of_release_0_1_0_with_a_line_missing():

@@ -12,6 +12,7 @@ from orchestration.planning.inputs import OF_THE_DATA
 from orchestration.planning.plan import Plan, make_plan
 from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
 from orchestration.records.identity import choose_folder, is_readable, require_resumable
+from orchestration.records.journal import SUMMARY
 
 
 def plan_for(document: Document, outline: Experiment, resume: str | None = None, fresh: bool = False) -> Plan:
@@ -42,11 +43,17 @@ def folder_for(plan: Plan, resume: str | None = None, fresh: bool = False) -> tu
     if not folder.exists():
         return folder, [why_new] if why_new else []
     # An experiment that was interrupted goes on, with a note. One that has finished would be a stale answer.
-    if folder.read_json("summary.json").get("state") == "finished":
+    if _may_have_finished(folder):
         for doubt in _doubts(plan, folder):
             fix = f"If nothing has changed, add --resume {folder}. To train again, add --fresh."
             raise InputError(f"{folder} has finished, but {doubt}. {fix}")
     return folder, list(plan.inputs.notes(folder))
+
+
+def _may_have_finished(folder: Folder) -> bool:
+    with contextlib.suppress(InputError):  # a damaged summary is written again from the journal
+        return folder.read_json(SUMMARY).get("state") == "finished"
+    return True
 
 
 def _changed_data(plan: Plan, folder: Folder) -> list[str]:

@@ -14,7 +14,7 @@ from orchestration.config.space import Range
 from orchestration.config.values import is_uri
 from orchestration.credentials import scrubbed
 from orchestration.data import files
-from orchestration.errors import InputError, suggest
+from orchestration.errors import ExperimentError, InputError, suggest
 from orchestration.records.journal import JournalReader
 from orchestration.records.ledger import Ledger
 
@@ -95,7 +95,12 @@ class Folder:
 
     def read_settings_as_stored(self) -> dict[str, Any]:
         """Release 0.1.0 left secrets in them."""
-        return dict(yaml_text.parse(files.read(self / "experiment.yaml").decode(), self.shown("experiment.yaml"))[0])
+        try:
+            text = files.read(self / "experiment.yaml").decode()
+        except FileNotFoundError:
+            fix = "Restore it, or repeat the experiment's command."
+            raise ExperimentError(f"{self.shown('experiment.yaml')} is missing. {fix}") from None
+        return dict(yaml_text.parse(text, self.shown("experiment.yaml"))[0])
 
     @property
     def last_used(self) -> int:

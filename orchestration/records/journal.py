@@ -20,6 +20,7 @@ _SEGMENT_BYTES = 32 * 1024
 _OBJECT_REWRITE_SECONDS = 1.1  # Google Cloud Storage allows one write a second to an object
 _CHECKSUM = b',"crc":'
 _LENGTH = "journal/length"
+SUMMARY = "summary.json"
 
 
 def _segment(folder: str, number: int) -> str:
@@ -46,6 +47,7 @@ class JournalReader:
     def __iter__(self) -> Iterator[Event]:
         # Both are read before the lines, since a running command may add more in between.
         least = _recorded_length(self.folder)
+        was_summarised = not self.length and files.exists(files.join(self.folder, SUMMARY))
         last = max(_segments(self.folder), default=-1)
         last += files.exists(_segment(self.folder, last + 1))  # a listing may miss a file as it is replaced
         while self.segment <= last:
@@ -60,8 +62,8 @@ class JournalReader:
             if self.segment == last:
                 break
             self.segment, self.lines_read = self.segment + 1, 0
-        if self.length < least:
-            problem = f"has {self.length:,} of its {least:,} lines; the rest are missing"
+        if self.length < max(least, was_summarised):
+            problem = f"has {self.length:,} of its {least:,} lines; the rest are missing" if least else "is missing"
             raise DamagedJournal(f"{files.without_credentials(files.join(self.folder, 'journal'))} {problem}.")
 
     def damaged(self, problem: str, at_line: bool = True) -> DamagedJournal:
@@ -102,7 +104,8 @@ def cut_back(to: JournalReader, aside: str) -> None:
             files.write(location, b"".join(line + b"\n" for line in content.splitlines()[: to.lines_read]))
         else:
             files.remove(location)
-    files.remove(files.join(to.folder, _LENGTH))
+    for name in (_LENGTH, SUMMARY):  # both speak of the lines that are gone
+        files.remove(files.join(to.folder, name))
 
 
 class JournalWriter:

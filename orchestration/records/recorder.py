@@ -10,7 +10,7 @@ from orchestration.messages import News, beside
 from orchestration.records import tables
 from orchestration.records.damage import open_history
 from orchestration.records.folder import Folder
-from orchestration.records.journal import JournalWriter
+from orchestration.records.journal import SUMMARY, JournalWriter
 from orchestration.records.retention import Retention
 from orchestration.records.summary import Result, summarise
 
@@ -73,5 +73,5 @@ class Recorder:
 
     def publish_summary(self) -> Result:
         result = summarise(self.folder, self.ledger)
-        files.write(self.folder / "summary.json", result.model_dump_json(indent=2).encode() + b"\n")
+        files.write(self.folder / SUMMARY, result.model_dump_json(indent=2).encode() + b"\n")
         return result

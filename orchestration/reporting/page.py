@@ -21,6 +21,7 @@ from orchestration.data import files
 from orchestration.errors import InputError, cause_of
 from orchestration.figures import FIGURES, FIGURES_FILE, Figure, Heatmap, Picture
 from orchestration.records import standings
+from orchestration.records.damage import describe_loss
 from orchestration.records.folder import REPORT, Folder, find_folder, storage_root
 from orchestration.records.ledger import Ledger
 from orchestration.records.summary import Result, inspect, summarise
@@ -61,6 +62,7 @@ def _is_a_report(location: str) -> bool:
 def render(folder: Folder) -> str:
     ledger, settings = inspect(folder), folder.read_settings()
     result, ranked = summarise(folder, ledger), ledger.ranked()
+    loss = None if ledger.state == "running" else describe_loss(folder, ledger)
     space = folder.read_space()
     figures = _figures(folder, ledger)
     sections: dict[str, Sequence[charts.Chart | None]] = {
@@ -88,7 +90,7 @@ def render(folder: Folder) -> str:
             tally=text.tally(ledger),
             written=time.strftime("%Y-%m-%d %H:%M %Z"),
             is_sweep=bool(space),
-            warnings=_warnings(result, ledger, space, settings),
+            warnings=[*filter(None, [loss]), *_warnings(result, ledger, space, settings)],
             command=_command(folder, result),
             headings=headings,
             rows=rows,
