@@ -118,10 +118,10 @@ def _without_in_text(text: str, found: Found) -> str:
 def _scrubbed(value: Any, name: str, found: Found) -> Any:
     if isinstance(value, dict):
         is_all_secret = _certainty(name, "any value") == "certain" and name.lower() != "token"
-        names = {key: name if is_all_secret else str(key) for key in value}
+        name_of = {key: name if is_all_secret else str(key) for key in value}
         if value.keys() == {"name", "value"} and not is_all_secret:  # as Kubernetes lists variables
-            names["value"] = str(value["name"])
-        return {key: _scrubbed(part, names[key], found) for key, part in value.items()}
+            name_of["value"] = str(value["name"])
+        return {key: _scrubbed(part, name_of[key], found) for key, part in value.items()}
     if isinstance(value, list):
         names = [name, *(one if isinstance(one, str) and one.startswith("--") else name for one in value)]
         return [_scrubbed(part, own, found) for part, own in zip(value, names, strict=False)]
