@@ -3,6 +3,9 @@
 import pytest
 from support import assert_same_training, run, starts
 
+from orchestration import devices
+from orchestration.data import randomness
+
 EXACT = {
     "trainable": "project/toy.py:Toy",
     "model": {"dropout": 0.3, "batch_norm": True},
@@ -34,3 +37,13 @@ def test_resumed_equals_unbroken(toy, interrupt_at, changes):
         (0, False),
         (35, False),
     ]
+
+
+def test_the_generator_of_an_auxiliary_gpu_is_saved_and_restored(monkeypatch):
+    gpu, device = devices.gpu_module(), devices.best_device()
+    second = randomness.torch_generator(device).clone_state()
+    monkeypatch.setattr(gpu, "default_generators", (gpu.default_generators[0], second))
+    saved, before = randomness.capture(device), second.get_state()
+    second.manual_seed(12345)
+    randomness.restore(saved, device)
+    assert second.get_state().equal(before)
