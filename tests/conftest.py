@@ -1,9 +1,11 @@
+import gc
 import json
 import os
 import secrets
 import shutil
 import signal
 import tempfile
+import weakref
 from pathlib import Path
 
 import pytest
@@ -109,6 +111,24 @@ def batches(monkeypatch):
         return list(map(json.loads, lines))
 
     return take
+
+
+@pytest.fixture
+def models_alive(monkeypatch):
+    """For each toy model that is built, how many earlier ones are still alive. Automatic collection is off."""
+    from orchestration.training.forming import Former
+
+    build, weights, alive = Former.build, [], []
+
+    def noting(former, member):
+        alive.append(sum(weight() is not None for weight in weights))
+        weights.append(weakref.ref((run := build(former, member)).model[0].weight))
+        return run
+
+    monkeypatch.setattr(Former, "build", noting)
+    gc.disable()
+    yield alive
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,5 @@
 """Memory doesn't grow with the number of trials."""
 
-import gc
-import weakref
-
 import pytest
 from support import assert_same_training, run, sweep
 
@@ -20,23 +17,11 @@ class InACycle(Steered):
 
 
 @pytest.mark.parametrize("changes", [{"model.width": 2**19}, {"model.fail_at": 0}], ids=["large", "failing"])
-def test_a_model_in_a_reference_cycle_is_freed_before_the_next_trial(toy, monkeypatch, changes):
-    build, weights, alive = forming.Former.build, [], []
-
-    def noting(former, member):
-        alive.append(sum(weight() is not None for weight in weights))
-        weights.append(weakref.ref((run := build(former, member)).model[0].weight))
-        return run
-
-    monkeypatch.setattr(forming.Former, "build", noting)
+def test_a_model_in_a_reference_cycle_is_freed_before_the_next_trial(toy, models_alive, changes):
     toy.with_name("cyclic.py").write_text(IN_A_CYCLE)
     overrides = {"trainable": "project/cyclic.py:InACycle", "trainer.steps": 1, "data.val_rows": 1}
-    gc.disable()
-    try:
-        sweep(toy, overrides | changes | {"search": {"space": {"seed": [0, 1, 2]}, "fuse": False}})
-    finally:
-        gc.enable()
-    assert alive == [0, 0, 0]
+    sweep(toy, overrides | changes | {"search": {"space": {"seed": [0, 1, 2]}, "fuse": False}})
+    assert models_alive == [0, 0, 0]
 
 
 def test_a_large_checkpoint_is_written_without_a_copy_and_resumes(toy, strike, monkeypatch):

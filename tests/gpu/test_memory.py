@@ -29,21 +29,9 @@ def test_a_share_holds_while_trials_train(toy, monkeypatch):
 
 
 @pytest.mark.parametrize("fuse", [False, 2])
-def test_an_ended_trial_leaves_the_device_without_a_collection(toy, monkeypatch, fuse):
-    build, weights, alive = forming.Former.build, [], []
-
-    def noting(former, member):
-        alive.append(sum(weight() is not None for weight in weights))
-        weights.append(weakref.ref((run := build(former, member)).model[0].weight))
-        return run
-
-    monkeypatch.setattr(forming.Former, "build", noting)
-    gc.disable()
-    try:
-        sweep(toy, {"trainable": "project/toy.py:Toy", "search": {"space": {"seed": {"int": [0, 5]}}, "fuse": fuse}})
-    finally:
-        gc.enable()
-    assert max(alive[4:]) <= max(alive[:4]) <= 3
+def test_an_ended_trial_leaves_the_device_without_a_collection(toy, models_alive, fuse):
+    sweep(toy, {"trainable": "project/toy.py:Toy", "search": {"space": {"seed": {"int": [0, 5]}}, "fuse": fuse}})
+    assert max(models_alive[4:]) <= max(models_alive[:4]) <= 3
 
 
 def test_a_trial_that_stops_early_leaves_no_graph_behind(toy, monkeypatch):
