@@ -41,7 +41,6 @@ IN_PROCESS = ("TPE and ASHA",)  # its decisions depend on the order in which res
 # What a victim's command line holds. "Everything" includes the process that writes to MLflow.
 ON_RAY = {
     "worker": "ray::RayTrainWorker",
-    "Tune actor": "ray::ResourceTrainable",
     "Train controller": "ray::TrainController",
 }
 ANYWHERE = {"driver": None, "everything": ""}

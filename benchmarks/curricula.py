@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import torch
 from measuring import measure
 
-from orchestration.cluster.site import KEEP_FREED_MEMORY
+from orchestration.backends.ray.cluster import KEEP_FREED_MEMORY
 from trainables.language_model import LanguageModel
 from trainables.language_model.networks import Gpt, NetworkSettings
 

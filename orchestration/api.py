@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from orchestration.cluster.site import Site, choose_site
+from orchestration.backends.ray.cluster import Cluster, choose_cluster
 from orchestration.config import keys
 from orchestration.config.document import Overrides
 from orchestration.config.experiment import Experiment
@@ -19,8 +19,8 @@ from orchestration.console import text
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress, choose_progress
 from orchestration.data import files
-from orchestration.data.exposure import save_inherited
-from orchestration.errors import ExperimentError, InputError
+from orchestration.data.seen_rows import save_inherited
+from orchestration.errors import InputError
 from orchestration.planning.outline import read_outline
 from orchestration.records import lock
 from orchestration.records.folder import Folder, in_ray_job
@@ -28,7 +28,7 @@ from orchestration.records.identity import INPUTS
 from orchestration.records.provenance import describe_data, describe_experiment
 from orchestration.records.recorder import Recorder
 from orchestration.records.summary import Result
-from orchestration.records.tracking import mirroring
+from orchestration.search.plan import SearchPlan
 from orchestration.search.signals import StopSignal
 
 if TYPE_CHECKING:
@@ -92,12 +92,13 @@ def conduct(
     with ExitStack() as stack:
         loading = stack.enter_context(ExitStack())
         loading.enter_context(_few_collections())
-        site = None if options.local or options.debug else stack.enter_context(choose_site(options.address, outline))
+        cluster = (
+            None if options.local or options.debug else stack.enter_context(choose_cluster(options.address, outline))
+        )
         from orchestration.planning.folder_choice import plan_for  # imports torch, so only after the quick checks
-        from orchestration.search.plug_ins import try_plug_ins
 
         plan = plan_for(document, outline, os.fspath(options.resume or ""), options.fresh or options.debug)
-        try_plug_ins(plan)
+        search = search_plan(plan)
         if options.debug:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-debug-"))
             plan = replace(plan, storage=scratch, job=replace(plan.job, step_limit=DEBUG_STEPS))
@@ -115,15 +116,15 @@ def conduct(
             project = document.origin("trainable" if plan.project.source.files else "").folder
             describe_experiment(folder, plan.experiment, plan.identity, plan.project.source, project, facts)
             describe_data(folder, plan.folds, plan.workload.class_weights)
-            save_inherited(folder.location, plan.workload.exposure)
+            save_inherited(folder.location, plan.workload.seen_rows)
         except OSError as error:
             raise InputError(
                 files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")
             ) from None
         recorder = Recorder(folder, plan.experiment.checkpoint.keep, require_lock)
-        if site is None:
+        if cluster is None:
             loading.close()  # training code may need its cycles of large tensors collected
-        _train(plan, recorder, progress, stop, site, profile, options)
+        _train(plan, search, recorder, progress, stop, cluster, profile, options)
         with files.storage_errors():
             result = recorder.publish_summary()
         if options.profile:
@@ -164,49 +165,44 @@ def _folder_for(plan: Plan, options: Options, progress: Progress) -> Folder:
     return folder
 
 
+def search_plan(plan: Plan) -> SearchPlan:
+    """Refuses a searcher, scheduler or callback that can't be made."""
+    from orchestration.planning.callbacks import make_callbacks
+    from orchestration.runners.trainable.plan import TrainablePlan
+    from orchestration.search.settings_check import check_searcher_and_scheduler
+
+    project = plan.project
+    with project.document.blame():
+        callbacks = make_callbacks(project.document, plan.experiment, project.source)
+        runner = TrainablePlan(plan, plan.job)
+        search = SearchPlan(plan.experiment, runner, project.importable, callbacks, project.pip, project.document.blame)
+        check_searcher_and_scheduler(search)
+    return search
+
+
 def _train(
     plan: Plan,
+    search: SearchPlan,
     recorder: Recorder,
     progress: Progress,
     stop: StopSignal,
-    site: Site | None,
+    cluster: Cluster | None,
     profile: Profile,
     options: Options,
 ) -> None:
+    from orchestration.execution import execute
+    from orchestration.planning.earlier_sweep import take_over
+    from orchestration.runners.trainable.plan import TrainablePlan
     from orchestration.search.coordinator import Coordinator
 
-    job = replace(
-        plan.job, folder=recorder.folder.location, profile=options.profile, data_rules=recorder.folder.data_rules
-    )
+    folder = recorder.folder
+    job = replace(plan.job, folder=folder.location, profile=options.profile, data_rules=folder.data_rules)
+    search = replace(search, runner=TrainablePlan(plan, job))
     with files.storage_errors():
-        coordinator = Coordinator(plan, recorder, progress, stop, profile, options.retry_failed or bool(options.resume))
-    with ExitStack() as stack:
-        finish_mirror = None
-        if plan.experiment.mlflow.enabled and not options.debug:
-            finish_mirror = stack.enter_context(mirroring(recorder.folder, plan.mlflow_uri, progress.warn))
-        stack.enter_context(progress.watching(recorder.ledger, bool(plan.experiment.search), coordinator.time_budget))
-        crash = None
-        try:
-            if coordinator.is_done:
-                progress.say("There is nothing left to train. --fresh starts again.")
-            elif site is None:
-                from orchestration.search.local import drive_locally
-
-                drive_locally(coordinator, job)
-            else:
-                from orchestration.cluster.driver import drive_on_ray
-
-                drive_on_ray(coordinator, job, site, stack)
-        except ExperimentError as error:
-            crash = str(error)
-        except KeyboardInterrupt:
-            stop.number = stop.number or signal.SIGINT
-        except BaseException as error:
-            crash = str(error) or type(error).__name__
-            raise
-        finally:
-            with files.storage_errors():
-                coordinator.close(crash)
-                if finish_mirror:
-                    finish_mirror()
-                recorder.publish()
+        if recorder.repair:
+            progress.warn(recorder.repair)
+        if plan.earlier_sweep and recorder.ledger.priors is None:
+            progress.say(take_over(plan.earlier_sweep, plan, recorder))
+        retry_failed = options.retry_failed or bool(options.resume)
+        coordinator = Coordinator(search, recorder, progress, stop, profile, retry_failed, is_local=cluster is None)
+    execute(coordinator, cluster, plan.mlflow_uri if plan.experiment.mlflow.enabled and not options.debug else None)

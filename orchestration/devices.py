@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from orchestration.errors import ExperimentError
+from orchestration.config.roles import Auxiliary
+from orchestration.errors import ExperimentError, SettingError
 
 CPU = torch.device("cpu")
 GPU_TYPE = "cuda"  # the tests put a stand-in here, so code asks `gpu_module()` and not `torch.cuda`
@@ -29,6 +30,17 @@ def next_gpu(device: torch.device) -> torch.device | None:
     """None if this process sees only one."""
     count = len(gpu_module().default_generators)
     return torch.device(GPU_TYPE, ((device.index or 0) + 1) % count) if count > 1 else None
+
+
+def auxiliary_device(auxiliary: Auxiliary | None, main: torch.device) -> torch.device | None:
+    """None where the learner is on the CPU, and so is everything else."""
+    if not auxiliary or main.type == "cpu":
+        return None
+    if not auxiliary.gpus:
+        return CPU
+    if not (second := next_gpu(main)):
+        raise SettingError("resources.auxiliary", "asks for a second GPU, and there is one. Set its gpus to 0.")
+    return second
 
 
 def why_no_gpu() -> str | None:

@@ -30,6 +30,10 @@ class ExperimentError(Exception):
     """The experiment as a whole can't go on, though its input is fine. The command exits with status 1."""
 
 
+class NotOnThisNode(ExperimentError):
+    """A file can't be seen from a worker's node. The backend adds which node that is."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else lists them."""
     by_lower_case = {name.lower(): name for name in known}

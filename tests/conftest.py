@@ -31,7 +31,7 @@ _LONGEST = (
     "nodes",
     "jobs",
     "actors",
-    "contract",
+    "feature_check",
     "kills",
     "mlflow",
     "fusion",
@@ -116,16 +116,16 @@ def batches(monkeypatch):
 @pytest.fixture
 def models_alive(monkeypatch):
     """For each toy model that is built, how many earlier ones are still alive. Automatic collection is off."""
-    from orchestration.training.forming import Former
+    from orchestration.runners.trainable.cohort_builder import CohortBuilder
 
-    build, weights, alive = Former.build, [], []
+    build, weights, alive = CohortBuilder.build, [], []
 
-    def noting(former, member):
+    def noting(builder, member):
         alive.append(sum(weight() is not None for weight in weights))
-        weights.append(weakref.ref((run := build(former, member)).model[0].weight))
+        weights.append(weakref.ref((run := build(builder, member)).model[0].weight))
         return run
 
-    monkeypatch.setattr(Former, "build", noting)
+    monkeypatch.setattr(CohortBuilder, "build", noting)
     gc.disable()
     yield alive
     gc.enable()

@@ -81,14 +81,14 @@ def check(
     from orchestration.planning.outline import read_outline
 
     document, outline = read_outline(experiment, overrides or (), searching=None)
+    from orchestration.api import search_plan
     from orchestration.planning.folder_choice import plan_for
     from orchestration.planning.preview import preview
-    from orchestration.search.plug_ins import try_plug_ins
 
-    try_plug_ins(plan := plan_for(document, outline))
+    search_plan(plan := plan_for(document, outline))
     echo(preview(plan, resume))
     if everything:
-        from orchestration.contract import check_all
+        from orchestration.feature_check import check_all
 
         outcomes = set()
         for feature, outcome, detail in check_all(experiment, overrides or (), data=data):

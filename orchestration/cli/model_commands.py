@@ -8,7 +8,7 @@ from orchestration.cli.arguments import FolderName, Json, Storage, stdout_to_std
 from orchestration.console.terminal import echo
 
 Trial = Annotated[int | None, typer.Option(help="Default: the best.")]
-Replicate = Annotated[int | None, typer.Option(help="Default: all for evaluate, else the trial's best.")]
+RunRecord = Annotated[int | None, typer.Option(help="Default: all for evaluate, else the trial's best.")]
 Task = Annotated[str | None, typer.Option(help="One task of a multitask model. Default: all.")]
 Checkpoint = Annotated[str, typer.Option(help="best, last, a step, or a checkpoint file of the folder.")]
 
@@ -19,7 +19,7 @@ def evaluate(
     data: Annotated[str | None, typer.Option(help="New labelled data to score.", metavar="PATH")] = None,
     split: Annotated[str, typer.Option(help="val, test or train.")] = "val",
     trial: Trial = None,
-    replicate: Replicate = None,
+    replicate: RunRecord = None,
     checkpoint: Checkpoint = "best",
     task: Task = None,
     storage: Storage = None,
@@ -57,7 +57,7 @@ def predict(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
     address: Annotated[str | None, typer.Option(help="A Ray cluster to spread the work over.")] = None,
     trial: Trial = None,
-    replicate: Replicate = None,
+    replicate: RunRecord = None,
     checkpoint: Checkpoint = "best",
     task: Task = None,
     storage: Storage = None,
@@ -79,7 +79,7 @@ def export(
     ] = None,
     register: Annotated[str | None, typer.Option(help="Add it to MLflow's model registry.", metavar="NAME")] = None,
     trial: Trial = None,
-    replicate: Replicate = None,
+    replicate: RunRecord = None,
     checkpoint: Checkpoint = "best",
     task: Task = None,
     storage: Storage = None,

@@ -257,6 +257,7 @@ class Experiment(Settings):
     replicates: Replicates = Replicates()
     inference: Inference | None = None
     search: Search | None = None
+    callbacks: list[Named] = Field([])  # subclasses of `ray.tune.Callback`
     resources: Resources = Resources()
     environment: Environment = Environment()
     storage: Location | None = None
@@ -294,7 +295,7 @@ class Experiment(Settings):
             raise ValueError("names a folder, so keep it under 200 bytes, without / \\ ? # or a leading dot")
         return name
 
-    def for_rehearsal(self) -> Self:
+    def for_dry_run(self) -> Self:
         """Without what is slow to start, for trying one batch."""
         quick = self.trainer.model_copy(update={"compile": False, "cuda_graphs": False, "loader_workers": 0})
         return self.model_copy(update={"trainer": quick})

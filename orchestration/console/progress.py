@@ -16,9 +16,9 @@ from rich.text import Text
 from orchestration.console import text
 from orchestration.console.terminal import printable
 from orchestration.credentials import redacted
-from orchestration.messages import News
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Trial
+from orchestration.trial.messages import RunReport
 
 _QUIET_SECONDS = 30.0
 _REDRAW_SECONDS = 0.25
@@ -60,12 +60,12 @@ class Progress:
     def relay(self, printed: str) -> None:
         _write(self.out, redacted(printed))
 
-    def tell(self, news: News) -> None:
-        if news.started and not self.began:
+    def tell(self, run_report: RunReport) -> None:
+        if run_report.started and not self.began:
             self.began = time.time(), self._share_done()
-        which = f"replicate {news.run.replicate}, " * (self.ledger.design.count > 1)
-        for row in () if self.is_sweep else news.rows:
-            total = self.ledger[news.run].facts["total_steps"]
+        which = f"replicate {run_report.run.replicate}, " * (self.ledger.design.count > 1)
+        for row in () if self.is_sweep else run_report.rows:
+            total = self.ledger[run_report.run].facts.get("total_steps", "?")
             self.say(f"{which}epoch {row.epoch}, step {row.step}/{total}: {text.pairs(text.overall(row.metrics))}")
 
     def tell_ending(self, trial: Trial) -> None:

@@ -133,7 +133,8 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
         lines += [f"Settings:   {as_overrides(as_settings(space, best.params))}"] * bool(
             best.params and not best.schedule
         )
-        lines.append(f"Checkpoint: {best.checkpoint}")
+        if best.checkpoint:
+            lines.append(f"Checkpoint: {best.checkpoint}")
     lines.append(f"Folder:     {result.folder}")
     if result.mlflow.run_id:
         lines.append(f"MLflow:     {result.mlflow.uri}, run {result.mlflow.run_id}")

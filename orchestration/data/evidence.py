@@ -18,7 +18,7 @@ from orchestration.data.batches import Collate, Fetcher
 from orchestration.data.columns import Columns
 from orchestration.data.datasets import Splits
 from orchestration.data.fingerprints import digest, fingerprint_files
-from orchestration.data.holdings import Holdings
+from orchestration.data.object_digests import ObjectDigest
 from orchestration.data.order import Draw
 from orchestration.data.samples import sampled_rows
 from orchestration.data.streams.sequential import Sequential
@@ -37,7 +37,7 @@ class DataEvidence:
         known = Stream if collate else Columns | Stream
         self.datasets = [own for own in splits.present().values() if not isinstance(own, known)]
         self.collate = collate or list
-        self.holdings = Holdings([own.source if isinstance(own, Sequential) else own for own in self.datasets])
+        self.digested = ObjectDigest([own.source if isinstance(own, Sequential) else own for own in self.datasets])
         self._all_items: str | None = None
         self.is_random = False  # its items depend on a seed
 
@@ -56,12 +56,12 @@ class DataEvidence:
     def held(self) -> str:
         """Its arrays and lists, and the files that it lists."""
         listed = self._listed if len(self._listed) > _MOST_NAMED_ONE_BY_ONE else []
-        arrays = self.holdings.bulk if self.sampled else self.holdings.whole
+        arrays = self.digested.bulk if self.sampled else self.digested.whole
         return digest([arrays, self.sampled, fingerprint_files(listed)])
 
     @cached_property
     def _listed(self) -> list[str]:
-        return list(filter(opened.is_an_input, self.holdings.paths))
+        return list(filter(opened.is_an_input, self.digested.paths))
 
     def places(self, storage: str) -> set[str]:
         """The further files, and patterns for files, that items are read from."""
@@ -70,7 +70,7 @@ class DataEvidence:
         if len(self._listed) > _MOST_NAMED_ONE_BY_ONE:
             return places
         # Compiled code reads unseen, so a folder that the data set names stands for what it reads.
-        folders = [] if read or self._listed else filter(os.path.isdir, self.holdings.paths)
+        folders = [] if read or self._listed else filter(os.path.isdir, self.digested.paths)
         elsewhere = (Path.cwd(), Path(storage))
         return places | {
             *self._listed,
@@ -86,7 +86,7 @@ class DataEvidence:
                 fetcher = Fetcher(dataset, self.collate)
                 rows = torch.arange(len(dataset)) if whole else sampled_rows(dataset, len(dataset))
                 for number, piece in enumerate(_pieces(rows)):
-                    items = Holdings(fetcher.fetch(Draw(piece, number * _PIECE)))
+                    items = ObjectDigest(fetcher.fetch(Draw(piece, number * _PIECE)))
                     named = list(filter(opened.is_an_input, items.paths))  # for collate() to read, say
                     running.update(f"{items.whole} {named and fingerprint_files(named)}".encode())
                     done, taken = done + len(piece), time.perf_counter() - began

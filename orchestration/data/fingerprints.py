@@ -84,8 +84,8 @@ def _of_entries(filesystem: fs.FileSystem, entries: dict[str, fs.FileInfo]) -> s
     )
     if memo.is_file():
         return memo.read_text()
-    is_settled, result = time.time() - max(changed) / 1e9 > _SETTLED_SECONDS, read_all()
-    if is_settled:
+    is_synced, result = time.time() - max(changed) / 1e9 > _SETTLED_SECONDS, read_all()
+    if is_synced:
         with contextlib.suppress(OSError):
             files.write(str(memo), result.encode())
     return result

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from orchestration.config.values import DataSettings, Fold
-from orchestration.data.exposure import Exposure
 from orchestration.data.row_hashes import Hashes, hash_rows
 from orchestration.data.rules import Rules
 from orchestration.data.rules import current as current_rules
+from orchestration.data.seen_rows import SeenRows
 from orchestration.errors import SettingError
 
 Indices = NDArray[np.int64]
@@ -38,7 +38,7 @@ class Population(NamedTuple):
     names: NDArray[Any] | None = None  # by which another source's same rows are known
     settled: SplitRows | None = None  # once it is drawn, or imposed by an earlier source
     hashes: Hashes | None = None  # of each row's contents
-    exposure: Exposure = Exposure()  # of the model that the run starts from
+    seen_rows: SeenRows = SeenRows()  # of the model that the run starts from
     rules: Rules | None = None
 
     @property
@@ -48,20 +48,20 @@ class Population(NamedTuple):
     @property
     def is_redrawn(self) -> bool:
         """Whether the exposure has changed the split."""
-        return bool(self.exposure) and not all(
-            map(np.array_equal, self.split(), self._replace(exposure=Exposure()).split())
+        return bool(self.seen_rows) and not all(
+            map(np.array_equal, self.split(), self._replace(seen_rows=SeenRows()).split())
         )
 
     @property
-    def met(self) -> Exposure:
+    def met(self) -> SeenRows:
         """By a model on this split. A row counts once in its group, where repeats aren't by chance."""
         if self.hashes is None:
-            return Exposure()
+            return SeenRows()
         used = self.rows[:2]
         if self.groups is not None:
             firsts = np.unique(hash_rows(self.size, [self.hashes, self.groups]), return_index=True)[1]
             used = np.intersect1d(used[0], firsts), np.intersect1d(used[1], firsts)
-        return Exposure(self.hashes[used[0]], self.hashes[used[1]])
+        return SeenRows(self.hashes[used[0]], self.hashes[used[1]])
 
     def split(self, **folds: Fold) -> SplitRows:
         none = np.arange(0)
@@ -82,10 +82,10 @@ class Population(NamedTuple):
 
     def _unexposed(self, name: str, rows: Indices, drawn: Indices, seed: int, is_fold: bool) -> Indices:
         """The drawn rows or, if the pretrained model has met them, as many that it hasn't."""
-        if not (self.exposure and len(drawn)) or self.hashes is None:
+        if not (self.seen_rows and len(drawn)) or self.hashes is None:
             return drawn
-        is_met = self.exposure.unfit_for(name, self.hashes)
-        if min(is_met[drawn].mean(), is_met[rows].mean()) <= self.exposure.share_by_chance:
+        is_met = self.seen_rows.unfit_for(name, self.hashes)
+        if min(is_met[drawn].mean(), is_met[rows].mean()) <= self.seen_rows.share_by_chance:
             return drawn
         if self.groups is not None:
             is_met = np.isin(self.groups, self.groups[is_met])
@@ -130,7 +130,7 @@ class Population(NamedTuple):
 
 
 _watched: ContextVar[tuple[list[Population], SplitRows | None]] = ContextVar("watched")
-_exposure: ContextVar[Exposure] = ContextVar("exposure")
+_seen_rows: ContextVar[SeenRows] = ContextVar("exposure")
 
 
 def split_rows(
@@ -163,7 +163,7 @@ def split_rows(
     found, imposed = _watched.get(([], None))
     population = Population(count, columns[0], columns[1], settings, own, columns[2], None if found else imposed)
     hashes = hash_rows(count, contents) if (contents := list(contents)) else None
-    population = population._replace(hashes=hashes, exposure=_exposure.get(Exposure()), rules=current_rules())
+    population = population._replace(hashes=hashes, seen_rows=_seen_rows.get(SeenRows()), rules=current_rules())
     found.append(population._replace(settled=population.rows))
     return found[-1].rows
 
@@ -182,12 +182,12 @@ def watching_splits(imposed: SplitRows | None = None) -> Iterator[list[Populatio
 
 
 @contextmanager
-def avoiding(exposure: Exposure) -> Iterator[None]:
-    token = _exposure.set(exposure)
+def avoiding(seen_rows: SeenRows) -> Iterator[None]:
+    token = _seen_rows.set(seen_rows)
     try:
         yield
     finally:
-        _exposure.reset(token)
+        _seen_rows.reset(token)
 
 
 def _groups_of_size(sizes: Indices, wanted: int, seed: int, classes: NDArray[Any] | None, drawn: Indices) -> Indices:

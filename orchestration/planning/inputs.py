@@ -113,7 +113,7 @@ class Inputs:
 
     def changed_in_place(self) -> list[str]:
         """The attributes of data sets that fetching some items has changed."""
-        return [name for own in self.evidence.values() for name in own.holdings.changed_arrays()]
+        return [name for own in self.evidence.values() for name in own.digested.changed_arrays()]
 
     def unseen(self) -> str | None:
         """Why an equal record can't show that the data is the same, if that is so."""

@@ -22,25 +22,24 @@ from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.samples import content_digest, sample_digest
 from orchestration.data.splits import SplitRows
 from orchestration.errors import InputError, SettingError, describe
+from orchestration.planning.dry_run import check_names_and_starts, cuts_after
 from orchestration.planning.inputs import OF_THE_DATA, Inputs
 from orchestration.planning.project import STARTS, Project
-from orchestration.planning.rehearsal import check_names_and_starts, cuts_after
 from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
 from orchestration.records.identity import SECTIONS_KEPT, Identity, identity_of
 from orchestration.records.tracking import tracking_uri
 from orchestration.records.trials import Validation
 from orchestration.records.user_mlflow import inbox_for
-from orchestration.training import checkpoints
-from orchestration.training.acting.checks import roles_of
-from orchestration.training.course import Course
-from orchestration.training.modes import torch_settings
-from orchestration.training.starts import is_scored_alike
-from orchestration.training.workload import Job, Workload
-from orchestration.training.workloads import assemble
+from orchestration.training.actor_learner.checks import roles_of
+from orchestration.training.checkpointing import checkpoints
+from orchestration.training.checkpointing.resuming import is_scored_alike
+from orchestration.training.loading.cache import assemble
+from orchestration.training.loading.workload import Job, Workload
+from orchestration.training.model.modes import torch_settings
 
 # None of these changes a result.
 _UNHASHED: dict[str, Any] = {
-    **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint"], True),
+    **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint", "callbacks"], True),
     "trainer": {"log_every", "loader_workers", "cuda_graphs"},
     "search": {"trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
     "replicates": {"fuse"},
@@ -90,11 +89,6 @@ class Plan:
     def roles(self) -> tuple[str, ...]:
         return roles_of(self.experiment, self.workload)
 
-    @property
-    def training_rows(self) -> list[int]:
-        """For each fold."""
-        return [len(rows.train) for rows in self.folds] or [0] * self.experiment.replicates.splits
-
     @cached_property
     def folds(self) -> list[SplitRows]:
         """Each fold's rows, if the splits were drawn by our code."""
@@ -104,11 +98,6 @@ class Plan:
             for index in range(design.splits)
         )
         return [population.split(**own) for own in held_out] if population else []
-
-    @property
-    def validations(self) -> int:
-        """How many a trial has under the file's own settings."""
-        return len(Course(self.experiment, self.workload, has_batch_norm=False).timeline.validation_steps)
 
 
 def make_plan(document: Document, outline: Experiment, data_rules: int = rules.LATEST) -> Plan:

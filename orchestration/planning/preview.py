@@ -10,20 +10,20 @@ from orchestration.data import files
 from orchestration.data.datasets import Splits
 from orchestration.data.imbalance import ClassWeights
 from orchestration.data.order import ENDLESS
+from orchestration.planning.dry_run import dry_run
 from orchestration.planning.folder_choice import folder_for
 from orchestration.planning.plan import Plan
-from orchestration.planning.rehearsal import rehearse
 from orchestration.planning.resume_check import check_resume
 from orchestration.planning.upload import upload_problems
 from orchestration.records.user_mlflow import inbox_for
-from orchestration.training import checkpoints
-from orchestration.training.course import Leg
+from orchestration.training.checkpointing import checkpoints
+from orchestration.training.curriculum.stages import PlannedStage
 
 
 def preview(plan: Plan, resume: bool) -> str:
     experiment, splits = plan.experiment, plan.workload.splits
     with plan.project.document.blame(), inbox_for(plan.project.source)():
-        run, metrics = rehearse(plan.project.first_replicate(), plan.workload, plan.job)
+        run, metrics = dry_run(plan.project.first_replicate(), plan.workload, plan.job)
         checkpoints.require_loadable(run.state_dict(), "The trainable's state()")
         proof = check_resume(plan) if resume else None
     timeline, resources, search = run.timeline, experiment.resources, experiment.search
@@ -40,8 +40,8 @@ def preview(plan: Plan, resume: bool) -> str:
         "Imbalance": splits.class_weights and _describe_weights(splits, splits.class_weights, experiment.data),
         "Training": f"{timeline.total:,} steps, with {len(timeline.validation_steps):,} validations",
         **{
-            f"Stage {index}" if experiment.curriculum else " ": _describe_leg(leg)
-            for index, leg in enumerate(run.course.legs)
+            f"Stage {index}" if experiment.curriculum else " ": _describe_stage(stage)
+            for index, stage in enumerate(run.stages.planned)
         },
         "Optimizer": f"{experiment.optimizer.name} {text.pairs(experiment.optimizer.arguments)}",
         "Objective": f"{experiment.objective.mode} {experiment.objective.metric}",
@@ -87,10 +87,10 @@ def _describe_weights(splits: Splits, weights: ClassWeights, data: DataSettings)
     return f"each class's weight, by its inverse frequency in the training data: {shown}\n{'':<12}{use}."
 
 
-def _describe_leg(leg: Leg) -> str:
-    epoch = f", {leg.order.steps_per_epoch:,} steps to an epoch" * (leg.order.samples < ENDLESS)
-    sources = f" from {text.pairs(leg.stage.weights)}" * (list(leg.sources) != [PLAIN])
-    return f"to step {leg.end:,}: batches of {leg.order.batch_size}{sources}{epoch}"
+def _describe_stage(stage: PlannedStage) -> str:
+    epoch = f", {stage.order.steps_per_epoch:,} steps to an epoch" * (stage.order.samples < ENDLESS)
+    sources = f" from {text.pairs(stage.settings.weights)}" * (list(stage.sources) != [PLAIN])
+    return f"to step {stage.end:,}: batches of {stage.order.batch_size}{sources}{epoch}"
 
 
 def _describe_search(search: Search) -> str:

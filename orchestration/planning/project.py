@@ -16,13 +16,13 @@ from orchestration.config.validation import locations, typed_experiment, with_ab
 from orchestration.config.values import names_code
 from orchestration.data import files, opened
 from orchestration.data.fingerprints import digest, fingerprint
-from orchestration.data.holdings import Holdings
+from orchestration.data.object_digests import ObjectDigest
 from orchestration.errors import SettingError, suggest
 from orchestration.planning import packages
 from orchestration.records.folder import in_ray_job
-from orchestration.training.optimizers import build_optimizer, optimizer_class
-from orchestration.training.schedules import scheduler_class
-from orchestration.training.workload import import_trainable
+from orchestration.training.loading.workload import import_trainable
+from orchestration.training.optim.optimizers import build_optimizer, optimizer_class
+from orchestration.training.optim.schedules import scheduler_class
 
 STARTS = ("trainer.resume_from", "trainer.pretrained")
 
@@ -176,9 +176,9 @@ class Project:
         """Classes from a notebook or a script have no file to go by, so they are known by what they do now."""
         found = {}
         for reference in (own for own in self.importable.values() if own.startswith("__main__")):
-            holdings = Holdings(resolve("trainable", reference), with_code=True)
-            found[reference] = digest([holdings.whole, list(map(os.path.basename, holdings.paths))])
-            found |= packages.fingerprints_of(name for name in holdings.modules if not is_users_module(name))
+            digested = ObjectDigest(resolve("trainable", reference), with_code=True)
+            found[reference] = digest([digested.whole, list(map(os.path.basename, digested.paths))])
+            found |= packages.fingerprints_of(name for name in digested.modules if not is_users_module(name))
         return found
 
     @staticmethod

@@ -17,15 +17,16 @@ from orchestration.config.source import module_name
 from orchestration.config.values import Span
 from orchestration.data.samples import content_digest
 from orchestration.errors import ExperimentError
-from orchestration.messages import RunId
 from orchestration.planning.plan import CPU, Plan
-from orchestration.training import checkpoints
+from orchestration.ranks import Ranks
+from orchestration.training.checkpointing import checkpoints
 from orchestration.training.cohort import Cohort
+from orchestration.training.loading.cache import WorkloadCache
 from orchestration.training.loop import train
-from orchestration.training.modes import torch_settings
-from orchestration.training.ranks import Ranks
+from orchestration.training.model.modes import torch_settings
 from orchestration.training.run import Run
-from orchestration.training.workloads import Workloads
+from orchestration.training.run_types import new_run
+from orchestration.trial.messages import RunId
 
 HALF = 4
 _DEEPEST, _MOST_ITEMS = 12, 200
@@ -38,11 +39,11 @@ def check_resume(plan: Plan) -> str:
         unbroken = Cohort([run := _new_run(plan)])
         steps = train(unbroken)
         list(islice(steps, HALF))
-        unbroken.settle()
-        for name, content in run.heads.take_changed() if run.heads else ():
+        unbroken.sync_state()
+        for name, content in run.new_side_files():
             Path(scratch, name).write_bytes(content)
         Path(saved := f"{scratch}/midway.pt").write_bytes(checkpoints.encode(run.state_dict()))
-        midway, run.news.rows = _python_state(plan, run), []
+        midway, run.report.rows = _python_state(plan, run), []
         expected, at_the_end = _finish(unbroken, steps), _python_state(plan, run)
 
         resumed = Cohort([run := _new_run(plan)])
@@ -66,10 +67,10 @@ def check_resume(plan: Plan) -> str:
 def _new_run(plan: Plan) -> Run:
     """As in a new process: the user's modules are imported again, and the data is read again."""
     plan.job.source.activate(afresh=True)
-    experiment, workload = Workloads(plan.job, lambda: None).prepare(plan.project.settings_of({}, 0))
+    experiment, workload = WorkloadCache(plan.job, lambda: None).prepare(plan.project.settings_of({}, 0))
     brief = {"epochs": None, "steps": 2 * HALF, "validate_every": Span(HALF - 1, "steps"), "patience": None}
-    experiment = experiment.for_rehearsal()
-    run = Run(
+    experiment = experiment.for_dry_run()
+    run = new_run(
         RunId(0),
         experiment.model_copy(update={"trainer": experiment.trainer.model_copy(update=brief)}),
         workload,
@@ -81,12 +82,12 @@ def _new_run(plan: Plan) -> Run:
 
 def _finish(cohort: Cohort, steps: Iterator[int]) -> dict[str, str]:
     list(islice(steps, HALF))
-    cohort.settle()
+    cohort.sync_state()
     run, state = cohort.runs[0], cohort.runs[0].state_dict()
     outcome = {"the weights": state["model"], "the optimizer": state["optimizers"], "state()": state["extra"]}
     return {
         name: content_digest(part)
-        for name, part in (outcome | {"the metrics": [_untimed(row.metrics) for row in run.news.rows]}).items()
+        for name, part in (outcome | {"the metrics": [_untimed(row.metrics) for row in run.report.rows]}).items()
     }
 
 
@@ -96,8 +97,7 @@ def _untimed(metrics: dict[str, float]) -> dict[str, float]:
 
 def _python_state(plan: Plan, run: Run) -> dict[str, str]:
     """A digest of each value that the user's code can reach, by its name there."""
-    if run.heads:
-        run.heads.select(run.heads.names[0])
+    run.select_source(next(iter(run.workload.sources), ""))  # so that the same modules are in the model each time
     names = map(module_name, plan.job.source.files)
     modules = [sys.modules[name] for name in names if name in sys.modules]
     holders = {"model": run.model, "self": run.trainable, "data.train": run.workload.splits.train}

@@ -9,18 +9,18 @@ from orchestration.records import standings
 from orchestration.records.folder import Folder
 from orchestration.records.journal import DamagedJournal, JournalReader, cut_back
 from orchestration.records.ledger import Ledger
-from orchestration.records.trials import Replicate
+from orchestration.records.trials import RunRecord
 
 _MOST_CHECKED_BYTES = 2**28  # of a larger checkpoint, only the table of contents is read
 
 
-def lost_checkpoints(folder: Folder, ledger: Ledger) -> list[tuple[Replicate, str]]:
-    """The trainings of the result whose best checkpoint can't be loaded, each with the reason."""
+def lost_checkpoints(folder: Folder, ledger: Ledger) -> list[tuple[RunRecord, str]]:
+    """The runs of the result whose best checkpoint can't be loaded, each with the reason."""
     best = ledger.best
     needed = {one.id: one for one in [*(best.replicates if best else ()), *standings.selected(ledger)]}
     lost = []
     for replicate in needed.values():
-        names = ledger.files_of(replicate.best.checkpoint) if replicate.best else ()
+        names = ledger.files_of(replicate.best.checkpoint) if replicate.best and replicate.best.checkpoint else ()
         if problem := next(filter(None, (_problem(folder, name) for name in names)), None):
             lost.append((replicate, problem))
     return lost

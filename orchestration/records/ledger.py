@@ -1,4 +1,8 @@
-"""The state of an experiment and its trials, as the sum of its journal's events."""
+"""The state of an experiment and its trials, built up from the events in its journal.
+
+Stored folders fix the events' names: "news" is a `RunReport`, "verdict" a scheduler's decision, and "heads" the side
+files of a checkpoint.
+"""
 
 import heapq
 import math
@@ -9,9 +13,9 @@ from typing import Any
 
 from orchestration.config.experiment import Objective
 from orchestration.config.search import Replicates
-from orchestration.messages import Row, RunId, beside
 from orchestration.records.journal import Event
-from orchestration.records.trials import Clone, Replicate, Stint, Trial, Validation
+from orchestration.records.trials import Clone, RunRecord, Trial, Validation, WorkerSpan
+from orchestration.trial.messages import Row, RunId, beside
 
 
 class Ledger:
@@ -26,7 +30,7 @@ class Ledger:
         self.winners: set[str] = set()  # checkpoints that a finished command has named as the best
         self.scheduling: list[list[Any]] = []  # all that the scheduler has been told, in order
         self.priors: list[tuple[dict[str, Any], list[float]]] | None = None  # an earlier sweep's settings and costs
-        self.heads: dict[str, list[str]] = {}  # the files beside a checkpoint that belong to it
+        self.side_files: dict[str, list[str]] = {}  # the files beside a checkpoint that belong to it
         self.pictured: str | None = None  # the checkpoint that the saved figures are of
         self.seconds = 0.0  # with workers at work, over all commands
         self.gains: list[tuple[float, int, float]] = []  # the seconds, trial and cost at each change of a trial's cost
@@ -34,8 +38,8 @@ class Ledger:
         for event in events:
             self.apply(event)
 
-    def __getitem__(self, run: RunId) -> Replicate:
-        return self.trials[run.trial].trainings[run.replicate]
+    def __getitem__(self, run: RunId) -> RunRecord:
+        return self.trials[run.trial].runs[run.replicate]
 
     def apply(self, event: Event) -> None:
         kind, now = event["event"], event["time"]
@@ -53,14 +57,14 @@ class Ledger:
         elif kind == "scheduler":
             self.scheduling.append(event["call"])
         elif kind == "heads":
-            self.heads[event["checkpoint"]] = event["heads"]
+            self.side_files[event["checkpoint"]] = event["heads"]
         elif kind == "figures":
             self.pictured = event["checkpoint"]
         elif kind != "read":  # that is for a later command, which compares the files
             self._apply_to_trial(kind, event)
 
     def files_of(self, checkpoint: str) -> list[str]:
-        return [checkpoint, *(beside(checkpoint, name) for name in self.heads.get(checkpoint, ()))]
+        return [checkpoint, *(beside(checkpoint, name) for name in self.side_files.get(checkpoint, ()))]
 
     def seconds_at(self, now: float) -> float:
         return self.seconds + now - (self._clock or now)
@@ -68,15 +72,14 @@ class Ledger:
     def cost(self, validation: Validation) -> float:
         return self.objective.cost(validation.metrics[self.objective.metric])
 
-    def best_of(self, replicate: Replicate, validations: Iterable[Validation]) -> Validation | None:
+    def best_of(self, replicate: RunRecord, validations: Iterable[Validation]) -> Validation | None:
         """A continual run's result is its latest model, since an earlier one has yet to learn and to forget."""
         is_continual = "turns" in replicate.facts
         return min(validations, key=lambda one: -one.step if is_continual else self.cost(one), default=None)
 
     def cost_at(self, trial: Trial, rung: int) -> float:
         """The mean over replicates. One that ended sooner counts with its last validation."""
-        latest = ([one for one in own.validations if one.number <= rung] or own.validations for own in trial.replicates)
-        return sum(self.cost(validations[-1]) for validations in latest) / len(trial.replicates)
+        return sum(self.cost(run.validation_at(rung)) for run in trial.replicates) / len(trial.replicates)
 
     def costs(self, trial: Trial) -> list[float]:
         """One for each objective."""
@@ -110,16 +113,16 @@ class Ledger:
     def _apply_to_trial(self, kind: str, event: Event) -> None:
         number = event["trial"]
         if kind == "trial":
-            replicates = [Replicate(RunId(number, index)) for index in range(self.design.count)]
+            replicates = [RunRecord(RunId(number, index)) for index in range(self.design.count)]
             self.trials[number] = Trial(number, event["params"], replicates, origin=event.get("imported"))
         trial = self.trials[number]
-        replicate = trial.trainings[event.get("replicate", 0)]
+        replicate = trial.runs[event.get("replicate", 0)]
         if inherited := event.get("inherited"):
             self._add_validation(replicate, Validation(0, **inherited))
         elif kind == "news":
-            self._apply_news(replicate, event)
+            self._apply_report(replicate, event)
         elif kind == "verdict":
-            trial.verdict, trial.judged = event["verdict"], event["validation"]
+            trial.decision, trial.last_rung = event["verdict"], event["validation"]
         elif kind == "clone":
             trial.clones.append(Clone(trial.replicates[0].step, event["donor"], event["params"]))
             for own, checkpoint in zip(trial.replicates, event["checkpoints"], strict=True):
@@ -127,16 +130,16 @@ class Ledger:
         elif kind == "branch":
             self._branch(replicate, self[RunId(*event["donor"])], event["step"], event["checkpoints"])
         elif kind == "retry":
-            for failed in (own for own in trial.trainings if own.state == "failed"):
+            for failed in (own for own in trial.runs if own.state == "failed"):
                 failed.state, failed.error, failed.diverged = "waiting", None, False
         elif kind == "lost":
             # A trial that has taken over others' states can only begin again as it was first.
             for own in trial.replicates if trial.clones else [replicate]:
-                trial.replicates[own.id.replicate] = Replicate(own.id, artifacts=own.artifacts)
-            trial.verdict, trial.clones, trial.lead = "continue", [], trial.replicates[0]
+                trial.replicates[own.id.replicate] = RunRecord(own.id, artifacts=own.artifacts)
+            trial.decision, trial.clones, trial.lead = "continue", [], trial.replicates[0]
         elif kind == "confirm":
-            fresh = range(len(trial.trainings), self.design.count + event["seeds"] * self.design.splits)
-            trial.confirmations += [Replicate(RunId(number, index)) for index in fresh]
+            fresh = range(len(trial.runs), self.design.count + event["seeds"] * self.design.splits)
+            trial.confirmations += [RunRecord(RunId(number, index)) for index in fresh]
         elif kind == "test":
             replicate.test = Row(*event["row"])
         self._sum_up(trial)
@@ -146,51 +149,58 @@ class Ledger:
         if "failed" in states or states in ({"finished"}, {"waiting"}):
             trial.state = "failed" if "failed" in states else states.pop()
         else:
-            trial.state = "running" if trial.verdict == "continue" else trial.verdict
+            trial.state = "running" if trial.decision == "continue" else trial.decision
         costs = [self.cost(replicate.best) for replicate in trial.replicates if replicate.best]
         before, trial.cost = trial.cost, sum(costs) / len(costs) if len(costs) == len(trial.replicates) else None
         if trial.cost is not None:
             trial.lead = trial.replicates[costs.index(min(costs))]
-            self.gains += [(self.seconds, trial.number, trial.cost)] * (trial.cost != before)
+            if trial.cost != before:
+                self.gains.append((self.seconds, trial.number, trial.cost))
 
-    def _apply_news(self, replicate: Replicate, news: Event) -> None:
-        replicate.step, now = news.get("step", 0), news["time"]
-        if facts := news.get("started"):
+    def _apply_report(self, replicate: RunRecord, run_report: Event) -> None:
+        replicate.step, now = run_report.get("step", 0), run_report["time"]
+        if facts := run_report.get("started"):
             replicate.state, replicate.facts = "running", facts
-            replicate.stints.append(Stint(f"{facts['host']}:{facts['process']}", now, now))
+            replicate.worker_spans.append(WorkerSpan(f"{facts['host']}:{facts['process']}", now, now))
             self._rewind(replicate)
-        elif replicate.stints:
-            replicate.stints[-1] = Stint(*replicate.stints[-1][:2], now)
-        replicate.rows += [Row(*row) for row in news.get("rows", ())]
-        replicate.artifacts += news.get("artifacts", ())
-        replicate.halvings += "out_of_memory" in news
-        if checkpoint := news.get("checkpoint"):
+        elif replicate.worker_spans:
+            replicate.worker_spans[-1] = WorkerSpan(*replicate.worker_spans[-1][:2], now)
+        replicate.rows += [Row(*row) for row in run_report.get("rows", ())]
+        replicate.artifacts += run_report.get("artifacts", ())
+        replicate.halvings += "out_of_memory" in run_report
+        if checkpoint := run_report.get("checkpoint"):
             replicate.checkpoints[replicate.step] = checkpoint
-            if heads := news.get("heads"):
-                self.heads[checkpoint] = list(map(sys.intern, heads))
-            if news.get("numbered"):
+            if side_files := run_report.get("heads"):
+                self.side_files[checkpoint] = list(map(sys.intern, side_files))
+            if run_report.get("numbered"):
                 replicate.numbered.add(checkpoint)
-            if "validation" in news:
-                wanted = [goal.metric for goal in self.objective.goals]
-                logged = replicate.rows[-1].metrics
-                metrics = {name: logged[name] for name in logged if not name.startswith("train/") or name in wanted}
-                self._add_validation(replicate, Validation(news["validation"], replicate.step, metrics, checkpoint))
-        if "ended" in news:
-            replicate.state, replicate.error, replicate.diverged = news["ended"], news.get("error"), "diverged" in news
+        if "validation" in run_report:
+            wanted = [goal.metric for goal in self.objective.goals]
+            logged = replicate.rows[-1].metrics
+            metrics = {name: logged[name] for name in logged if not name.startswith("train/") or name in wanted}
+            self._add_validation(
+                replicate, Validation(run_report["validation"], replicate.step, metrics, checkpoint or "")
+            )
+        if "ended" in run_report:
+            replicate.state, replicate.error, replicate.diverged = (
+                run_report["ended"],
+                run_report.get("error"),
+                "diverged" in run_report,
+            )
 
-    def _branch(self, replicate: Replicate, donor: Replicate, step: int, copies: dict[str, str]) -> None:
+    def _branch(self, replicate: RunRecord, donor: RunRecord, step: int, copies: dict[str, str]) -> None:
         replicate.step = replicate.shared_steps = step
         replicate.rows, replicate.facts = donor.rows, dict(donor.facts)
         replicate.validations = [one._replace(checkpoint=copies.get(one.checkpoint, "")) for one in donor.validations]
         replicate.checkpoints = {one.step: one.checkpoint for one in replicate.validations if one.checkpoint}
         self._rewind(replicate)
 
-    def _add_validation(self, replicate: Replicate, validation: Validation) -> None:
+    def _add_validation(self, replicate: RunRecord, validation: Validation) -> None:
         replicate.validations.append(validation)
         replicate.best = self.best_of(replicate, filter(None, [replicate.best, validation]))
 
-    def _rewind(self, replicate: Replicate) -> None:
-        """What came after the step that a training restarts from is about to happen again."""
+    def _rewind(self, replicate: RunRecord) -> None:
+        """What came after the step that a run restarts from is about to happen again."""
         replicate.rows = [row for row in replicate.rows if row.step <= replicate.step > 0]
         replicate.checkpoints = {step: name for step, name in replicate.checkpoints.items() if step <= replicate.step}
         replicate.validations = [one for one in replicate.validations if one.step <= replicate.step]

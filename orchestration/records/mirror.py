@@ -20,7 +20,6 @@ from orchestration.config.space import as_settings
 from orchestration.data import files
 from orchestration.data.fingerprints import digest
 from orchestration.errors import ExperimentError
-from orchestration.messages import Row, mean_metrics
 from orchestration.records import mlflow_sqlite, standings
 from orchestration.records.folder import REPORT, Folder
 from orchestration.records.journal import JournalReader
@@ -30,8 +29,9 @@ from orchestration.records.provenance import CLASS_WEIGHTS, PACKAGES
 from orchestration.records.summary import MLFLOW_LINK
 from orchestration.records.tables import shown_state
 from orchestration.records.tracking import sqlite_file
-from orchestration.records.trials import Trial
+from orchestration.records.trials import Trial, mean_metrics
 from orchestration.records.weights_file import write_weights
+from orchestration.trial.messages import Row
 
 _YOUNG_SECONDS = 20.0
 _TRIALS_IN_A_FLUSH = 256
@@ -249,6 +249,8 @@ class Mirror:
     def _add_weights(self, best: Trial) -> None:
         """Only at the end, since until then the winner can still lose its place."""
         assert best.lead.best
+        if not best.lead.best.checkpoint.endswith(".pt"):  # only our own loop's checkpoints have known weights
+            return
         checkpoint, *heads = self.ledger.files_of(best.lead.best.checkpoint)
         paths = {checkpoint: "best.pt"} | {head: os.path.basename(head) for head in heads}
         found = [
@@ -262,12 +264,12 @@ class Mirror:
         """The tag counts what has been sent of each replicate's list, which only grows."""
         sent = itertools.chain(json.loads(run.tags.get(_ARTIFACTS, "[]")), itertools.repeat(0))
         found = []
-        for replicate, count in zip(trial.trainings, sent, strict=False):
+        for replicate, count in zip(trial.runs, sent, strict=False):
             latest = {name: place for place, name in enumerate(replicate.artifacts[count:], count)}
             for name, place in latest.items():
                 found += self._from_folder(run, name, name.split("/", 2)[2], place)
         if found:
-            self.uploads.add(run, _ARTIFACTS, json.dumps([len(one.artifacts) for one in trial.trainings]), found)
+            self.uploads.add(run, _ARTIFACTS, json.dumps([len(one.artifacts) for one in trial.runs]), found)
 
     def _from_folder(
         self, run: StoredRun, name: str, path: str, version: Any = None, copy: Callable[..., None] = shutil.copyfileobj
@@ -344,7 +346,7 @@ def _rows(trial: Trial) -> Iterator[Row]:
     yield from trial.curve
     if all(tests := [replicate.test for replicate in trial.replicates]) and tests[0]:
         yield tests[0]._replace(metrics=mean_metrics([test.metrics for test in tests if test]))
-    for replicate in trial.trainings if len(trial.replicates) > 1 else trial.confirmations:
+    for replicate in trial.runs if len(trial.replicates) > 1 else trial.confirmations:
         yield from (prefixed(f"replicate-{replicate.id.replicate}/", row) for row in replicate.all_rows)
     for step, _, params in [(0, None, trial.first_params), *trial.clones] if trial.clones else ():
         numbers = {key: float(value) for key, value in params.items() if isinstance(value, int | float)}

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, Protocol
 
 from orchestration.data import files
 from orchestration.data.fingerprints import digest
-from orchestration.messages import Row
+from orchestration.trial.messages import Row
 
 RUN_NAME = "mlflow.runName"
 # Without it, MLflow's UI opens an experiment on its page for traces.

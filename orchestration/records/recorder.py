@@ -6,13 +6,13 @@ from typing import Any
 
 from orchestration.data import files
 from orchestration.data.outputs import as_parquet
-from orchestration.messages import News, beside
 from orchestration.records import tables
 from orchestration.records.damage import open_history
 from orchestration.records.folder import Folder
 from orchestration.records.journal import SUMMARY, JournalWriter
 from orchestration.records.retention import Retention
 from orchestration.records.summary import Result, summarise
+from orchestration.trial.messages import RunReport, beside
 
 _PUBLISH_SECONDS = 5.0
 _MOST_TIME_ON_PUBLISHING = 0.02
@@ -25,39 +25,44 @@ class Recorder:
         self.journal = JournalWriter(history, require_lock)
         self.retention = Retention(folder, self.ledger, keep)
         self.publish_at = 0.0
+        self.has_uncommitted = False
 
     def record(self, event: str, **details: Any) -> None:
         entry = {"event": event, "time": time.time(), **details}
         self.ledger.apply(entry)
         self.journal.append(entry)
+        self.has_uncommitted = True
 
-    def record_news(self, news: News) -> None:
-        details = {name: value for name, value in vars(news).items() if value and name != "run"}
+    def record_report(self, run_report: RunReport) -> None:
+        details = {name: value for name, value in vars(run_report).items() if value and name != "run"}
+        if side_files := details.pop("side_files", None):
+            details["heads"] = side_files
         if not details.keys() - {"step"}:
-            self.ledger[news.run].step = news.step  # only for progress bars
+            self.ledger[run_report.run].step = run_report.step  # only for progress bars
             return
-        self.record("news", **news.run._asdict(), **details)
-        if news.checkpoint:
-            self.retention.add(news.run.trial, news.checkpoint)
+        self.record("news", **run_report.run._asdict(), **details)
+        if run_report.checkpoint:
+            self.retention.add(run_report.run.trial, run_report.checkpoint)
 
-    def adopt(self, location: str, heads: Sequence[str], trial: int, checkpoint: str) -> None:
+    def adopt(self, location: str, side_files: Sequence[str], trial: int, checkpoint: str) -> None:
         """Copies a checkpoint, so that its first owner is free to drop it."""
-        for name in heads:
+        for name in side_files:
             files.write(self.folder / beside(checkpoint, name), files.read(files.join(files.parent(location), name)))
         files.write(self.folder / checkpoint, files.read(location))
-        if heads:
-            self.record("heads", checkpoint=checkpoint, heads=list(heads))
+        if side_files:
+            self.record("heads", checkpoint=checkpoint, heads=list(side_files))
         self.retention.add(trial, checkpoint)
 
     def commit(self) -> None:
         self.journal.flush()
         self.retention.prune()
+        self.has_uncommitted = False
         if time.monotonic() > self.publish_at:
             self.publish()
 
     def commit_when_due(self) -> None:
         """For reports, which come often. On object storage, those of one second go together."""
-        if self.journal.may_rewrite:
+        if self.has_uncommitted and self.journal.may_rewrite:
             self.commit()
 
     def publish(self) -> Result:

@@ -6,7 +6,8 @@ from orchestration.data import files
 from orchestration.records import standings
 from orchestration.records.folder import Folder
 from orchestration.records.ledger import Ledger
-from orchestration.records.trials import Replicate
+from orchestration.records.trials import RunRecord
+from orchestration.trial.messages import checkpoint_folder
 
 
 class Retention:
@@ -31,7 +32,7 @@ class Retention:
     def add(self, trial: int, checkpoint: str) -> None:
         self.stored.setdefault(trial, set()).update(self.ledger.files_of(checkpoint))
 
-    def to_resume(self, replicate: Replicate) -> tuple[str, ...]:
+    def to_resume(self, replicate: RunRecord) -> tuple[str, ...]:
         """Newest first."""
         if not (stored := self.stored.get(replicate.id.trial)):
             return ()
@@ -47,19 +48,20 @@ class Retention:
         leaders = ledger.ranked(self.keep, ended) + standings.pareto_front(ledger, ended) + failed[: self.keep]
         favoured = {trial.number for trial in leaders} | {one.id.trial for one in standings.selected(ledger, ended)}
         for trial in holders:
-            needed = always.union(*(replicate.numbered for replicate in trial.trainings))
+            needed = always.union(*(replicate.numbered for replicate in trial.runs))
             wanted = [replicate for replicate in trial.confirmations if not replicate.has_ended]
-            for replicate in wanted + trial.replicates * (not trial.has_ended or trial.number in favoured):
+            keeps_its_checkpoints = not trial.has_ended or trial.number in favoured
+            for replicate in wanted + (trial.replicates if keeps_its_checkpoints else []):
                 needed |= self._needed(replicate, may_resume=trial.state != "pruned" or replicate in wanted)
-            needed.update(*map(ledger.files_of, needed & ledger.heads.keys()))
+            needed.update(*map(ledger.files_of, needed & ledger.side_files.keys()))
             for name in self.stored[trial.number] - needed:
                 files.remove(self.folder / name)
             self.stored[trial.number] &= needed
             if not self.stored[trial.number]:
                 del self.stored[trial.number]
-                files.remove_if_empty(self.folder / f"checkpoints/trial-{trial.number:04d}")
+                files.remove_if_empty(self.folder / checkpoint_folder(trial.number))
 
-    def _needed(self, replicate: Replicate, may_resume: bool) -> set[str]:
+    def _needed(self, replicate: RunRecord, may_resume: bool) -> set[str]:
         needed = {replicate.last_checkpoint, replicate.best and replicate.best.checkpoint}
         if may_resume and replicate.state != "finished" and len(replicate.checkpoints) > 1:
             # If the last turns out to be damaged, the one before takes over, with the best up to then.

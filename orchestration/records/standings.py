@@ -7,10 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from orchestration.messages import mean_metrics
 from orchestration.records.intervals import Sample, Standing, against_best
 from orchestration.records.ledger import Ledger
-from orchestration.records.trials import Replicate, Trial
+from orchestration.records.trials import RunRecord, Trial, mean_metrics
 
 
 class Estimate(BaseModel):
@@ -19,7 +18,7 @@ class Estimate(BaseModel):
     replicates: int
 
 
-def estimate(ledger: Ledger, replicates: Sequence[Replicate]) -> Estimate:
+def estimate(ledger: Ledger, replicates: Sequence[RunRecord]) -> Estimate:
     scores = [replicate.best.metrics[ledger.objective.metric] for replicate in replicates if replicate.best]
     interval = Sample.of(scores, ledger.design).interval_of(ledger.objective.metric)
     return Estimate(mean=fmean(scores), interval=interval, replicates=len(scores))
@@ -65,7 +64,7 @@ def pareto_front(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[T
     return [ledger.trials[number] for _, number in front]
 
 
-def selected(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[Replicate]:
+def selected(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[RunRecord]:
     """The trainings that get to see test data, in the order of the replicates.
 
     One test fold's rows are validation rows under the others, so each test fold picks a winner by itself.

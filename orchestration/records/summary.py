@@ -28,7 +28,7 @@ class Best(BaseModel):
     params: dict[str, Any]
     metrics: dict[str, float | None]  # those of `checkpoint`; None where one isn't finite
     step: int
-    checkpoint: str  # of the best replicate
+    checkpoint: str | None  # of the best replicate
     replicates: int
     intervals: dict[str, tuple[float, float]]  # 95%, for the metrics that are means over replicates
     ties: list[int] | None  # the trials that can't be told apart from this one
@@ -64,7 +64,7 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
             params=trial.best_params,
             metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
             step=trial.lead.best.step,
-            checkpoint=folder.shown(trial.lead.best.checkpoint),
+            checkpoint=folder.shown(name) if (name := trial.lead.best.checkpoint) else None,
             replicates=len(trial.replicates),
             intervals=intervals,
             ties=standings.ties(ledger),

@@ -6,10 +6,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from orchestration.messages import mean_metrics
 from orchestration.records import standings
 from orchestration.records.ledger import Ledger
-from orchestration.records.trials import Trial
+from orchestration.records.trials import Trial, mean_metrics
 
 _METRICS = pa.schema(
     {
@@ -88,7 +87,7 @@ def metrics_table(ledger: Ledger) -> pa.Table:
     points = [
         (*replicate.id, row.step, row.epoch, row.time, name, value)
         for number in sorted(ledger.trials)
-        for replicate in ledger.trials[number].trainings
+        for replicate in ledger.trials[number].runs
         for row in replicate.all_rows
         for name, value in row.metrics.items()
     ]

@@ -1,23 +1,33 @@
-"""A trial is one configuration. Each of its replicates is one training, with its own seed or fold."""
+"""A trial is one configuration. It has one run for each replicate, with its own seed or fold."""
 
+import math
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from orchestration.messages import Row, RunId, mean_metrics
+from orchestration.trial.messages import Row, RunId
 
 ENDINGS = ("finished", "pruned", "failed")
+
+
+def mean_metrics(each: list[dict[str, float]]) -> dict[str, float]:
+    """Of the metrics that all of them have."""
+    if len(each) < 2:
+        return dict(*each)
+    shared = (name for name in each[0] if all(name in metrics for metrics in each))
+    return {name: sum(metrics[name] for metrics in each) / len(each) for name in shared}
 
 
 class Validation(NamedTuple):
     number: int  # counted from 1; 0 for the best of the run that this one continues
     step: int
     metrics: dict[str, float]
-    checkpoint: str
+    checkpoint: str  # empty if it has none
 
 
-class Stint(NamedTuple):
-    """A stretch of time on one worker."""
+class WorkerSpan(NamedTuple):
+    """The time that a run has spent on one worker, without a break."""
 
     worker: str
     start: float
@@ -33,7 +43,9 @@ class Clone(NamedTuple):
 
 
 @dataclass
-class Replicate:
+class RunRecord:
+    """All that the journal says about one run."""
+
     id: RunId
     state: str = "waiting"  # then running, then finished or failed
     step: int = 0
@@ -49,7 +61,7 @@ class Replicate:
     diverged: bool = False
     shared_steps: int = 0  # that another trial trained for it
     halvings: int = 0  # of its micro-batches, after running out of memory
-    stints: list[Stint] = field(default_factory=list)
+    worker_spans: list[WorkerSpan] = field(default_factory=list)
 
     @property
     def has_ended(self) -> bool:
@@ -57,7 +69,7 @@ class Replicate:
 
     @property
     def share_done(self) -> float:
-        return 1.0 if self.has_ended else self.step / self.facts.get("total_steps", 1)
+        return 1.0 if self.has_ended else self.step / self.facts.get("total_steps", math.inf)
 
     def turns_left(self, validation: Validation) -> int:
         """In a continual run, the tasks that hadn't been trained at all by then."""
@@ -75,6 +87,10 @@ class Replicate:
     def validated(self) -> int:
         return self.validations[-1].number if self.validations else 0
 
+    def validation_at(self, number: int) -> Validation:
+        """The latest up to that number, since a run may have skipped it or ended sooner."""
+        return self.validations[bisect_right(self.validations, number, key=lambda found: found.number) - 1]
+
     @property
     def validated_rows(self) -> dict[int, Row]:
         """By the validation's number, since an evaluator may skip some."""
@@ -90,22 +106,22 @@ class Replicate:
 class Trial:
     number: int
     first_params: dict[str, Any]
-    replicates: list[Replicate]
-    confirmations: list[Replicate] = field(default_factory=list)  # on fresh seeds, after the search
+    replicates: list[RunRecord]
+    confirmations: list[RunRecord] = field(default_factory=list)  # on fresh seeds, after the search
     clones: list[Clone] = field(default_factory=list)
     origin: str | None = None  # the earlier sweep that trained it
-    verdict: str = "continue"  # or paused, or pruned
-    judged: int = 0  # the last validation that the scheduler has seen
+    decision: str = "continue"  # or paused, or pruned
+    last_rung: int = 0  # the last validation that the scheduler has seen
     # Kept up to date by the ledger, since ranking reads them often.
     state: str = "waiting"  # running, paused, or one of ENDINGS
     cost: float | None = None  # the mean over replicates of their best validations, once each has one
-    lead: Replicate = field(init=False)  # the replicate with the best validation
+    lead: RunRecord = field(init=False)  # the replicate with the best validation
 
     def __post_init__(self) -> None:
         self.lead = self.replicates[0]
 
     @property
-    def trainings(self) -> list[Replicate]:
+    def runs(self) -> list[RunRecord]:
         return self.replicates + self.confirmations
 
     @property
@@ -129,6 +145,36 @@ class Trial:
         return max(replicate.step for replicate in self.replicates)
 
     @property
+    def seconds(self) -> float:
+        """That a replicate has trained for, on average."""
+        return fmean(sum(span.end - span.start for span in run.worker_spans) for run in self.replicates)
+
+    @property
+    def slowest(self) -> RunRecord:
+        """The replicate that the trial's next result waits for. Once all have ended, the one that got furthest."""
+        return min(self.replicates, key=lambda run: (run.has_ended, -run.validated if run.has_ended else run.validated))
+
+    @property
+    def validated(self) -> int:
+        """The last validation that the trial as a whole has a result for."""
+        return self.slowest.validated if all(run.validations for run in self.replicates) else 0
+
+    def validations_after(self, number: int) -> list[int]:
+        validations = self.slowest.validations if self.validated else []
+        return [later.number for later in validations[bisect_right(validations, number, key=lambda v: v.number) :]]
+
+    def row_at(self, number: int) -> Row | None:
+        """A validation's metrics, as means over the replicates."""
+        steps = [(run.rows, run.validation_at(number).step) for run in self.replicates if run.validations]
+        found = [rows[bisect_right(rows, step, key=lambda row: row.step) - 1] for rows, step in steps if rows]
+        return found[0]._replace(metrics=mean_metrics([row.metrics for row in found])) if found else None
+
+    def checkpoint_at(self, number: int) -> str | None:
+        """Only a run's latest is sure to be there still."""
+        run = self.slowest
+        return run.validations[-1].checkpoint or None if run.validations and run.validated == number else None
+
+    @property
     def share_done(self) -> float:
         return 1.0 if self.has_ended else fmean(replicate.share_done for replicate in self.replicates)
 
@@ -138,11 +184,15 @@ class Trial:
 
     @property
     def started(self) -> float | None:
-        return min((replicate.stints[0].start for replicate in self.replicates if replicate.stints), default=None)
+        return min(
+            (replicate.worker_spans[0].start for replicate in self.replicates if replicate.worker_spans), default=None
+        )
 
     @property
     def updated(self) -> float | None:
-        return max((replicate.stints[-1].end for replicate in self.replicates if replicate.stints), default=None)
+        return max(
+            (replicate.worker_spans[-1].end for replicate in self.replicates if replicate.worker_spans), default=None
+        )
 
     @property
     def best_metrics(self) -> dict[str, float]:

@@ -12,10 +12,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from unittest import mock
 
 from orchestration.config.source import Source
 from orchestration.credentials import redacted, scrubbed
+from orchestration.patching import environment, replaced
 from orchestration.records.tracking import MLFLOW_DEFAULTS
 
 Take = Callable[[bool], dict[str, bytes]]
@@ -33,7 +33,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 @contextmanager
 def _scratch_run() -> Iterator[Take]:
     home = Path(_scratch().name, "files")
-    with mock.patch.dict(os.environ, MLFLOW_DEFAULTS | {"MLFLOW_LOGGING_LEVEL": "WARNING"} | os.environ):
+    with environment(MLFLOW_DEFAULTS | {"MLFLOW_LOGGING_LEVEL": "WARNING"} | os.environ):
         import mlflow
 
         # The default would make a database in the current folder just to be asked for.
@@ -63,7 +63,7 @@ def _scratch_run() -> Iterator[Take]:
             return found
 
         # An experiment that the user has set is in another store, and MLflow has no public way to set it aside.
-        in_scratch = mock.patch("mlflow.tracking.fluent._active_experiment_id", experiment, create=True)
+        in_scratch = replaced(mlflow.tracking.fluent, "_active_experiment_id", experiment)
         try:
             with in_scratch, mlflow.start_run(run_id, nested=True):
                 yield take

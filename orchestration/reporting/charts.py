@@ -12,11 +12,11 @@ from orchestration.config.experiment import Objective
 from orchestration.config.space import Range, Space
 from orchestration.console.text import value
 from orchestration.figures import Heatmap
-from orchestration.messages import Row
 from orchestration.records import standings
 from orchestration.records.ledger import Ledger
-from orchestration.records.trials import Stint, Trial
+from orchestration.records.trials import Trial, WorkerSpan
 from orchestration.reporting.findings import place
+from orchestration.trial.messages import Row
 
 BLUE, ORANGE, GREY, RED = "#2563eb", "#ea580c", "#b6bfcc", "#dc2626"
 _LEADERS = (ORANGE, BLUE, "#059669", "#9333ea", "#0891b2")
@@ -278,22 +278,22 @@ def lineage(ledger: Ledger, key: str, values: Range, best: Trial) -> Chart:
 
 
 def workers(ledger: Ledger) -> Chart | None:
-    lanes: dict[str, list[tuple[Stint, int]]] = defaultdict(list)
+    lanes: dict[str, list[tuple[WorkerSpan, int]]] = defaultdict(list)
     own = [trial for trial in ledger.trials.values() if not trial.origin]
-    for stint, number in sorted(
-        ((s, t.number) for t in own for r in t.trainings for s in r.stints), key=lambda pair: pair[0].start
+    for span, number in sorted(
+        ((s, t.number) for t in own for r in t.runs for s in r.worker_spans), key=lambda pair: pair[0].start
     ):
-        lanes[stint.worker].append((stint, number))
+        lanes[span.worker].append((span, number))
     if not lanes:
         return None
     zero = min(lane[0][0].start for lane in lanes.values())
     bars: list[Any] = []
     for index, lane in enumerate(itertools.islice(lanes.values(), _MOST_LANES)):
         cohorts: list[list[Any]] = []  # trainings that overlap on one worker were fused
-        for stint, number in lane:
-            if not cohorts or (stint.start >= cohorts[-1][1] and stint.start - cohorts[-1][0] > 0.05):
-                cohorts.append([stint.start, stint.end, set()])
-            cohorts[-1][1] = max(cohorts[-1][1], stint.end)
+        for span, number in lane:
+            if not cohorts or (span.start >= cohorts[-1][1] and span.start - cohorts[-1][0] > 0.05):
+                cohorts.append([span.start, span.end, set()])
+            cohorts[-1][1] = max(cohorts[-1][1], span.end)
             cohorts[-1][2].add(number)
         bars += [
             (f"{index + 1}: {plain(lane[0][0].worker)}", *cohort, order % 2) for order, cohort in enumerate(cohorts)

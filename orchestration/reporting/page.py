@@ -188,7 +188,7 @@ def _failures(ledger: Ledger) -> list[dict[str, Any]]:
     """By cause, the commonest first."""
     causes: dict[str, list[tuple[Trial, str, str]]] = defaultdict(list)
     for trial in ledger.trials.values():
-        for replicate in trial.trainings:
+        for replicate in trial.runs:
             if replicate.error:
                 cause = "A score wasn't finite" if replicate.diverged else cause_of(replicate.error)
                 causes[cause].append((trial, str(replicate.id), replicate.error))

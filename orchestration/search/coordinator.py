@@ -1,44 +1,40 @@
-"""Hands out assignments and takes in reports. The local and the Tune driver both run on this."""
+"""Hands out assignments and takes in reports, for either backend."""
 
 import itertools
 import math
 import time
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress
 from orchestration.credentials import redacted
 from orchestration.data import files
 from orchestration.errors import InputError, cause_of
-from orchestration.messages import Assignment, Member, News, Report, RunId
-from orchestration.planning.plan import Plan
 from orchestration.records.damage import describe_loss, lost_checkpoints
 from orchestration.records.recorder import Recorder
-from orchestration.records.trials import Replicate, Trial
-from orchestration.search.backlog import Backlog, Waiting
-from orchestration.search.earlier_sweep import take_over
+from orchestration.records.trials import RunRecord, Trial
 from orchestration.search.failures import Failures
-from orchestration.search.finale import Finale
-from orchestration.search.sharing import Sharing, can_share
+from orchestration.search.final_evaluation import FinalEvaluation
+from orchestration.search.plan import SearchPlan
+from orchestration.search.run_queue import RunQueue, Waiting
+from orchestration.search.scheduling import choose_scheduling
+from orchestration.search.shared_prefixes import SharedPrefixes, can_share
 from orchestration.search.signals import StopSignal
-from orchestration.search.suggestions import Suggestions
-from orchestration.training import checkpoints
-
-if TYPE_CHECKING:
-    from orchestration.search.referee import Referee
+from orchestration.trial.messages import Assignment, Report, RunId, RunReport, RunSpec
 
 
 class Coordinator:
     def __init__(
         self,
-        plan: Plan,
+        plan: SearchPlan,
         recorder: Recorder,
         progress: Progress,
         signal: StopSignal,
         profile: Profile,
         retry_failed: bool,
+        is_local: bool,
     ) -> None:
         self.plan = plan
         self.recorder = recorder
@@ -53,30 +49,20 @@ class Coordinator:
         self.announced: set[int] = set()
         self.fatal: str | None = None
         self.failures = Failures(plan, ledger, progress)
-        self.finale = Finale(plan, recorder)
+        self.final = FinalEvaluation(plan, recorder)
         self.retrained: set[RunId] = set()
 
-        if recorder.repair:
-            progress.warn(recorder.repair)
         for trial in ledger.trials.values() if retry_failed or ledger.state == "failed" else ():
-            if any(replicate.state == "failed" for replicate in trial.trainings):
+            if any(replicate.state == "failed" for replicate in trial.runs):
                 recorder.record("retry", trial=trial.number)
-        if plan.earlier_sweep and ledger.priors is None:
-            progress.say(take_over(plan.earlier_sweep, plan, recorder))
         budget = search.budget_after(sum(bool(trial.origin) for trial in ledger.trials.values())) if search else 1
         if search and (search.trials or 0) > budget:
             progress.say(f"The space has only {budget:,} points, and none is trained twice.")
-        self.referee: Referee | None = None
-        if search and search.scheduler.name != "none":
-            from orchestration.search import referee  # imports Tune
-
-            self.referee = referee.Referee(plan, recorder, budget)
-            budget = max(budget, self.referee.population_end)
+        self.scheduling = choose_scheduling(plan, recorder, progress, budget, is_local)
+        budget = max(budget, self.scheduling.population_end)
         recorder.record("opened", trials=max(budget, len(ledger.trials)))
-        self.judged = self.referee.judged if self.referee else frozenset()
-        self.suggestions = Suggestions(plan, ledger)
-        self.sharing = Sharing(plan, recorder) if can_share(plan) else None
-        self.backlog = Backlog(plan, ledger, self.suggestions, self.sharing, budget, progress.say_once)
+        self.sharing = SharedPrefixes(plan, recorder) if can_share(plan) else None
+        self.queue = RunQueue(plan, ledger, self.scheduling, self.sharing, budget, progress.say_once)
         self._requeue(self._review(number for number, trial in ledger.trials.items() if not trial.has_ended))
         recorder.commit()
 
@@ -92,16 +78,16 @@ class Coordinator:
         """How many more assignments there could be, if each had one member. Moves on to the next stage when idle."""
         if self.signal.number or self.fatal:
             return 0
-        if not self.finale.has_begun:
-            if self.referee and not (self.active or self.backlog or self.out_of_time or self.retrained):
-                self._requeue(self._conclude(self.referee.break_stall()))
-            if self.active or (self.backlog and not self.out_of_time):
-                return 0 if self.out_of_time else len(self.backlog)
-            self.backlog.close()
+        if not self.final.has_begun:
+            if not (self.active or self.queue or self.out_of_time or self.retrained):
+                self._requeue(self._announce_endings(self.scheduling.break_stall()))
+            if self.active or (self.queue and not self.out_of_time):
+                return 0 if self.out_of_time else len(self.queue)
+            self.queue.close()
             if self._retrain_lost():
-                return len(self.backlog)
-            self.backlog.put_back(self.finale.begin())
-        return len(self.backlog) + len(self.finale.tasks)
+                return len(self.queue)
+            self.queue.put_back(self.final.begin())
+        return len(self.queue) + len(self.final.tasks)
 
     @property
     def is_done(self) -> bool:
@@ -110,21 +96,23 @@ class Coordinator:
     def assign(self, slots: int) -> Assignment | None:
         """More work, if there is any now. `slots` is how many assignments can run at once."""
         while self.work_left:
-            if self.finale.tasks:
-                task, replicate = self.finale.tasks.pop(0)
+            if self.final.tasks:
+                task, replicate = self.final.tasks.pop(0)
                 assert replicate.best
                 params = self.ledger.trials[replicate.id.trial].params_at(replicate.best.step)
-                member = Member(replicate.id, self._settings(replicate, params), (replicate.best.checkpoint,))
+                member = RunSpec(replicate.id, self._settings(replicate, params), (replicate.best.checkpoint,))
                 return self._issue(Assignment(next(self.numbers), (member,), task))
-            running = [self.ledger[run] for run in self._out() if not self.ledger[run].has_ended]
-            cohort, measure = self.backlog.take(slots, len(running), sum(1 - one.share_done for one in running))
+            running = [self.ledger[run] for run in self._assigned() if not self.ledger[run].has_ended]
+            cohort, measure = self.queue.take(slots, len(running), sum(1 - run.share_done for run in running))
             if not cohort and self.active:
                 return None
-            if members := tuple(filter(None, map(self._member, cohort))):
-                if self.finale.has_begun:
+            if members := tuple(filter(None, map(self._spec_for, cohort))):
+                if self.final.has_begun:
                     return self._issue(Assignment(next(self.numbers), members, "confirm", measure_up_to=measure))
                 within = (self.time_budget or math.inf) / 4  # a cohort should leave most of the time for others
-                return self._issue(Assignment(next(self.numbers), members, "train", self.judged, measure, within))
+                return self._issue(
+                    Assignment(next(self.numbers), members, "train", self.scheduling.rungs, measure, within)
+                )
         return None
 
     def receive(self, number: int, report: Report) -> list[RunId]:
@@ -142,19 +130,21 @@ class Coordinator:
             self._take_scores(assignment, report)
             return []
         if report.fusion:
-            self.backlog.learn(assignment.members[0].run, report.fusion)
+            self.queue.learn(assignment.members[0].run, report.fusion)
 
         members = [member.run for member in assignment.members]
-        heard = [news for news in report.news if self._take_news(news)]
+        accepted = [run_report for run_report in report.runs if self._take_run_report(run_report)]
         for run in members if report.lost else ():
             if self._may_train(run) and (error := self.failures.after_loss(run, report.lost or "")):
-                self._take_news(news := News(run, ended="failed", error=error))
-                heard.append(news)
+                self._take_run_report(run_report := RunReport(run, ended="failed", error=error))
+                accepted.append(run_report)
         clones = {run: len(self.ledger.trials[run.trial].clones) for run in members}
-        changed = self._review(news.run.trial for news in heard if news.validation or news.ended)
+        changed = self._review(
+            run_report.run.trial for run_report in accepted if run_report.validation or run_report.ended
+        )
 
         leaving = list(report.handed_back)
-        for run in members if report.awaits_verdict else ():
+        for run in members if report.awaits_decision else ():
             if not self._may_train(run) or len(self.ledger.trials[run.trial].clones) > clones[run]:
                 leaving.append(run)
         if not report.last:
@@ -162,6 +152,11 @@ class Coordinator:
             self.active[number] = replace(assignment, members=staying)
         self._requeue(changed | {run.trial for run in (members if report.last else leaving)})
         return leaving
+
+    def tick(self) -> None:
+        """A backend calls this once it is ready, and often from then on."""
+        self.scheduling.tick()
+        self.progress.tick()
 
     def close(self, crash: str | None = None) -> None:
         self.ledger.damage = describe_loss(self.recorder.folder, self.ledger)
@@ -171,18 +166,19 @@ class Coordinator:
         shown = None if was_cut_short else error and redacted(error)
         self.recorder.record("closed", state=state, error=shown)
         self.recorder.commit()
+        self.scheduling.close()
 
     def _retrain_lost(self) -> bool:
-        """A result needs its checkpoint, so a training that has lost it runs again, once, and whatever the time."""
+        """A result needs its checkpoint, so a run that has lost it runs again, once, and whatever the time."""
         with files.storage_errors():
-            lost = [(one.id, problem) for one, problem in lost_checkpoints(self.recorder.folder, self.ledger)]
+            lost = [(record.id, problem) for record, problem in lost_checkpoints(self.recorder.folder, self.ledger)]
         for run, problem in (lost := [entry for entry in lost if entry[0] not in self.retrained]):
             self.progress.warn(f"{problem} Trial {run} is trained again.")
             self.recorder.record("lost", **run._asdict())
             self.retrained.add(run)
             self.time_budget = None
         self._requeue({run.trial for run, _ in lost})
-        return bool(self.backlog)
+        return bool(self.queue)
 
     def _issue(self, assignment: Assignment) -> Assignment:
         self.active[assignment.number] = assignment
@@ -190,7 +186,7 @@ class Coordinator:
             self.recorder.journal.flush()
         return assignment
 
-    def _out(self) -> set[RunId]:
+    def _assigned(self) -> set[RunId]:
         return {member.run for assignment in self.active.values() for member in assignment.members}
 
     def _is_confirmation(self, run: RunId) -> bool:
@@ -200,90 +196,97 @@ class Coordinator:
         trial, replicate = self.ledger.trials[run.trial], self.ledger[run]
         if replicate.has_ended or self._is_confirmation(run):
             return not replicate.has_ended
-        awaits_siblings = replicate.validated > trial.judged and replicate.validated in self.judged
-        return not (trial.has_ended or trial.verdict == "paused" or awaits_siblings)
+        awaits_siblings = replicate.validated > trial.last_rung and replicate.validated in self.scheduling.rungs
+        return not (trial.has_ended or trial.decision == "paused" or awaits_siblings)
 
     def _requeue(self, numbers: set[int]) -> None:
-        """Brings the backlog in line with what these trials may do now."""
-        trials, out = (self.ledger.trials[number] for number in sorted(numbers)), self._out()
-        stage = "confirmations" if self.finale.has_begun else "replicates"
-        runs = {one.id: self._may_train(one.id) for trial in trials for one in getattr(trial, stage)}
-        self.backlog.remove([run for run in runs if not runs[run]])
-        self.backlog.put_back([run for run in runs if runs[run] and run not in out])
+        """Brings the queue in line with what these trials may do now."""
+        trials, assigned = (self.ledger.trials[number] for number in sorted(numbers)), self._assigned()
+        stage = "confirmations" if self.final.has_begun else "replicates"
+        runs = {record.id: self._may_train(record.id) for trial in trials for record in getattr(trial, stage)}
+        self.queue.remove([run for run in runs if not runs[run]])
+        self.queue.put_back([run for run in runs if runs[run] and run not in assigned])
 
     def _review(self, numbers: Iterable[int]) -> set[int]:
+        """Passes on these trials' new results. Returns them, with any others that the scheduler has acted on."""
         changed = set(numbers)
-        for number in sorted(changed) if self.referee and not self.finale.has_begun else ():
-            assert self.referee
-            changed |= self.referee.review(self.ledger.trials[number])
-        return changed if self.finale.has_begun else self._conclude(changed)
+        if self.final.has_begun:
+            return changed
+        for number in sorted(changed):
+            changed |= self.scheduling.review(self.ledger.trials[number])
+        return self._announce_endings(changed)
 
-    def _conclude(self, numbers: set[int]) -> set[int]:
+    def _announce_endings(self, numbers: set[int]) -> set[int]:
         for trial in (self.ledger.trials[number] for number in sorted(numbers)):
-            self.suggestions.learn(trial)
             if trial.has_ended and trial.number not in self.announced:
                 self.announced.add(trial.number)
                 self.progress.tell_ending(trial)
         return numbers
 
-    def _settings(self, replicate: Replicate, params: dict[str, Any]) -> dict[str, Any]:
-        return self.plan.project.settings_of(params, replicate.id.replicate, replicate.halvings)
+    def _settings(self, replicate: RunRecord, params: dict[str, Any]) -> dict[str, Any]:
+        return self.plan.runner.settings_of(params, replicate.id.replicate, replicate.halvings)
 
-    def _member(self, waiting: Waiting) -> Member | None:
+    def _spec_for(self, waiting: Waiting) -> RunSpec | None:
         run = waiting.run
         trial = self.ledger.trials.get(run.trial) or self._new_trial(run.trial, waiting.params)
+        if not self.final.has_begun:
+            self.scheduling.start(trial)
         if self.sharing and self.sharing.branch(run):
             self.progress.say_once("Trials that begin alike train that part once, and branch from its checkpoint.")
             self._requeue(self._review([run.trial]))
-            self.backlog.remove([run])
+            self.queue.remove([run])
         if not self._may_train(run):
             return None
         try:
             replicate = self.ledger[run]
-            return Member(run, self._settings(replicate, trial.params), self.recorder.retention.to_resume(replicate))
+            return RunSpec(run, self._settings(replicate, trial.params), self.recorder.retention.to_resume(replicate))
         except InputError as error:  # values that are fine alone, but not together
-            self._take_news(News(run, ended="failed", error=str(error)))
+            self._take_run_report(RunReport(run, ended="failed", error=str(error)))
             self._requeue(self._review([run.trial]))
             return None
 
     def _new_trial(self, number: int, params: dict[str, Any]) -> Trial:
         details = {}
-        if best := self.plan.inherited:
-            heads = checkpoints.load_ours(best.checkpoint)["heads"] if self.plan.workload.tasks else {"files": {}}
+        if best := self.plan.runner.inherited:
             checkpoint = RunId(number).checkpoint(best.step)
-            self.recorder.adopt(best.checkpoint, list(heads["files"].values()), number, checkpoint)
+            self.recorder.adopt(best.location, best.side_files, number, checkpoint)
             details["inherited"] = {"step": best.step, "metrics": best.metrics, "checkpoint": checkpoint}
         self.recorder.record("trial", trial=number, params=params, **details)
         return self.ledger.trials[number]
 
-    def _take_news(self, news: News) -> bool:
+    def _take_run_report(self, run_report: RunReport) -> bool:
         """False if it came too late to matter."""
-        trial, replicate = self.ledger.trials[news.run.trial], self.ledger[news.run]
-        if replicate.has_ended or (trial.has_ended and not self._is_confirmation(news.run)):
-            if news.checkpoint:
-                self.recorder.retention.add(trial.number, news.checkpoint)
+        trial, replicate = self.ledger.trials[run_report.run.trial], self.ledger[run_report.run]
+        if replicate.has_ended or (trial.has_ended and not self._is_confirmation(run_report.run)):
+            if run_report.checkpoint:
+                self.recorder.retention.add(trial.number, run_report.checkpoint)
             return False
-        if news.error or news.out_of_memory:
-            news.step, news.error = max(news.step, replicate.step), news.error and redacted(news.error)
-        self.recorder.record_news(news)
-        self.progress.tell(news)
-        if news.out_of_memory:
-            self.progress.say(f"Trial {news.run} ran out of memory, and goes on with micro-batches half the size.")
-        if news.error:
-            self.fatal = self.failures.after_error(news.run, news.error) or self.fatal
+        if run_report.error or run_report.out_of_memory:
+            run_report.step, run_report.error = (
+                max(run_report.step, replicate.step),
+                run_report.error and redacted(run_report.error),
+            )
+        self.recorder.record_report(run_report)
+        self.progress.tell(run_report)
+        if run_report.out_of_memory:
+            self.progress.say(
+                f"Trial {run_report.run} ran out of memory, and goes on with micro-batches half the size."
+            )
+        if run_report.error:
+            self.fatal = self.failures.after_error(run_report.run, run_report.error) or self.fatal
         return True
 
     def _take_scores(self, assignment: Assignment, report: Report) -> None:
         member = assignment.members[0]
-        news = report.news[0] if report.news else News(member.run)
-        error = news.error or (report.lost and self.failures.after_loss(member.run, report.lost))
+        run_report = report.runs[0] if report.runs else RunReport(member.run)
+        error = run_report.error or (report.lost and self.failures.after_loss(member.run, report.lost))
         if error:
             self.progress.warn(error)
             if assignment.task == "test":
                 self.fatal = f"Scoring the test data failed: {cause_of(error)}"
-        elif report.news and assignment.task == "figures":
+        elif report.runs and assignment.task == "figures":
             self.recorder.record("figures", checkpoint=member.checkpoints[0])
-        elif news.rows:
-            self.recorder.record("test", **member.run._asdict(), row=news.rows[0])
+        elif run_report.rows:
+            self.recorder.record("test", **member.run._asdict(), row=run_report.rows[0])
         elif report.last:
-            self.finale.tasks.append(("test" if assignment.task == "test" else "figures", self.ledger[member.run]))
+            self.final.tasks.append(("test" if assignment.task == "test" else "figures", self.ledger[member.run]))

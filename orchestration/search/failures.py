@@ -4,16 +4,16 @@ from collections import Counter
 
 from orchestration.console.progress import Progress
 from orchestration.errors import cause_of
-from orchestration.messages import RunId
-from orchestration.planning.plan import Plan
 from orchestration.records.ledger import Ledger
+from orchestration.search.plan import SearchPlan
+from orchestration.trial.messages import RunId
 
 FAILURES_BEFORE_GIVING_UP = 5
 
 
 class Failures:
-    def __init__(self, plan: Plan, ledger: Ledger, progress: Progress) -> None:
-        self.space = plan.project.space
+    def __init__(self, plan: SearchPlan, ledger: Ledger, progress: Progress) -> None:
+        self.space = plan.space
         self.retries = plan.experiment.resources.retries
         self.ledger = ledger
         self.progress = progress

@@ -10,7 +10,7 @@ from orchestration.config.search import Scheduler
 from orchestration.config.source import resolve
 from orchestration.config.space import Range, Space, applicable
 from orchestration.errors import SettingError
-from orchestration.planning.plan import Plan
+from orchestration.search.plan import SearchPlan
 from orchestration.search.promotion import PromotingAsha
 
 _KEY = "search.scheduler"
@@ -24,8 +24,8 @@ _CLASSES = {
 _SET_THE_STEPS = ("epochs", "steps", "batch_size", "drop_last", "validate_every", "duration", "turn")
 
 
-def judged_validations(chosen: Scheduler) -> range | frozenset[int]:
-    """Those at which the scheduler may act, so that workers have to wait for it."""
+def rungs_of(chosen: Scheduler) -> range | frozenset[int]:
+    """The validations at which the scheduler may act, so that workers have to wait for it."""
     if chosen.name == "asha":
         last = chosen.max_t or _ENDLESS
         rungs = (chosen.grace_period * chosen.reduction_factor**power for power in range(30))
@@ -39,20 +39,22 @@ def needs_whole_population(scheduler: Any) -> bool:
     return isinstance(scheduler, schedulers.HyperBandScheduler | schedulers.PopulationBasedTraining)
 
 
-def make_scheduler(plan: Plan) -> Any:
+def make_scheduler(plan: SearchPlan) -> Any:
     search = plan.experiment.search
     assert search
     chosen = search.scheduler
     if chosen.promote:
         return PromotingAsha(chosen.reduction_factor, chosen.max_t or _ENDLESS)
-    factory: Any = _CLASSES.get(chosen.name) or resolve(_KEY, plan.project.importable[chosen.name])
+    factory: Any = _CLASSES.get(chosen.name) or resolve(_KEY, plan.importable[chosen.name])
     if not (isinstance(factory, type) and issubclass(factory, schedulers.TrialScheduler)):
         raise SettingError(_KEY, f"{chosen.name} should be a subclass of ray.tune.schedulers.TrialScheduler.")
 
     is_hyperband = issubclass(factory, schedulers.HyperBandScheduler)
     defaults = chosen.dump(exclude={"name"}) if chosen.name in _CLASSES else {}
     defaults |= {"time_attr": "validation", "stop_last_trials": not is_hyperband}
-    defaults |= {"max_t": plan.validations if is_hyperband else _ENDLESS}
+    defaults |= {"max_t": plan.runner.validations if is_hyperband else _ENDLESS}
+    if not (defaults["max_t"] or chosen.max_t):
+        raise SettingError(_KEY, "needs max_t, the number of validations in a whole run.")
     if issubclass(factory, schedulers.PopulationBasedTraining):
         defaults |= _population_arguments(search.space)
     accepted = inspect.signature(factory).parameters

@@ -28,6 +28,9 @@ class Searcher:
     def accept(self, number: int, params: Params) -> None:
         """Takes in a trial that it hasn't just proposed. Those of an earlier sweep have negative numbers."""
 
+    def observe(self, number: int, result: dict[str, Any]) -> None:
+        """Takes in one validation of a trial that is still running."""
+
     def learn(self, number: int, costs: list[float]) -> None:
         """Takes in a trial's result, for each objective."""
 
@@ -55,6 +58,6 @@ class Random(Searcher):
         return Grid(self.space).propose(number, is_new)  # few points are left
 
     def draw(self, number: int, attempt: int = 0, given: Params | None = None) -> Params:
-        streams = {key: random.Random(f"{self.seed} {number} {key}" + "+" * attempt) for key in self.space}
+        streams = {key: random.Random(f"{self.seed} {number} {key}{'+' * attempt}") for key in self.space}
         drawn = {key: self.space[key].draw(stream) for key, stream in streams.items()}
         return applicable(self.space, drawn | (given or {}))

@@ -1,20 +1,21 @@
 """Each new trial's settings: starting points first, then the searcher's, and never the same twice."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from orchestration.config.space import point_key
 from orchestration.config.values import Named
-from orchestration.planning.plan import Plan
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Trial
+from orchestration.search.plan import SearchPlan
 from orchestration.search.searchers import Grid, Params, Random, Searcher
 
 
 class Suggestions:
-    def __init__(self, plan: Plan, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.searcher = make_searcher(plan)
+    def __init__(self, plan: SearchPlan, ledger: Ledger, trial_id: Callable[[int], str]) -> None:
+        self.ledger, self.trial_id = ledger, trial_id
+        self.searcher = make_searcher(plan, trial_id)
         search = plan.experiment.search
         # With promotion most trials stay paused until the end, so all are compared at the first rung.
         self.learns_at = search.scheduler.grace_period if search and search.scheduler.promote else None
@@ -23,14 +24,15 @@ class Suggestions:
 
         priors = ledger.priors or []
         given = [*(search.start if search else ()), *(params for params, _ in priors[:1])]
-        filler = Random(plan.project.space, plan.experiment.seed)
+        filler = Random(plan.space, plan.experiment.seed)
         self.starts = [filler.draw(index, given=point) for index, point in enumerate(given)]
         for index, (params, costs) in enumerate(priors, start=1):
             self.searcher.accept(-index, params)
             self.searcher.learn(-index, costs)
         for number in sorted(ledger.trials):
-            self.searcher.accept(number, ledger.trials[number].first_params)
-            self.learn(ledger.trials[number])
+            self.searcher.accept(number, (trial := ledger.trials[number]).first_params)
+            if trial.has_ended or self._is_at_rung(trial):
+                self.learn(trial)
 
     def suggest(self, number: int) -> Params | None:
         """None if the searcher has to wait for results. Raises Exhausted."""
@@ -42,32 +44,41 @@ class Suggestions:
         self.seen.add(point_key(params))
         return params
 
+    def observe(self, trial: Trial, result: dict[str, Any]) -> None:
+        """Takes in one validation."""
+        if trial.number not in self.told:
+            self.searcher.observe(trial.number, result)
+        if self._is_at_rung(trial):
+            self.learn(trial)
+
     def learn(self, trial: Trial) -> None:
-        """Does nothing until the trial has a result, and after that has been passed on."""
-        is_at_rung = self.learns_at is not None and trial.judged >= self.learns_at
-        if trial.number in self.told or not (trial.has_ended or is_at_rung):
+        """Gives the searcher a trial's final score, once."""
+        if trial.number in self.told:
             return
         self.told.add(trial.number)
         # A failure counts as the worst result; ignored, it would make its region look unexplored.
-        has_failed = trial.cost is None or (trial.state == "failed" and not is_at_rung)
+        has_failed = trial.cost is None or (trial.state == "failed" and not self._is_at_rung(trial))
         costs = [math.inf] * len(self.ledger.objective.goals) if has_failed else self.ledger.costs(trial)
         if self.learns_at and not has_failed:
             costs[0] = self.ledger.cost_at(trial, self.learns_at)
         self.searcher.learn(trial.number, costs)
 
+    def _is_at_rung(self, trial: Trial) -> bool:
+        return self.learns_at is not None and trial.last_rung >= self.learns_at
+
     def _is_new(self, params: dict[str, Any]) -> bool:
         return point_key(params) not in self.seen
 
 
-def make_searcher(plan: Plan) -> Searcher:
+def make_searcher(plan: SearchPlan, trial_id: Callable[[int], str]) -> Searcher:
     """Ray and Optuna are imported only for the searchers that need them."""
     search, seed = plan.experiment.search, plan.experiment.seed
     if search is None:
         return Searcher()
     if isinstance(search.algorithm, Named):
-        from orchestration.search.other_searchers import TuneSearcher
+        from orchestration.search.tune_searcher import TuneSearcher
 
-        return TuneSearcher(search.algorithm, plan.project.importable[search.algorithm.name], search.space, seed)
+        return TuneSearcher(search.algorithm, plan.importable[search.algorithm.name], search.space, seed, trial_id)
     if search.algorithm == "tpe":
         from orchestration.search.tpe import Tpe
 

@@ -68,7 +68,7 @@ class Tpe(Searcher):
         self.search.suggest(f"accepted {number}")
 
     def learn(self, number: int, costs: list[float]) -> None:
-        name = "accepted " * (number in self.accepted) + str(number)
+        name = f"accepted {number}" if number in self.accepted else str(number)
         self.search.on_trial_complete(name, dict(zip(self.metrics, costs, strict=True)))
 
     def _define(self, trial: optuna.Trial) -> None:

@@ -12,15 +12,14 @@ from orchestration.config.document import Overrides, absolute
 from orchestration.data import files
 from orchestration.devices import best_device
 from orchestration.errors import InputError
-from orchestration.messages import mean_metrics
 from orchestration.records.intervals import Sample
 from orchestration.records.standings import selected
-from orchestration.records.trials import Replicate
+from orchestration.records.trials import RunRecord, mean_metrics
 from orchestration.serving.inputs import NewData
 from orchestration.serving.model import TrainedModel, trained_models
 from orchestration.serving.saved import Choice, Saved
-from orchestration.training.evaluation import named_scores
-from orchestration.training.modes import torch_settings
+from orchestration.training.evaluation.scoring import named_scores
+from orchestration.training.model.modes import torch_settings
 
 
 class Evaluation(BaseModel):
@@ -76,7 +75,7 @@ def evaluate(
     )
 
 
-def _score(saved: Saved, replicate: Replicate, location: str | None, split: str) -> tuple[dict[str, float], int]:
+def _score(saved: Saved, replicate: RunRecord, location: str | None, split: str) -> tuple[dict[str, float], int]:
     blueprint = saved.blueprint(replicate)
     experiment = saved.experiment(replicate, blueprint.trainable)
     sizes: list[int] = []

@@ -21,7 +21,7 @@ from orchestration.records.tracking import MLFLOW_DEFAULTS, mirroring
 from orchestration.serving import pyfunc
 from orchestration.serving.inputs import from_arrays
 from orchestration.serving.model import Blueprint, TrainedModel, side_by_side
-from orchestration.training import checkpoints
+from orchestration.training.checkpointing import checkpoints
 
 for _name, _value in (MLFLOW_DEFAULTS | {"MLFLOW_LOGGING_LEVEL": "ERROR"}).items():
     os.environ.setdefault(_name, _value)
@@ -32,7 +32,18 @@ from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema, Tenso
 
 from orchestration.records.mlflow_client import time_to_upload  # noqa: E402
 
-_ALWAYS = ("mlflow", "torch", "numpy", "pandas", "pyarrow", "pydantic", "ruamel.yaml", "psutil", "safetensors")
+_ALWAYS = (
+    "mlflow",
+    "torch",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "pydantic",
+    "ruamel.yaml",
+    "psutil",
+    "safetensors",
+    "lazy-loader",
+)
 _TYPES = {
     pa.types.is_boolean: DataType.boolean,
     pa.types.is_integer: DataType.long,

@@ -23,12 +23,19 @@ from orchestration.data.imbalance import ClassWeights
 from orchestration.data.samples import content_digest
 from orchestration.data.transfer import to_device
 from orchestration.errors import InputError, describe
-from orchestration.training.evaluation import batches_of, score
-from orchestration.training.modes import autocast, evaluating, float32_precision
-from orchestration.training.prediction import DefaultPrediction, as_table, capturing, joined_batches, predictor
-from orchestration.training.ranks import Ranks
-from orchestration.training.trainable import File, Multitask, Trainable, build_model, metrics_on, overrides
-from orchestration.training.workload import Workload, import_trainable
+from orchestration.ranks import Ranks
+from orchestration.training.evaluation.prediction import (
+    DefaultPrediction,
+    as_table,
+    capturing,
+    joined_batches,
+    predictor,
+)
+from orchestration.training.evaluation.scoring import batches_of, score
+from orchestration.training.loading.workload import Workload, import_trainable
+from orchestration.training.model.modes import autocast, evaluating, float32_precision
+from orchestration.training.multitask.model import Multitask
+from orchestration.training.trainable import File, Trainable, build_model, metrics_on, overrides
 
 # What a checkpoint holds for using the model, as against training it further.
 FOR_USE = (
@@ -120,7 +127,7 @@ class TrainedModel:
                 trained.load_state_dict(state["model"])
             if "tasks" in state:
                 (head := self.trainable.head(settings, self.splits)).load_state_dict(state["heads"][task])
-                (trained := Multitask(trained)).take_up(task, head.to(device))
+                (trained := Multitask(trained)).set_task(task, head.to(device))
         except Exception as error:
             raise error if workload else _needs_data(error) from None
         for name, part in self.trainable.state(trained).items():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestration.cluster.spreading import mapping
+from orchestration.backends.ray.table_mapping import mapping
 from orchestration.config.document import absolute
 from orchestration.config.values import DataSettings
 from orchestration.data import files

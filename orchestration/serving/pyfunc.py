@@ -12,7 +12,7 @@ from orchestration.devices import best_device
 from orchestration.serving.frames import as_table
 from orchestration.serving.inputs import encoded, from_arrays
 from orchestration.serving.model import Blueprint, TrainedModel, side_by_side, trained_models
-from orchestration.training import checkpoints
+from orchestration.training.checkpointing import checkpoints
 
 STATE, SOURCE = "state.pt", "source"
 

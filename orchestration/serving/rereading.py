@@ -15,7 +15,7 @@ from orchestration.data.samples import content_digest, items_digest
 from orchestration.data.tables import stream_table
 from orchestration.errors import InputError, describe
 from orchestration.serving.model import TrainedModel
-from orchestration.training.workload import Workload
+from orchestration.training.loading.workload import Workload
 
 _FIX = "Give the trainable a read() method, or encode() and schema(), that apply what is saved in Splits.info."
 _LINES = (".csv", ".tsv", ".txt", ".jsonl")

@@ -18,20 +18,20 @@ from orchestration.config.source import Source
 from orchestration.config.space import as_settings
 from orchestration.config.validation import locations, with_absolute_locations
 from orchestration.data import files, rules
-from orchestration.data.exposure import inherited_exposure
 from orchestration.data.fingerprints import fingerprint
+from orchestration.data.seen_rows import inherited_seen_rows
 from orchestration.errors import ExperimentError, InputError, describe, suggest
 from orchestration.planning import packages
 from orchestration.records.damage import describe_loss
 from orchestration.records.folder import Folder, find_folder, storage_root
 from orchestration.records.identity import SECTIONS_KEPT
 from orchestration.records.provenance import PACKAGES
-from orchestration.records.trials import Replicate, Trial
+from orchestration.records.trials import RunRecord, Trial
 from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel, trained_models
-from orchestration.training import checkpoints
+from orchestration.training.checkpointing import checkpoints
+from orchestration.training.loading.cache import assemble
+from orchestration.training.loading.workload import Inheritance, Workload
 from orchestration.training.trainable import Trainable
-from orchestration.training.workload import Inheritance, Workload
-from orchestration.training.workloads import assemble
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Saved:
         # While the originals are unchanged they run in its place, and find the files beside them.
         return Source(files=saved, **self.folder.manifest.get("code_from", {}))
 
-    def checkpoint(self, replicate: Replicate) -> tuple[int, str]:
+    def checkpoint(self, replicate: RunRecord) -> tuple[int, str]:
         """Its step and its name."""
         named = {name: step for step, name in replicate.checkpoints.items()}
         named |= {validation.checkpoint: validation.step for validation in replicate.validations}
@@ -91,7 +91,7 @@ class Saved:
         have = f"It has steps {steps}." if kept else "Only the checkpoint.keep best trials keep theirs."
         raise InputError(f"Trial {replicate.id} has no checkpoint '{wanted}'. {have}")
 
-    def blueprint(self, replicate: Replicate) -> Blueprint:
+    def blueprint(self, replicate: RunRecord) -> Blueprint:
         state = checkpoints.load_ours(location := self.folder / self.checkpoint(replicate)[1])
         used = {part: state[part] for part in FOR_USE if part in state}
         if (task := self.choice.task) is not None:
@@ -115,7 +115,7 @@ class Saved:
         credentials.remember(settings)
         return dict(settings)
 
-    def experiment(self, replicate: Replicate, trainable: type[Trainable]) -> Experiment:
+    def experiment(self, replicate: RunRecord, trainable: type[Trainable]) -> Experiment:
         trial = self.ledger.trials[replicate.id.trial]
         params = as_settings(self.folder.read_space(), trial.params_at(self.checkpoint(replicate)[0]))
         values = self._with_secrets(self.folder.read_settings_as_stored() | {"search": None})
@@ -129,7 +129,7 @@ class Saved:
         with document.blame():
             return with_absolute_locations(replace(document, values=keys.with_values(values, self.moved)), trainable)[1]
 
-    def workload(self, replicate: Replicate, blueprint: Blueprint) -> Workload:
+    def workload(self, replicate: RunRecord, blueprint: Blueprint) -> Workload:
         """The data that it was trained on."""
         trainable = blueprint.trainable
         experiment, known = self.experiment(replicate, trainable), self.folder.manifest["identity"]["data"]
@@ -141,7 +141,7 @@ class Saved:
                 raise DataIsGone(f"The experiment's data is no longer at {shown}. {fix.format(key)}")
             if key in known and fingerprint(location, storage) not in known[key]:
                 raise DataIsGone(f"{shown} is not the data that the experiment had. {fix.format(key)}")
-        saved = Inheritance(blueprint.state["info"], inherited_exposure(self.folder.location))
+        saved = Inheritance(blueprint.state["info"], inherited_seen_rows(self.folder.location))
         try:
             with rules.following(self.folder.data_rules):
                 workload = assemble(trainable, experiment, [], saved)
@@ -159,7 +159,7 @@ class Saved:
             raise DataIsGone("The files that the experiment's data lists have changed. Score them with --data.")
         return workload
 
-    def models(self, replicate: Replicate, device: torch.device) -> dict[str, TrainedModel]:
+    def models(self, replicate: RunRecord, device: torch.device) -> dict[str, TrainedModel]:
         """A trainable that reads new data itself needs none of the old. Others get it if it is still there."""
         blueprint, workload = self.blueprint(replicate), None
         trainable = blueprint.trainable
@@ -168,11 +168,11 @@ class Saved:
                 workload = self.workload(replicate, blueprint)
         return trained_models(blueprint, device, workload)
 
-    def _choose(self) -> tuple[Trial, Replicate | None]:
+    def _choose(self) -> tuple[Trial, RunRecord | None]:
         choice, trials = self.choice, self.ledger.trials
         file = str(choice.checkpoint).partition("?")[0]
         for trial in trials.values() if file.endswith(".pt") else ():
-            for replicate in trial.trainings:
+            for replicate in trial.runs:
                 names = [*replicate.checkpoints.values(), *(one.checkpoint for one in replicate.validations)]
                 if file.endswith(tuple(names)):
                     return trial, replicate

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from orchestration.training.parts import has_batch_norm
-from orchestration.training.ranks import Ranks
+from orchestration.ranks import Ranks
+from orchestration.training.model.submodules import has_batch_norm
 
 _ONE_BUCKET_MB = 2**20
 

@@ -38,19 +38,10 @@ class Stopwatch:
         return taken
 
 
-class Pulse:
-    """Counts the batches that this process has done, so that a hang can be told from a long validation."""
-
-    beats = 0
-
-    def beat(self) -> None:
-        self.beats += 1
+stopwatch = Stopwatch()
 
 
-stopwatch, pulse = Stopwatch(), Pulse()
-
-
-def traced(steps: Iterator[int], total: int, keep: Callable[[bytes], None]) -> Iterator[int]:
+def traced(steps: Iterator[int], total: int, keep: Callable[[bytes], object]) -> Iterator[int]:
     """The same steps. A few early ones run under torch's profiler, whose trace goes to `keep`."""
     yield from islice(steps, min(_SKIPPED_STEPS, total - 1))
     with torch.profiler.profile(record_shapes=True) as profiler:

@@ -1,53 +1,44 @@
-"""Everything that one trial carries from step to step, and so everything that a checkpoint holds."""
+"""Everything that one run carries from step to step, and so everything that a checkpoint holds."""
 
 import copy
 import math
 import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
 from orchestration.data.batches import load
 from orchestration.data.order import Order, derive_seed
-from orchestration.errors import InputError, SettingError, suggest
-from orchestration.messages import News, Row, RunId
-from orchestration.training import weights
-from orchestration.training.acting.checks import has_evaluator
-from orchestration.training.acting.crew import Crew
-from orchestration.training.course import Course
+from orchestration.errors import SettingError, suggest
+from orchestration.ranks import Ranks
+from orchestration.training.batches import MicroBatches, data_batches
+from orchestration.training.curriculum.stages import StagePlan
 from orchestration.training.distributed import synchronise_batch_norm
-from orchestration.training.head_donors import HeadDonors
-from orchestration.training.heads import Heads
-from orchestration.training.means import Means, combine
-from orchestration.training.modes import (
+from orchestration.training.evaluation.means import Means, combine
+from orchestration.training.loading.workload import Job, Workload
+from orchestration.training.model import weights
+from orchestration.training.model.modes import (
     evaluating,
-    for_training,
-    noting_eval_calls,
     set_switches,
     switched_since,
     switches_of,
 )
-from orchestration.training.optimizer_modes import evaluation_weights, has_modes
-from orchestration.training.optimizers import (
+from orchestration.training.model.submodules import has_batch_norm, named_module, set_apart
+from orchestration.training.optim.optimizer_modes import evaluation_weights, has_modes
+from orchestration.training.optim.optimizers import (
     build_optimizers,
-    build_part_optimizer,
-    check_part_optimizers,
     load_optimizer_state,
     optimizer_state,
 )
-from orchestration.training.ownership import as_its_own, is_tied_to
-from orchestration.training.parts import has_batch_norm, named_module, set_apart
-from orchestration.training.ranks import Ranks
-from orchestration.training.rotation import forgetting
-from orchestration.training.schedules import Schedule
-from orchestration.training.trainable import Multitask, build_model, metrics_on
-from orchestration.training.workload import Workload
-
-WEIGHTS = ("model", "extra", "evaluation_model", "acting_at")  # the parts of a checkpoint that validation needs
+from orchestration.training.optim.schedules import Schedule
+from orchestration.training.trainable import Output, build_model, metrics_on
+from orchestration.trial.messages import Row, RunId, RunReport
 
 
 @dataclass
@@ -61,6 +52,14 @@ class Progress:
 
 
 class Run:
+    """Plain training on batches of the data. Other kinds subclass it, to add state and a source of batches."""
+
+    stage_plan: ClassVar[type[StagePlan]] = StagePlan
+    is_plain: ClassVar[bool] = True  # each step runs the same modules on a batch of the data, as CUDA graphs need
+    has_fixed_parameters: ClassVar[bool] = True  # as DDP needs
+    weight_keys: ClassVar[tuple[str, ...]] = ("model", "extra", "evaluation_model")  # what `load_weights` reads
+    can_halve_batches: ClassVar[bool] = True  # after running out of memory
+
     def __init__(
         self, run: RunId, experiment: Experiment, workload: Workload, ranks: Ranks, channels_last: bool = False
     ) -> None:
@@ -68,7 +67,7 @@ class Run:
         self.workload = workload
         self.ranks = ranks
         self.id = run
-        self.news = News(run)
+        self.report = RunReport(run)
         self.notes: list[str] = []
         self.provenance: dict[str, Any] = {}
         self.progress = Progress()
@@ -77,40 +76,28 @@ class Run:
 
         randomness.seed_all(experiment.seed)
         self.trainable = workload.new_trainable()
-        self.core = self._build_model()  # with tasks, the part that they share
-        self.model = Multitask(self.core) if workload.tasks else self.core
-        for module in self.model.modules() if channels_last else ():
+        self.core = self._build_model()  # what the trainable's `model()` gave
+        for module in self.core.modules() if channels_last else ():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d):
                 layout = torch.channels_last if module.weight.dim() == 4 else torch.channels_last_3d
                 module.to(memory_format=layout)
-        if isinstance(self.model, Multitask):
-            with randomness.preserved(ranks.device):  # one to look at; `Heads` makes those that train
-                self.model.take_up("", self._new_head(next(iter(workload.tasks))))
-            check_part_optimizers(experiment, self.model)
-            if experiment.tasks.freeze == "shared":
-                weights.freeze(self.core)
-                if not list(self.model.head.parameters()):
-                    raise SettingError(
-                        "tasks.freeze", "leaves nothing to train, since a task has no head() with weights."
-                    )
-            shared = build_part_optimizer(experiment, "shared", self.core)
-            self.optimizers = {"main": shared} if shared else {}
-        else:
-            self.optimizers = build_optimizers(experiment, self.model, self.trainable.parameters(self.model))
+        self.model = self._wrap(self.core)  # what its `loss` and `step` are given
+        self.parameters = list(self.core.parameters())  # those that the current step may train
+        self.optimizers = self._build_optimizers()
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=trainer.precision == "fp16")
         self.extra = dict(self.trainable.state(self.model))
         self.first_switches = switches_of(self.core)
-        self.metrics = {} if workload.tasks else self.metrics_of(workload)
+        self.metrics = self._build_metrics()
         if ranks.rank:
             randomness.seed_all(derive_seed("rank", experiment.seed, ranks.rank))
         self.random = randomness.capture(ranks.device)
 
         self.has_batch_norm = has_batch_norm(self.model)
-        self.course = Course(experiment, workload, self.has_batch_norm)
-        self.order = self.course.legs[0].order
-        self.feed = workload, self.order  # without a curriculum, runs with the same feed see the same batches
-        self.timeline = self.course.timeline
-        self.clocked = time.perf_counter(), 0  # when tokens per second were last taken, and at which step
+        self.stages = self.stage_plan(experiment, workload, self.has_batch_norm)
+        self.order = self.stages.planned[0].order
+        self.feed = workload, self.order  # fused runs with the same feed get the same batches
+        self.timeline = self.stages.timeline
+        self.clocked = time.perf_counter(), 0  # the time and the step at which speed was last measured
         if experiment.inference and not self.timeline.predictions:
             self.notes.append(
                 f"No predictions are written: inference starts after the last step, {self.timeline.total}."
@@ -120,47 +107,67 @@ class Run:
             for name, optimizer in self.optimizers.items()
             if experiment.lr_scheduler
         }
-        if has_evaluator(experiment, workload) and any(schedule.metric for schedule in self.schedules.values()):
-            problem = "needs each validation's score at once, and an evaluator's comes late."
-            raise SettingError("lr_scheduler", f"{problem} Set trainer.evaluator to false.")
-        self.crew = Crew(experiment, workload, self.trainable, self.model, ranks.device) if workload.acts else None
-        self.heads: Heads | None = None
-        self.donors = HeadDonors(experiment, workload, self.trainable)
-        if trainer.pretrained and workload.tasks:
-            with randomness.preserved(ranks.device):
-                self.notes += self.donors.accounts(self._new_head)
-        self.renew_heads()
 
-    def renew_heads(self) -> None:
-        if isinstance(self.model, Multitask) and self.course.rotation:
-            self.heads = Heads(self.experiment, self.model, self.course.rotation, self._build_head, self.ranks.device)
+    def batches(self) -> Iterator[MicroBatches]:
+        """One item for each step, from the current one on."""
+        return data_batches(self)
 
-    def metrics_of(self, source: Workload) -> dict[str, Any]:
-        return metrics_on(self.ranks.device, self.trainable, source.splits)
+    def optimizers_for(self, name: str) -> list[Optimizer]:
+        """Those that `update(loss, name)` steps."""
+        if name not in self.optimizers:
+            raise KeyError(f"parameters() names no optimizer '{name}'. {suggest(name, self.optimizers)}")
+        return [self.optimizers[name]]
 
-    def _build_head(self, task: str) -> nn.Module:
-        self.donors.load(task, head := self._new_head(task))
-        return head
+    def record_loss(self, output: Output, samples: int, name: str) -> None:
+        self.means.add_output(output, samples, name)
 
-    def _new_head(self, task: str) -> nn.Module:
-        with noting_eval_calls() as chosen:
-            head = self.trainable.head(self.experiment.model, self.workload.tasks[task].splits)
-        if is_tied_to(head, self.core):
-            raise InputError(
-                "A head can't hold weights of the shared module, since it comes and goes. Use them in loss()."
-            )
-        head = for_training(as_its_own(head), chosen)
-        if self.experiment.trainer.init:
-            weights.initialise(head, self.experiment.trainer.init)
-        if self.ranks.size > 1:
-            synchronise_batch_norm(head)
-        return head
+    def after_backward(self, optimizer: str) -> None:
+        """The parameters hold this step's gradients, before any clipping."""
+
+    def after_step(self, metrics: dict[str, float] | None) -> None:
+        """`metrics` are given if the step was validated."""
+        for schedule in self.schedules.values():
+            schedule.advance(self.progress.step, metrics)
+
+    def rate_factor(self, step: int) -> float:
+        """What every learning rate is multiplied by in a step, on top of its schedule."""
+        return 1.0
+
+    def select_source(self, name: str) -> Mapping[str, Any]:
+        """Makes the model ready for one source's held-out data. Returns the metrics to score it with."""
+        return self.metrics
+
+    def derived_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Further metrics that follow from a validation's."""
+        return {}
+
+    def facts(self, job: Job) -> dict[str, Any]:
+        """For the journal and the report."""
+        parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
+        return {"total_steps": self.timeline.total, "parameter_count": parameter_count}
+
+    def new_side_files(self) -> Iterator[tuple[str, bytes]]:
+        """The files that the next checkpoint needs beside it, and that no earlier one has written."""
+        return iter(())
+
+    def side_files(self) -> list[str]:
+        """All that it needs. Call this after `new_side_files`."""
+        return []
+
+    def _wrap(self, core: nn.Module) -> nn.Module:
+        return core
+
+    def _build_optimizers(self) -> dict[str, Optimizer]:
+        return build_optimizers(self.experiment, self.model, self.trainable.parameters(self.model))
+
+    def _build_metrics(self) -> dict[str, Any]:
+        return metrics_on(self.ranks.device, self.trainable, self.workload.splits)
 
     def _build_model(self) -> nn.Module:
         trainer, device = self.experiment.trainer, self.ranks.device
         model = build_model(self.trainable, self.experiment.model, self.workload.splits, device)
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            if self.workload.tasks or self.workload.acts:
+            if not self.is_plain:
                 raise SettingError("trainable", "has Tasks or actors, so its modules need sizes and can't be lazy.")
             first = next(Order(len(self.workload.splits.train), 2, 0, shuffle=False).draws(0, 1))
             [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
@@ -173,8 +180,6 @@ class Run:
             self.notes.append(weights.load_whole_model(model, trainer.pretrained, self.trainable, info))
         if self.ranks.size > 1:
             synchronise_batch_norm(model)
-        if served := self.experiment.actors.server:
-            named_module("actors.server", model, served)
         if auxiliary := self.experiment.resources.auxiliary:
             module = named_module("resources.auxiliary.module", model, auxiliary.module)
             set_apart(module, self.ranks.auxiliary or device, device)
@@ -183,53 +188,46 @@ class Run:
     def training_metrics(self) -> dict[str, float]:
         """Means since they were last taken, and the rate of the step just made."""
         metrics = self.means.take(self.ranks)
-        head = self.heads and self.heads.current.optimizer
-        for name, optimizer in (self.optimizers | ({"head": head} if head else {})).items():
+        for name, optimizer in self._logged_optimizers().items():
             if (rate := optimizer.param_groups[0].get("lr")) is not None:
                 metrics["lr" if name == "main" else f"{name}_lr"] = float(rate) * self.rate_factor(self.progress.step)
-        if self.experiment.curriculum:
-            metrics["stage"] = self.course.legs.index(self.course.leg(self.progress.step))
         since, step = self.clocked
-        if self.crew:
-            made = (self.progress.step - step) * self.experiment.trainer.micro_batches
-            metrics["experiences_per_second"] = made / (time.perf_counter() - since)
-            metrics |= {f"psi/{name}": chance for name, chance in self.crew.chances.items()}
-        elif tokens := self.course.tokens_by(self.progress.step):
-            rate = (tokens - (self.course.tokens_by(step) or 0)) / (time.perf_counter() - since)
-            metrics |= {"tokens": tokens, "tokens_per_second": rate}
+        metrics |= self._progress_metrics(step, time.perf_counter() - since)
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def rate_factor(self, step: int) -> float:
-        """A stage's rate takes the place of the optimizer's. Groups and the schedule keep their proportions."""
-        own = self.course.changes_rate and self.course.leg(step).stage.lr
-        return own / next(iter(self.optimizers.values())).defaults["lr"] if own else 1.0
+    def _logged_optimizers(self) -> dict[str, Optimizer]:
+        return self.optimizers
+
+    def _progress_metrics(self, since_step: int, seconds: float) -> dict[str, float]:
+        if not (tokens := self.stages.tokens_by(self.progress.step)):
+            return {}
+        return {"tokens": tokens, "tokens_per_second": (tokens - (self.stages.tokens_by(since_step) or 0)) / seconds}
 
     def restart_clock(self) -> None:
         self.clocked = time.perf_counter(), self.progress.step
 
     def log(self, metrics: dict[str, float]) -> None:
         step = self.progress.step
-        self.news.rows.append(Row(step, self.timeline.epoch(step), time.time(), metrics))
+        self.report.rows.append(Row(step, self.timeline.epoch(step), time.time(), metrics))
 
-    def judge(self, metrics: dict[str, float]) -> None:
+    def record_validation(self, metrics: dict[str, float]) -> None:
         """Takes in a validation's metrics, and ends the run if it has diverged, stalled or finished."""
         objective, trainer, progress = self.experiment.objective, self.experiment.trainer, self.progress
         for name in ("val/loss", objective.metric):
             if not math.isfinite(metrics.get(name, 0.0)):
-                self.news.ended, self.news.diverged = "failed", True
-                self.news.error = f"{name} is {metrics[name]} at step {progress.step}. Try a lower learning rate."
+                self.report.ended, self.report.diverged = "failed", True
+                self.report.error = f"{name} is {metrics[name]} at step {progress.step}. Try a lower learning rate."
                 return
-        if self.course.rotation and self.course.rotation.is_continual:
-            metrics |= forgetting(self.course.rotation, objective, progress.step, metrics, progress.peaks)
+        metrics |= self.derived_metrics(metrics)
         self.require_metrics(metrics)
-        self.news.validation = progress.validations
+        self.report.validation = progress.validations
         cost = objective.cost(metrics[objective.metric])
         improved = cost < progress.best_cost - trainer.min_delta
         progress.best_cost, progress.waited = (cost, 0) if improved else (progress.best_cost, progress.waited + 1)
         if plateau_metric := next((schedule.metric for schedule in self.schedules.values()), None):
             progress.plateau_history.append((progress.step, metrics[plateau_metric]))
         if self.is_over:
-            self.news.ended = "finished"
+            self.report.ended = "finished"
 
     def require_metrics(self, available: Any) -> None:
         scheduler = self.experiment.lr_scheduler
@@ -241,10 +239,11 @@ class Run:
         needed |= {f"objective.{index}": goal.metric for index, goal in further if goal.metric != "parameter_count"}
         for key, name in needed.items():
             if name and name not in available:
-                no_data = " There is no validation data; set data.val." * (not self.workload.sources_with("val"))
-                if self.crew and not no_data and "val/loss" not in available:
-                    no_data = " act() made no experience from the validation data; score that in an evaluate() method."
-                raise SettingError(key, f"'{name}' is not logged.{no_data} {suggest(name, available)}")
+                hint = self._why_not_validated(available)
+                raise SettingError(key, f"'{name}' is not logged.{hint} {suggest(name, available)}")
+
+    def _why_not_validated(self, available: Any) -> str:
+        return "" if self.workload.sources_with("val") else " There is no validation data; set data.val."
 
     @property
     def is_over(self) -> bool:
@@ -258,9 +257,6 @@ class Run:
             "progress": dict(vars(self.progress)),
             "model": self.core.state_dict(),
             "switched": switched_since(self.first_switches, self.core),
-            "heads": self.heads and self.heads.state_dict(),
-            "actors": self.crew and self.crew.state_dict(),
-            "acting_at": self.trainable.acting_at,
             "optimizers": {name: optimizer_state(optimizer) for name, optimizer in self.optimizers.items()},
             "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
             "scaler": self.scaler.state_dict(),
@@ -278,22 +274,16 @@ class Run:
 
     def load_weights(self, state: dict[str, Any]) -> None:
         self.core.load_state_dict(state["model"])
-        if self.crew:
-            self.trainable.acting_at = state["acting_at"]
         for name, part in self.extra.items():
             part.load_state_dict(state["extra"][name])
         if "evaluation_model" in state:
             self.trainable.evaluation_model(self.model).load_state_dict(state["evaluation_model"])
 
     def load(self, state: dict[str, Any], location: str, under_own_rates: bool = False) -> None:
-        """Under its own rates, this run's optimizer settings and schedule hold, as if they had from the start."""
-        if self.heads:  # first, since a damaged head must leave the rest as it was
-            self.heads.load(state["heads"], location, under_own_rates)
+        """With `under_own_rates`, the checkpoint is another run's, and this run's optimizer settings replace its."""
         self.progress = progress = Progress(**state["progress"])
         self.load_weights(state | {"model": state.get("training_model", state["model"])})
         set_switches(self.core, state.get("switched", {}))
-        if self.crew:
-            self.crew.load_state_dict(state["actors"])
         for name, schedule in self.schedules.items():
             if under_own_rates:
                 schedule.replay(progress.step, dict(progress.plateau_history))

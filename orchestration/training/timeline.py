@@ -9,7 +9,7 @@ from orchestration.config.experiment import Experiment
 from orchestration.config.values import Span
 
 
-class Stretch(NamedTuple):
+class StageSteps(NamedTuple):
     """The steps of one stage, which begins a new epoch."""
 
     start: int
@@ -33,7 +33,7 @@ class _Ranges:
 
 @dataclass(frozen=True)
 class Timeline:
-    stretches: tuple[Stretch, ...]
+    stage_steps: tuple[StageSteps, ...]
     total: int
     validations: Collection[int]  # besides the last step
     logged: Collection[int]
@@ -43,41 +43,41 @@ class Timeline:
     histograms: Collection[int]
 
     @classmethod
-    def of(cls, experiment: Experiment, stretches: list[Stretch]) -> Timeline:
+    def of(cls, experiment: Experiment, stage_steps: list[StageSteps]) -> Timeline:
         trainer, checkpoint, inference = experiment.trainer, experiment.checkpoint, experiment.inference
         return cls(
-            tuple(stretches),
-            min(stretches[-1].end, trainer.steps or stretches[-1].end),
-            _every(trainer.validate_every, stretches, at_ends=True),
-            _every(trainer.log_every, stretches),
-            _every(None if checkpoint.every.unit == "seconds" else checkpoint.every, stretches),
-            _every(checkpoint.numbered, stretches),
-            _every(inference.every, stretches, inference.start) if inference else range(0),
-            _every(trainer.histograms_every, stretches),
+            tuple(stage_steps),
+            min(stage_steps[-1].end, trainer.steps or stage_steps[-1].end),
+            _every(trainer.validate_every, stage_steps, at_ends=True),
+            _every(trainer.log_every, stage_steps),
+            _every(None if checkpoint.every.unit == "seconds" else checkpoint.every, stage_steps),
+            _every(checkpoint.numbered, stage_steps),
+            _every(inference.every, stage_steps, inference.start) if inference else range(0),
+            _every(trainer.histograms_every, stage_steps),
         )
 
     @property
     def per_epoch(self) -> int:
         """In the first stage."""
-        return self.stretches[0].per_epoch
+        return self.stage_steps[0].per_epoch
 
     @property
     def validation_steps(self) -> list[int]:
         return [*itertools.takewhile(lambda step: step < self.total, self.validations), self.total]
 
-    def rhythm(self, interval: str) -> tuple[Collection[int], float]:
-        """The steps that end a step, an epoch or a validation interval, and how many steps there are to each."""
+    def interval_ends(self, interval: str) -> tuple[Collection[int], float]:
+        """The steps at which an interval ("step", "epoch" or "validation") ends, and its length in steps."""
         if interval == "step":
             return range(self.total + 1), 1
-        beats = (
-            self.validations if interval == "validation" else _every(Span(1, "epochs"), self.stretches, at_ends=True)
+        ends = (
+            self.validations if interval == "validation" else _every(Span(1, "epochs"), self.stage_steps, at_ends=True)
         )
-        return beats, beats.step if isinstance(beats, range) else self.stretches[-1].end / len(beats)
+        return ends, ends.step if isinstance(ends, range) else self.stage_steps[-1].end / len(ends)
 
     def epoch(self, step: int) -> int:
         """The epoch, counted from 1, in which a step was made."""
         return sum(
-            -(-(min(step, end) - start) // per_epoch) for start, end, per_epoch in self.stretches if start < step
+            -(-(min(step, end) - start) // per_epoch) for start, end, per_epoch in self.stage_steps if start < step
         )
 
     def validates(self, step: int) -> bool:
@@ -94,17 +94,17 @@ class Timeline:
 
 
 def _every(
-    period: Span | None, stretches: Collection[Stretch], first: Span | None = None, at_ends: bool = False
+    period: Span | None, stage_steps: Collection[StageSteps], first: Span | None = None, at_ends: bool = False
 ) -> Collection[int]:
     """Steps count from the run's start, and epochs from each stage's."""
     if period is None:
         return range(0)
-    (*_, (_, total, _)), per_epoch = stretches, next(iter(stretches)).per_epoch
+    (*_, (_, total, _)), per_epoch = stage_steps, next(iter(stage_steps)).per_epoch
     begin = (first or period).in_steps(per_epoch)
-    if len(stretches) == 1 or period.unit == "steps":
+    if len(stage_steps) == 1 or period.unit == "steps":
         parts = [range(begin, total + 1, period.in_steps(per_epoch))]
     else:
-        own = (range(start + (n := period.in_steps(steps)), end + 1, n) for start, end, steps in stretches)
+        own = (range(start + (n := period.in_steps(steps)), end + 1, n) for start, end, steps in stage_steps)
         parts = [steps[max(0, -(-(begin - steps.start) // steps.step)) :] if first else steps for steps in own]
-    parts += [range(end, end + 1) for _, end, _ in stretches if at_ends and len(stretches) > 1]
+    parts += [range(end, end + 1) for _, end, _ in stage_steps if at_ends and len(stage_steps) > 1]
     return parts[0] if len(parts) == 1 else _Ranges(tuple(parts))

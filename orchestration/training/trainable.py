@@ -12,9 +12,9 @@ from orchestration.data.datasets import Splits
 from orchestration.data.transfer import to_device
 from orchestration.errors import InputError
 from orchestration.figures import Figure
-from orchestration.training.acting.actor import Actor
-from orchestration.training.modes import for_training, noting_eval_calls
-from orchestration.training.ownership import as_its_own
+from orchestration.training.actor_learner.actor import Actor
+from orchestration.training.model.modes import for_training, noting_eval_calls
+from orchestration.training.model.ownership import as_its_own
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -55,23 +55,6 @@ class Graph(NamedTuple):
     module: nn.Module
     inputs: dict[str, Tensor]  # made-up values, with at least 2 along each axis that can vary
     varying: Mapping[str, Mapping[int, str]] | None = None  # those axes, by input; by default the first, "batch"
-
-
-class Multitask(nn.Module):
-    """The model that a trainable with Tasks is given: what `model()` made, and the current task's head."""
-
-    head: nn.Module
-
-    def __init__(self, shared: nn.Module) -> None:
-        super().__init__()
-        self.shared = shared
-        self.take_up("", nn.Identity())
-
-    def take_up(self, task: str, head: nn.Module) -> None:
-        self.task, self.head = task, head
-
-    def forward(self, *inputs: Any) -> Any:
-        return self.head(self.shared(*inputs))
 
 
 class Stateful(Protocol):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from orchestration import devices
-from orchestration.training import worker
+from orchestration.runners.trainable import runner
 
 IS_REAL = os.environ["ORCHESTRATION_TEST_DEVICE"] == "gpu"
 if not IS_REAL:
@@ -38,7 +38,7 @@ def replays(monkeypatch):
 @pytest.fixture
 def interrupt_at(monkeypatch):
     """Ends the next run that gets to a step, with no time to save."""
-    train, steps = worker.train, []
+    train, steps = runner.train, []
 
     def interrupted(*arguments, **keywords):
         for step in train(*arguments, **keywords):
@@ -47,14 +47,14 @@ def interrupt_at(monkeypatch):
                 raise KeyboardInterrupt
             yield step
 
-    monkeypatch.setattr(worker, "train", interrupted)
+    monkeypatch.setattr(runner, "train", interrupted)
     return steps.append
 
 
 @pytest.fixture
 def waits(monkeypatch):
     """By step, the lines that waited for the device between the end of the step before and its own."""
-    train, by_step = worker.train, {}
+    train, by_step = runner.train, {}
 
     def watched(*arguments, **keywords):
         with warnings.catch_warnings(record=True) as caught:
@@ -67,7 +67,7 @@ def waits(monkeypatch):
                 (caught if IS_REAL else stand_in.waits).clear()
                 yield step
 
-    monkeypatch.setattr(worker, "train", watched)
+    monkeypatch.setattr(runner, "train", watched)
     yield by_step
     if IS_REAL:
         torch.cuda.set_sync_debug_mode("default")

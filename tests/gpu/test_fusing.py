@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import history, last_state, sweep, trials
-from test_fusion import CLOSE, MEMBERS, assert_fused_equals_single, settings, widths
+from training.test_fusion import CLOSE, MEMBERS, assert_fused_equals_single, settings, widths
 
 
 @pytest.mark.parametrize("kind", ["mlp", "convolution", "attention", "wide"])

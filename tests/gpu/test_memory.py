@@ -8,21 +8,21 @@ import torch
 from support import journal, run, sweep, trials
 
 from orchestration import devices
-from orchestration.training import forming
+from orchestration.runners.trainable import cohort_builder
 
 SHARE = 0.1
 
 
 def test_a_share_holds_while_trials_train(toy, monkeypatch):
-    build, seen = forming.Former.build, []
+    build, seen = cohort_builder.CohortBuilder.build, []
 
-    def noting(former, member):
+    def noting(builder, member):
         seen.append(
-            devices.free_memory(former.ranks.device) / devices.gpu_module().mem_get_info(former.ranks.device)[1]
+            devices.free_memory(builder.ranks.device) / devices.gpu_module().mem_get_info(builder.ranks.device)[1]
         )
-        return build(former, member)
+        return build(builder, member)
 
-    monkeypatch.setattr(forming.Former, "build", noting)
+    monkeypatch.setattr(cohort_builder.CohortBuilder, "build", noting)
     sweep(toy, {"resources.gpus": SHARE, "trainer.steps": 2, "search.space.seed": [0]})
     assert 0.8 * SHARE < seen[0] <= SHARE
     assert devices.gpu_module().get_per_process_memory_fraction(devices.best_device()) == 1

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from support import as_arguments, history, result_of, starts, trials
-from test_fusion import CLOSE, MEMBERS, settings
 from tracking import assert_mirrored
+from training.test_fusion import CLOSE, MEMBERS, settings
 
 
 def test_a_fused_sweep_on_shares_of_the_gpu_equals_single_runs(toy, is_real):

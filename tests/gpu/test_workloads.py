@@ -3,8 +3,8 @@
 import pandas as pd
 import pytest
 import torch
+from cli.test_feature_check import WORKLOADS, graphs
 from support import history, run, starts, sweep, trials
-from test_contract import WORKLOADS, graphs
 
 import orchestration
 
@@ -93,6 +93,6 @@ def test_only_a_step_that_logs_waits(toy, waits, changes):
 def test_heads_beyond_their_share_of_the_device_wait_on_the_cpu(monkeypatch, waits):
     experiment, overrides, _ = WORKLOADS["`tabular`, several targets"]()
     staying = run(experiment, BRIEF | overrides)
-    monkeypatch.setattr("orchestration.training.heads._DEVICE_SHARE_FOR_HEADS", 0)
+    monkeypatch.setattr("orchestration.training.multitask.heads._DEVICE_SHARE_FOR_HEADS", 0)
     torch.testing.assert_close(history(run(experiment, BRIEF | overrides, fresh=True)), history(staying))
     assert any(waits[step] for step in range(14, 24))

@@ -12,14 +12,14 @@ import torch
 
 from orchestration import devices
 from orchestration.data.batches import load
-from orchestration.messages import Fusion
-from orchestration.training.cuda_graphs import EAGER_STEPS
 from orchestration.training.fusion.stacks import FUSABLE_OPTIMIZERS
 from orchestration.training.fusion.stepper import FusedStepper
 from orchestration.training.fusion.tracing import CannotFuse, Trace, trace
-from orchestration.training.ownership import has_tied_memory
+from orchestration.training.gpu.cuda_graphs import EAGER_STEPS
+from orchestration.training.model.ownership import has_tied_memory
 from orchestration.training.run import Run
 from orchestration.training.step import SingleStepper
+from orchestration.trial.messages import Fusion
 
 _WIDTHS = (2, 8, 32)
 _WORTHWHILE = 0.85  # of a single trial's time

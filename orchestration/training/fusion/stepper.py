@@ -12,12 +12,12 @@ from torch.utils.data import default_collate
 from orchestration import devices
 from orchestration.data.batches import load
 from orchestration.data.transfer import shapes_of
-from orchestration.training.cuda_graphs import StepGraphs, may_use_graphs
 from orchestration.training.fusion.forward import FusedForward
 from orchestration.training.fusion.masks import Masks
 from orchestration.training.fusion.replay import record
 from orchestration.training.fusion.stacks import make_blocks
 from orchestration.training.fusion.tracing import CannotFuse, Dropout
+from orchestration.training.gpu.cuda_graphs import StepGraphs, may_use_graphs
 from orchestration.training.profiling import stopwatch
 from orchestration.training.run import Run
 
@@ -90,15 +90,15 @@ class FusedStepper:
         logged, gradients = self._backward(self.tensors, self._joined(batches)[0], None)
         return logged["loss"], gradients
 
-    def settle_means(self) -> None:
+    def sync_means(self) -> None:
         sums = {name: values.tolist() for name, values in self.sums.items()}
         for member, weight in enumerate(sums.pop("", [])):
             for name, totals in sums.items():
                 self.runs[member].means.add(name, totals[member] / (weight or 1), weight)
         self.sums = {}
 
-    def settle(self) -> None:
-        self.settle_means()
+    def sync_state(self) -> None:
+        self.sync_means()
         for block in self.blocks:
             block.write_back()
         if self.graphs:

@@ -1,0 +1,1 @@
+"""Starts or joins Ray, and keeps a pool of warm TorchTrainer worker groups."""

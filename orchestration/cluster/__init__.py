@@ -1,1 +1,0 @@
-"""Starting or joining Ray, the pool of warm TorchTrainer workers, and the Tune driver."""

@@ -1,0 +1,1 @@
+"""Runs a `Trainable` on our own loop."""

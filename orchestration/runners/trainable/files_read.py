@@ -1,0 +1,37 @@
+"""The files that a worker's trials read, so that a later command can tell whether they have changed."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from orchestration.data import files, opened
+from orchestration.training.loading.workload import Job
+
+_MOST_NAMED_ONE_BY_ONE = 200
+
+
+class FilesRead:
+    def __init__(self, job: Job) -> None:
+        self.source = job.source
+        self.opened = opened.Opened()
+        self.storage = files.parent(files.parent(job.folder))
+        results = files.parent(job.folder) if Path(job.source.base).is_relative_to(self.storage) else self.storage
+        self.known = {*job.files, *job.source.originals.values(), results}
+
+    def watching(self, trainable: str) -> AbstractContextManager[Any]:
+        if trainable.startswith("trainables.") and not self.source.files:  # ours read only what settings name
+            return nullcontext()
+        self.opened.thread = threading.get_ident()
+        return opened.watching(self.opened)
+
+    def take(self) -> dict[str, str]:
+        """The digests of those that are new since the last call."""
+        if not (self.opened.read or self.opened.named):
+            return {}
+        with opened.unwatched():
+            new = opened.outside(self.known, self.opened.inputs())
+            self.known |= new
+            self.opened.read, self.opened.named = set(), set()
+            places = opened.with_their_like(new) if len(new) > _MOST_NAMED_ONE_BY_ONE else new
+            return opened.digests_of(places, self.source.base, self.storage)

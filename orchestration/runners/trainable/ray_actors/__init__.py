@@ -1,0 +1,1 @@
+"""The Ray actors that work beside a learner: actors, an inference server and an evaluator."""

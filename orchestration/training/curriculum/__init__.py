@@ -1,0 +1,1 @@
+"""Training in stages, each with its own data, batch size and rate."""

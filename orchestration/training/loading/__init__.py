@@ -1,0 +1,1 @@
+"""Calls a trainable's `data()`, and keeps the result for later trials."""

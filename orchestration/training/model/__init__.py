@@ -1,0 +1,1 @@
+"""A model's first weights, its modes, and its submodules."""

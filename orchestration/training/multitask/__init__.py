@@ -1,0 +1,1 @@
+"""One shared module with a head for each task."""
