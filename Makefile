@@ -1,8 +1,9 @@
 VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: python setup sweep test lint schema install-check gpu-check
+.PHONY: python setup sweep test test-all lint schema install-check gpu-check
 
 setup: .venv/installed
 
@@ -20,8 +21,12 @@ python:
 sweep: setup
 	$(BIN)/orchestrate sweep digits
 
+# A few minutes: every package, and one real Ray.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-all: setup
+	$(PYTEST)
 
 lint: setup
 	$(BIN)/ruff check .

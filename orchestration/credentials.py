@@ -95,7 +95,7 @@ def _without_in_uris(text: str, found: Found) -> str:
 
 
 def _without_in_text(text: str, found: Found) -> str:
-    """Also those in a connection string, a command line or a header."""
+    """Removes secrets from text, also from a connection string, a command line or a header."""
 
     def pair(match: re.Match[str]) -> str:
         value = match[4].strip("\"'")
@@ -124,7 +124,7 @@ def _scrubbed(value: Any, name: str, found: Found) -> Any:
         return {key: _scrubbed(part, name_of[key], found) for key, part in value.items()}
     if isinstance(value, list):
         names = [name, *(one if isinstance(one, str) and one.startswith("--") else name for one in value)]
-        return [_scrubbed(part, own, found) for part, own in zip(value, names, strict=False)]
+        return [_scrubbed(part, part_name, found) for part, part_name in zip(value, names, strict=False)]
     if value not in (HIDDEN, _HIDDEN_BY_PYDANTIC) and (certainty := _certainty(name, value)):
         found(str(value), certainty)
         return HIDDEN
@@ -161,7 +161,7 @@ def scrubbed_as_in_format_1(value: Any) -> Any:
 
 
 def likely_secrets(settings: Any) -> list[str]:
-    """Those that are hidden in case they are secrets, and may as well decide a result."""
+    """The values that are hidden in case they are secrets, but may also be settings that decide a result."""
     found: dict[str, Certainty] = {}
     _scrubbed(settings, "", found.__setitem__)
     return [secret for secret, certainty in found.items() if certainty == "likely"]
@@ -193,7 +193,7 @@ def redacted(text: str) -> str:
 
 
 def redacted_facts(facts: Any, may_be_a_label: bool = False) -> Any:
-    """What the user's code has copied from its settings. A list may be a vocabulary, so its plain words stay."""
+    """Removes secrets from `Splits.info`. A list may be a vocabulary, so its plain words stay."""
     if not _known:
         return facts
     if type(facts) is dict:
@@ -206,7 +206,7 @@ def redacted_facts(facts: Any, may_be_a_label: bool = False) -> Any:
 
 
 def redacted_file(content: bytes) -> bytes:
-    """One that the user's code logs, such as its settings. Only in a text file can a part be replaced."""
+    """Removes secrets from a file that the user's code logs. Only text files can be changed."""
     if b"\0" in content or not any(secret.encode() in content for secret in _known):
         return content
     return _without(content.decode(errors="surrogateescape"), _known).encode(errors="surrogateescape")

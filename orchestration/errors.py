@@ -40,7 +40,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f"Did you mean '{by_lower_case[close[0]]}'?"
     names = list(by_lower_case.values())
-    return f"Choose from: {', '.join(names[:30])}{', ...' * (len(names) > 30)}." if names else ""
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}." if names else ""
 
 
 def how_to_install(extra: str) -> str:

@@ -41,8 +41,8 @@ class Ranks:
 
     def any(self, flags: list[bool]) -> list[bool]:
         """Whether each is set on any rank. A rank on which all are set doesn't wait for the answer."""
-        own = torch.tensor(flags, dtype=torch.int32)
-        counts = self.add_up(own if self.device == devices.CPU else devices.upload(own, self.device))
+        local_flags = torch.tensor(flags, dtype=torch.int32)
+        counts = self.add_up(local_flags if self.device == devices.CPU else devices.upload(local_flags, self.device))
         return flags if all(flags) else [count > 0 for count in counts.tolist()]
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:

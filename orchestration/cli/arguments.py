@@ -21,7 +21,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, so that it holds for child processes and C code too."""
+    """Redirects the file descriptor, so that child processes and C code are redirected too."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)

@@ -140,10 +140,10 @@ def status(folder: FolderName, storage: Storage = None, json: Json = False) -> N
     from orchestration.console import text
     from orchestration.records.folder import find_folder, storage_root
     from orchestration.records.summary import inspect_for_damage, summarise
-    from orchestration.records.tracking import settle_after_death
+    from orchestration.records.tracking import end_stale_runs
 
     found = find_folder(folder, storage_root(storage))
-    settle_after_death(found, warn)
+    end_stale_runs(found, warn)
     ledger = inspect_for_damage(found)
     result = summarise(found, ledger)
     if ledger.damage:

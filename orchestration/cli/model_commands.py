@@ -43,11 +43,11 @@ def evaluate(
         [
             name,
             text.with_interval(mean, result.intervals.get(name)),
-            *[result.recorded.get(name)] * bool(result.recorded),
+            *([result.recorded.get(name)] if result.recorded else []),
         ]
         for name, mean in result.metrics.items()
     ]
-    text.show(text.table(["metric", "now", *["recorded"] * bool(result.recorded)], rows))
+    text.show(text.table(["metric", "now", *(["recorded"] if result.recorded else [])], rows))
 
 
 def predict(

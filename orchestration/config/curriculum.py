@@ -13,7 +13,7 @@ MOST_STAGES = 1000
 
 
 class Stage(Settings):
-    """What a stage leaves out is the file's own setting, and never the stage's before."""
+    """A key that a stage leaves out takes the file's own value, and not the previous stage's."""
 
     duration: Length
     data: dict[str, NonNegativeFloat] = {PLAIN: 1.0}  # noqa: RUF012  # a weight for each source
@@ -40,7 +40,7 @@ class Stage(Settings):
 
 
 def all_sources(sources: Mapping[str, Any], stages: list[Stage]) -> dict[str, Any]:
-    """Each one's changes to the `data` section. The first is the one that preprocessing is fitted on."""
+    """Each source's changes to the `data` section. Preprocessing is fitted on the first source."""
     is_plain_used = bool(sources or stages) and (not stages or any(PLAIN in stage.data for stage in stages))
     found: dict[str, Any] = ({PLAIN: {}} if is_plain_used else {}) | {
         name: changes or {} for name, changes in sources.items()

@@ -95,7 +95,7 @@ def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ())
     for key, value in changes.items():
         document = document.with_value(key, value, Origin(f"the override of {key}", Path.cwd()))
     given = keys.flatten(changes)  # a key inside a section counts too, unless an override searches it
-    inner = [key for key in given if not any(keys.is_within(own, f"search.space.{key}") for own in given)]
+    inner = [key for key in given if not any(keys.is_within(override, f"search.space.{key}") for override in given)]
     return replace(document, overridden=(*changes, *inner))
 
 

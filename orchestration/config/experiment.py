@@ -154,7 +154,7 @@ class Goal(Settings):
 
     @property
     def deciding_keys(self) -> tuple[str, ...]:
-        """Settings under which the metric is another function of the same predictions."""
+        """The settings that change what this metric measures, so that scores under them can't be compared."""
         is_the_loss = self.metric.endswith(("/loss", "/perplexity"))
         return ("data.weighted_loss", "data.tokenizer", "model.loss") if is_the_loss else ()
 
@@ -176,7 +176,7 @@ class Objective(Goal):
         return (value[0] if isinstance(value[0], dict) else {"metric": value[0]}) | {"also": value[1:]}
 
     def of_each(self, tasks: Iterable[str]) -> Goal:
-        """The score that forgetting is measured in, without a task's name: this one, if each task has it."""
+        """The per-task metric that forgetting is measured in: the objective if tasks have it, and else the loss."""
         split, _, name = self.metric.partition("/")
         name = next((name.removeprefix(f"{task}/") for task in tasks if name.startswith(f"{task}/")), name)
         return Goal(metric=f"val/{name}", mode=self.mode) if split == "val" and name != "forgetting" else Goal()
@@ -275,7 +275,7 @@ class Experiment(Settings):
         if not isinstance(named := value.get("optimizers"), dict):
             return value
         base = value.get("optimizer") or {}
-        return value | {"optimizers": {name: optimizer_on_top_of(base, own) for name, own in named.items()}}
+        return value | {"optimizers": {name: optimizer_on_top_of(base, section) for name, section in named.items()}}
 
     @model_validator(mode="before")
     @classmethod
@@ -296,6 +296,6 @@ class Experiment(Settings):
         return name
 
     def for_dry_run(self) -> Self:
-        """Without what is slow to start, for trying one batch."""
+        """A copy with compilation, CUDA graphs and loader processes turned off, for trying one batch."""
         quick = self.trainer.model_copy(update={"compile": False, "cuda_graphs": False, "loader_workers": 0})
         return self.model_copy(update={"trainer": quick})

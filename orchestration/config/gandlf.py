@@ -69,7 +69,7 @@ _NOT_NEEDED = {
 
 
 class _Config:
-    """Keeps track of what has been carried over: whatever is left in `rest` has not."""
+    """A GaNDLF configuration. Reading a key removes it from `rest`, which ends up holding the unconverted keys."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.rest = dict(_leaves(values, ""))
@@ -110,7 +110,7 @@ class _Config:
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     if key == "metrics" and isinstance(value, list):
-        value = {name: own for entry in value for name, own in _as_section(entry).items()}
+        value = {name: arguments for entry in value for name, arguments in _as_section(entry).items()}
     if isinstance(value, dict) and value:
         for name, part in value.items():
             yield from _leaves(part, f"{key}.{name}".lstrip("."))
@@ -255,7 +255,9 @@ def _optimization(config: _Config) -> Changes:
     section: Changes = {"name": kind} | {key: config.take(f"scheduler.{key}", usual) for key, usual in options.items()}
     if kind == "triangle" and config.rest.get("scheduler.step_size"):
         # It multiplies the rate by a factor that first falls from max_lr to min_lr.
-        start, turn = (rate * config.number(f"scheduler.{key}_lr", own) for key, own in (("max", 1), ("min", 1e-3)))
+        start, turn = (
+            rate * config.number(f"scheduler.{key}_lr", default) for key, default in (("max", 1), ("min", 1e-3))
+        )
         section = {"name": "CyclicLR", "base_lr": start, "max_lr": turn, "cycle_momentum": False}
         section |= {"step_size_up": config.number("scheduler.step_size"), "interval": "validation"}
     elif kind == "triangle":

@@ -59,7 +59,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "", keep_empty: bool = Fa
 
 
 def value_at(settings: Mapping[str, Any], key: str) -> Any:
-    """None if there is none."""
+    """The value at a dotted key, or None."""
     node: Any = settings
     for name in split(key):
         node = dict(enumerate(node)).get(int(name)) if isinstance(node, list) and name.isdigit() else _get(node, name)

@@ -18,7 +18,7 @@ _SHORT_FORMS = ["string", "number", "boolean", "array", "null"]
 
 class _AsWritten(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
-        """Such validators take short forms, as in `optimizer: Adam`."""
+        """A "before" validator accepts a short form, as in `optimizer: Adam`, so the schema has to as well."""
         full = super().function_before_schema(schema)
         return (
             full | {"type": ["object", *_SHORT_FORMS]}
@@ -42,7 +42,7 @@ class _AsWritten(GenerateJsonSchema):
 def experiment_schema() -> str:
     references = {name: path for name, path in sorted(shipped_trainables().items()) if path.startswith("trainables.")}
     trainables = {name: resolve("trainable", path) for name, path in references.items()}
-    models = [Experiment, *(model for own in trainables.values() for model in (own.Data, own.Model))]
+    models = [Experiment, *(model for trainable in trainables.values() for model in (trainable.Data, trainable.Model))]
     links, schema = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/definitions/{model}", schema_generator=_AsWritten
     )
@@ -65,12 +65,12 @@ def experiment_schema() -> str:
                 "if": {"properties": {"trainable": {"const": name}}, "required": ["trainable"]},
                 "then": {
                     "properties": {
-                        "data": or_empty(links[own.Data, "validation"]),
-                        "model": or_empty(links[own.Model, "validation"]),
+                        "data": or_empty(links[trainable.Data, "validation"]),
+                        "model": or_empty(links[trainable.Model, "validation"]),
                     }
                 },
             }
-            for name, own in trainables.items()
+            for name, trainable in trainables.items()
         ],
         "definitions": definitions,
     }

@@ -46,12 +46,12 @@ class Replicates(Settings):
 
     def changes(self, replicate: int, seed: int) -> dict[str, Any]:
         """A replicate's own settings. Numbers from `count` on have fresh seeds, for `search.confirm`."""
-        own: dict[str, Any] = {"seed": seed + replicate // self.splits} if replicate >= self.splits else {}
+        changes: dict[str, Any] = {"seed": seed + replicate // self.splits} if replicate >= self.splits else {}
         if self.folds > 1:
-            own["data.val"] = {"fold": replicate % self.folds, "of": self.folds}
+            changes["data.val"] = {"fold": replicate % self.folds, "of": self.folds}
         if self.test_folds > 1:
-            own["data.test"] = {"fold": self.test_fold(replicate), "of": self.test_folds}
-        return own
+            changes["data.test"] = {"fold": self.test_fold(replicate), "of": self.test_folds}
+        return changes
 
 
 class Scheduler(Named):

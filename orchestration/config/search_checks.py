@@ -87,8 +87,8 @@ def check_replicates(experiment: Experiment) -> None:
             raise SettingError(f"data.{name}", "is a file, and replicates asks for folds in its place. Keep one.")
 
 
-def ways_to_measure_luck(settings: dict[str, Any]) -> list[str]:
-    """The keys for training on more seeds that the checks above accept, for a sweep's saved settings."""
+def ways_to_add_seeds(settings: dict[str, Any]) -> list[str]:
+    """The keys that this sweep could set to train on more seeds, for the report's advice."""
     search = settings["search"]
     if "seed" in search["space"] or settings["trainer"].get("resume_from"):
         return []

@@ -12,7 +12,7 @@ _FOR_ANY_OPTIMIZER = ("lr", "weight_decay", "groups")
 
 
 def on_top_of(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values by dotted key, with each section among them taken apart, so that its other keys stay."""
+    """Splits each section in the values into dotted keys, so that setting them keeps the section's other keys."""
     changes: dict[str, Any] = {}
     for key, value in values.items():
         base = keys.value_at(settings, key)
@@ -32,7 +32,7 @@ def on_top_of(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[st
 
 
 def optimizer_on_top_of(base: Any, changes: Any) -> Any:
-    """Another class takes only the keys that all optimizers have."""
+    """Merges two optimizer sections. If the class changes, only the keys of every optimizer carry over."""
     base, changes = _with_name(base), _with_name(changes)
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes

@@ -70,7 +70,7 @@ class Source:
                 self._add_file(name.as_posix(), file)
 
     def follow_imports_again(self) -> None:
-        """After the code has run, since it may have added to `sys.path`."""
+        """Looks for imported files again. Call this once the code has run, as it may change `sys.path`."""
         for name in [name for name in self.files if name.endswith(".py")]:
             for imported in imports_in(self.files[name], name, Path(self.originals[name])):
                 self._add_module(imported)
@@ -187,7 +187,7 @@ def resolve(key: str, reference: str) -> Any:
         missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
         if extra := _EXTRAS.get(missing.partition(".")[0]):
             raise SettingError(key, how_to_install(extra)) from None
-        fix = " Install what it needs, or name that in environment.pip." * bool(missing)
+        fix = " Install what it needs, or name that in environment.pip." if missing else ""
         # The name itself leads nowhere, so a traceback would show only how we looked for it.
         is_misnamed = isinstance(error, ValueError | AttributeError) and "<module>" not in describe(error)
         if is_misnamed or f"{module}.".startswith(f"{missing}."):
@@ -218,14 +218,14 @@ def find_top_level(name: str) -> ModuleSpec | None:
 
 
 def _tie_bytecode_to_contents(file: str) -> None:
-    """Usually it is matched by size and whole seconds, which a quick edit leaves the same."""
+    """Has Python check cached bytecode by hash. Size and time can stay the same over a quick edit."""
     with suppress(OSError), open(importlib.util.cache_from_source(file), "rb") as cached:
         if cached.read(8)[4:5] != _CHECKED_BY_HASH:
             py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH, quiet=2)
 
 
 def is_users_module(name: str) -> bool:
-    """Of those that are imported. A notebook's is `__main__`."""
+    """Whether an imported module is the user's own code, and not a library's. `__main__` is."""
     if name == "__main__" or name not in sys.modules:
         return name == "__main__"
     if name.partition(".")[0] in (*_OURS, *sys.stdlib_module_names):

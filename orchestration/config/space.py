@@ -15,7 +15,7 @@ _Bounds = tuple[FiniteFloat, FiniteFloat]
 
 
 class Range(Settings):
-    """Exactly one of these is set. Bounds are inclusive."""
+    """The values that one searched key can take. Exactly one kind of range is set, and bounds are inclusive."""
 
     uniform: _Bounds | None = None
     loguniform: _Bounds | None = None
@@ -101,7 +101,7 @@ def meets(value: Any, wanted: Any) -> bool:
 
 
 def in_order(space: Space) -> list[str]:
-    """Alphabetical, but with each key after those that it depends on."""
+    """The space's keys in alphabetical order, but with each after the keys that it depends on."""
     return list(
         graphlib.TopologicalSorter({key: sorted(space[key].when or ()) for key in sorted(space)}).static_order()
     )
@@ -120,7 +120,7 @@ def as_settings(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def point_key(params: Mapping[str, Any]) -> str:
-    """The same for settings that train the same thing."""
+    """A text that is equal for two points of a space if they train the same thing."""
     return json.dumps(json.loads(json.dumps(params), parse_int=_as_float_if_exact), sort_keys=True)
 
 

@@ -105,7 +105,7 @@ def locations(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _as_written(experiment: Experiment, values: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """A source's path may be its own, or the one in the `data` section."""
+    """The key at which a source's path was written: in the source itself, or in the `data` section."""
     for key, location in locations(experiment):
         section, _, rest = key.partition(".")
         if section == "sources":
@@ -180,7 +180,7 @@ def _nearest_key(schema: type[BaseModel], path: list[str]) -> str:
 
 
 def elsewhere(name: str) -> str:
-    """Where a key belongs that was put in the wrong section, or called by another tool's name."""
+    """The right place for a key that was put in the wrong section, or given another tool's name."""
     homes = [key for key in dotted_keys(Experiment) if key.rpartition(".")[2] == name]
     home = OTHER_NAMES.get(name) or (homes[0] if len(homes) == 1 else None)
     return f"Did you mean '{home}'?" if home else ""

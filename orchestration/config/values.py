@@ -161,7 +161,7 @@ _UNITS = {
 
 
 def _in_digits(text: str) -> str:
-    """2.5M tokens, or 10_000 steps."""
+    """Rewrites amounts such as "2.5M tokens" and "10_000 steps" as plain numbers."""
     powers = {"k": "e3 ", "m": "e6 ", "b": "e9 "}
     return re.sub(r"(?<=\d) ?([kmb]) ?(?=step|sample|token)", lambda found: powers[found[1]], text.replace("_", ""))
 

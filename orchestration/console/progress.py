@@ -63,7 +63,7 @@ class Progress:
     def tell(self, run_report: RunReport) -> None:
         if run_report.started and not self.began:
             self.began = time.time(), self._share_done()
-        which = f"replicate {run_report.run.replicate}, " * (self.ledger.design.count > 1)
+        which = f"replicate {run_report.run.replicate}, " if self.ledger.design.count > 1 else ""
         for row in () if self.is_sweep else run_report.rows:
             total = self.ledger[run_report.run].facts.get("total_steps", "?")
             self.say(f"{which}epoch {row.epoch}, step {row.step}/{total}: {text.pairs(text.overall(row.metrics))}")
@@ -89,7 +89,7 @@ class Progress:
         share = self._share_done()
         gained, elapsed = share - self.began[1], time.time() - self.began[0]
         eta = text.clock(elapsed / gained * (1 - share)) if gained > 0 else "-:--:--"
-        return f"{share:.0%}, ETA {eta}" + f"; {text.tally(self.ledger)}" * self.is_sweep
+        return f"{share:.0%}, ETA {eta}" + (f"; {text.tally(self.ledger)}" if self.is_sweep else "")
 
 
 class TerminalProgress(Progress):

@@ -31,7 +31,7 @@ def pairs(items: dict[str, Any]) -> str:
 
 
 def overall(metrics: dict[str, Any]) -> dict[str, Any]:
-    """Without each task's or class's own, where those would flood a line."""
+    """The metrics without those of single tasks or classes, if there are too many for a line."""
     return metrics if len(metrics) <= 24 else {name: item for name, item in metrics.items() if name.count("/") < 2}
 
 
@@ -51,7 +51,7 @@ def table(headings: list[str], rows: list[list[Any]]) -> Table:
 
 
 def show(grid: Table) -> None:
-    """A log has no width to fit."""
+    """Prints a table. In a log it takes whatever width it needs."""
     Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
 
 
@@ -79,7 +79,7 @@ def board(ledger: Ledger, most: int) -> tuple[list[str], list[list[Any]]]:
             row["against the best"] = against.get(trial.number, "")
         if confirmed := standings.confirmed(ledger, trial):
             row["on fresh seeds"] = with_interval(confirmed.mean, confirmed.interval)
-        row |= {"Pareto": "yes" * (trial.number in front)} if front else {}
+        row |= {"Pareto": ("yes" if trial.number in front else "")} if front else {}
         rows.append(row | {"steps": trial.step} | trial.best_params)
     headings = list(dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row))
     return headings, [list(map(row.get, headings)) for row in rows]
@@ -89,8 +89,8 @@ def tally(ledger: Ledger) -> str:
     counts = ledger.counts()
     unfinished = counts["running"] + counts["waiting"] * (ledger.state != "running")
     parts = [f"{counts[state]} {state}" for state in ("finished", "pruned", "failed") if counts[state]]
-    parts += [f"{counts['paused']} paused"] * bool(counts["paused"])
-    parts += [f"{unfinished} {'running' if ledger.state == 'running' else 'unfinished'}"] * bool(unfinished)
+    parts += [f"{counts['paused']} paused"] if counts["paused"] else []
+    parts += [f"{unfinished} {'running' if ledger.state == 'running' else 'unfinished'}"] if unfinished else []
     return ", ".join(parts) or "no trials yet"
 
 
@@ -130,8 +130,10 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
             lines.append(f"Confirmed:  {result.objective.metric}={score} over {fresh.replicates} fresh trainings")
         for stage in best.schedule:
             lines.append(f"From step {stage['from_step']}, as trial {stage['trial']}: {pairs(stage['params'])}")
-        lines += [f"Settings:   {as_overrides(as_settings(space, best.params))}"] * bool(
-            best.params and not best.schedule
+        lines += (
+            [f"Settings:   {as_overrides(as_settings(space, best.params))}"]
+            if best.params and not best.schedule
+            else []
         )
         if best.checkpoint:
             lines.append(f"Checkpoint: {best.checkpoint}")

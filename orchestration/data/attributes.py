@@ -18,7 +18,7 @@ _MOST_ROWS, _MOST_VALUES = 2_000_000, 2**26
 
 
 def contents_of(dataset: Any) -> list[Any]:
-    """Columns by which its rows can be known in another data set."""
+    """Columns that identify a data set's rows, so that the same rows can be found in another data set."""
     if (whole := as_columns(dataset)) is not None:
         return whole.columns
     if isinstance(dataset, Subset):
@@ -27,14 +27,19 @@ def contents_of(dataset: Any) -> list[Any]:
     if isinstance(dataset, ConcatDataset):
         return [np.concatenate([hash_rows(len(part), contents_of(part)) for part in dataset.datasets])]  # type: ignore[arg-type]
     wrapped = (
-        own for own in getattr(dataset, "__dict__", {}).values() if isinstance(own, Dataset) and own is not dataset
+        attribute
+        for attribute in getattr(dataset, "__dict__", {}).values()
+        if isinstance(attribute, Dataset) and attribute is not dataset
     )
-    inner = (own for own in wrapped if isinstance(own, Sized) and len(own) == len(dataset))
-    return [*attributes_by_row(dataset, whole=True), *(column for own in inner for column in contents_of(own))]
+    inner = (candidate for candidate in wrapped if isinstance(candidate, Sized) and len(candidate) == len(dataset))
+    return [
+        *attributes_by_row(dataset, whole=True),
+        *(column for inner_dataset in inner for column in contents_of(inner_dataset)),
+    ]
 
 
 def attributes_by_row(dataset: Any, whole: bool) -> Iterator[Any]:
-    """Those with an entry for each row: arrays, or lists of cells. Paths and arrays in cells need `whole`."""
+    """The attributes with an entry for each row. Lists of paths or of arrays count only with `whole`."""
     if len(dataset) > _MOST_ROWS:
         return
     for value in [dataset] if isinstance(dataset, list) else getattr(dataset, "__dict__", {}).values():

@@ -29,7 +29,7 @@ if sys.platform == "linux":
 
 
 class Fetcher:
-    """Gives each sample its own seed, and leaves the model's random streams alone."""
+    """Turns draws into batches. Each sample gets its own seed, and the model's random streams are left alone."""
 
     def __init__(self, dataset: Any, collate: Collate | None) -> None:
         self.dataset = dataset

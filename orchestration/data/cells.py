@@ -25,13 +25,13 @@ _PERIOD = r"(?i)^(1[5-9]|2[01])\d\d(([-/]|-?M)(0?[1-9]|1[0-2])|[- ]?Q[1-4]|-?W[0
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """Those that some cell proves, as 0,5 does and 1,234 doesn't."""
+    """The decimal marks that some cell proves. "0,5" proves a comma, and "1,234" proves nothing."""
     readings = ([mark for mark, pattern in _NUMBERS.items() if re.match(pattern, cell.strip())] for cell in cells)
     return {marks[0] for marks in readings if len(marks) == 1}
 
 
 def typed(cells: pa.ChunkedArray, trusted: Collection[str], where: str) -> pa.ChunkedArray:
-    """Where a whole column is like 1,234 or like 1.234, its mark has to be a `trusted` decimal mark."""
+    """Converts a column of text. One like "1,234" throughout is a number only if its mark is `trusted`."""
     cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING)), None, cells)
     if "." in trusted:  # the usual case, and far quicker than matching patterns
         with contextlib.suppress(pa.ArrowInvalid):

@@ -18,7 +18,7 @@ from orchestration.errors import InputError
 class Batched(ABC):
     @abstractmethod
     def take(self, rows: torch.Tensor) -> Any:
-        """A list or a dict of columns."""
+        """The batch of these rows, as a list or a dict of columns."""
 
 
 class Columns(Batched):
@@ -50,7 +50,7 @@ class Columns(Batched):
         return Columns([c[rows] if torch.is_tensor(c) else c.take(rows) for c in self.columns], self.names)
 
     def between(self, first: int, last: int) -> Columns:
-        """A small part is copied, so that it doesn't keep the whole in memory."""
+        """A range of rows. A small range is copied, so that it doesn't keep all rows in memory."""
         if 2 * (last - first) < len(self):
             return self.subset(np.arange(first, last))
         return Columns([column[first:last] for column in self.columns], self.names)
@@ -62,12 +62,12 @@ class Columns(Batched):
         return all(torch.is_tensor(column) and column.device == device for column in self.columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As NumPy arrays, which all workers on a node can read from one copy in shared memory."""
+        """Pickles the columns as NumPy arrays, which all workers on a node can read from shared memory."""
         return _from_arrays, ([c.numpy() if torch.is_tensor(c) else c for c in self.columns], self.names)
 
     @property
     def tensors(self) -> tuple[Any, ...]:
-        """As on the TensorDataset that this may stand in for."""
+        """The attribute that a TensorDataset has, since this class may replace one."""
         return tuple(self.columns)
 
     @property
@@ -86,7 +86,7 @@ def _from_arrays(columns: list[Any], names: list[str] | None) -> Columns:
 
 
 def gathered(rows: torch.Tensor, owners: torch.Tensor, take: Callable[[int, torch.Tensor], Any]) -> Any:
-    """One batch, in the order of `rows`, from each owner's batch of its own rows."""
+    """Builds one batch from rows that lie in several parts, and keeps the order of `rows`."""
     owners, order = owners.sort(stable=True)
     distinct, counts = owners.unique_consecutive(return_counts=True)
     batches = list(map(take, distinct.tolist(), rows[order].split(counts.tolist())))

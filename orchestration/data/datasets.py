@@ -70,7 +70,9 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
     labels = _as_labels(given.labels, len(datasets["train"]))
     categories = _as_categories(given.categories, len(datasets["train"]))
     classes = 0 if labels is None else max(int(labels.max()) + 1, len(given.info.get("classes", ())))
-    contents = given.contents or "".join(own.contents for own in datasets.values() if isinstance(own, Stream))
+    contents = given.contents or "".join(
+        dataset.contents for dataset in datasets.values() if isinstance(dataset, Stream)
+    )
     if isinstance(datasets["train"], Stream):
         datasets |= datasets["train"].split(wanted)
     elif ("val" not in datasets or wanted.test) and not isinstance(datasets["train"], Sequential):

@@ -109,7 +109,7 @@ def _blocks(open_stream: Opener, layout: Layout, shown: str, whole: bool) -> Ite
 
 
 def _trimmed(written: pa.Table) -> pa.Table:
-    """With nulls for empty cells, and without empty rows."""
+    """The table with nulls for empty cells, and without empty rows."""
     columns = []
     for column in map(pc.utf8_trim_whitespace, written.columns):
         # Quotes after a space are not quotes to a CSV parser, though people type them so.
@@ -161,7 +161,7 @@ def _adds_up(column: pa.ChunkedArray, layout: Layout) -> bool:
 
 
 def _layout(sample: str, shown: str, has_header: bool) -> tuple[Layout, list[list[str]]]:
-    """With the first rows of data."""
+    """Finds the separator, the header and the decimal mark. Also returns the first rows of data."""
     layouts = []
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)
@@ -190,7 +190,7 @@ def _layout(sample: str, shown: str, has_header: bool) -> tuple[Layout, list[lis
     marks = decimal_marks({cell for row in below for cell in row[:200]})
     # Semicolons, and decimal commas anywhere, come from countries where a point may divide thousands.
     is_point_sure = separator != ";" and "," not in marks
-    return Layout(separator, line, [name.strip() for name in header], marks | set("." * is_point_sure)), below
+    return Layout(separator, line, [name.strip() for name in header], marks | set("." if is_point_sure else "")), below
 
 
 def _require_header(layout: Layout, rows: list[list[str]], shown: str) -> None:

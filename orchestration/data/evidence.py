@@ -30,14 +30,16 @@ _MOST_NAMED_ONE_BY_ONE = 16
 
 
 class DataEvidence:
-    """Make it before any item is fetched, since fetching may change what a data set holds."""
+    """Digests of a data set. Make this before any item is fetched, since fetching may change the data set."""
 
     def __init__(self, splits: Splits, collate: Collate | None) -> None:
         # Columns and streams are hashed whole elsewhere, but `collate` may turn a column's rows into files' contents.
         known = Stream if collate else Columns | Stream
-        self.datasets = [own for own in splits.present().values() if not isinstance(own, known)]
+        self.datasets = [dataset for dataset in splits.present().values() if not isinstance(dataset, known)]
         self.collate = collate or list
-        self.digested = ObjectDigest([own.source if isinstance(own, Sequential) else own for own in self.datasets])
+        self.digested = ObjectDigest(
+            [dataset.source if isinstance(dataset, Sequential) else dataset for dataset in self.datasets]
+        )
         self._all_items: str | None = None
         self.is_random = False  # its items depend on a seed
 
@@ -47,14 +49,18 @@ class DataEvidence:
         self.sampled = first if first == second else None
 
     def all_items(self, seconds: float = math.inf) -> str | None:
-        """None if they don't repeat, have no end, or would take longer than that to fetch."""
-        if not self._all_items and self.sampled and not any(isinstance(own, Sequential) for own in self.datasets):
+        """A digest of every item. None if items don't repeat, have no end, or take too long to fetch."""
+        if (
+            not self._all_items
+            and self.sampled
+            and not any(isinstance(dataset, Sequential) for dataset in self.datasets)
+        ):
             self._all_items = self._digest(whole=True, seconds=seconds)
         return self._all_items
 
     @cached_property
     def held(self) -> str:
-        """Its arrays and lists, and the files that it lists."""
+        """A digest of the data set's arrays and lists, and of the files that it lists."""
         listed = self._listed if len(self._listed) > _MOST_NAMED_ONE_BY_ONE else []
         arrays = self.digested.bulk if self.sampled else self.digested.whole
         return digest([arrays, self.sampled, fingerprint_files(listed)])
@@ -66,7 +72,7 @@ class DataEvidence:
     def places(self, storage: str) -> set[str]:
         """The further files, and patterns for files, that items are read from."""
         read = self.fetching.inputs()
-        places = opened.with_their_like(read - set(self._listed))
+        places = opened.widened_to_patterns(read - set(self._listed))
         if len(self._listed) > _MOST_NAMED_ONE_BY_ONE:
             return places
         # Compiled code reads unseen, so a folder that the data set names stands for what it reads.
@@ -74,7 +80,7 @@ class DataEvidence:
         elsewhere = (Path.cwd(), Path(storage))
         return places | {
             *self._listed,
-            *(own for own in folders if not any(one.is_relative_to(own) for one in elsewhere)),
+            *(folder for folder in folders if not any(one.is_relative_to(folder) for one in elsewhere)),
         }
 
     def _digest(self, whole: bool, seconds: float = math.inf) -> str | None:
@@ -103,7 +109,7 @@ def _pieces(rows: torch.Tensor) -> Iterator[torch.Tensor]:
 
 @contextmanager
 def _repeatably() -> Iterator[list[int]]:
-    """With one thread, so that sums round alike on any machine, and with seeds for `np.random.default_rng()`."""
+    """Inside, there is one thread and `np.random.default_rng()` is seeded, so items come out alike anywhere."""
     module: Any = np.random.bit_generator
     usual, threads = module.randbits, torch.get_num_threads()
     seeds: list[int] = []

@@ -38,7 +38,7 @@ def locate(location: str) -> tuple[fs.FileSystem, str]:
     if not is_uri(location):
         return _LOCAL, location
     parts = urlsplit(location)
-    filesystem, root = _connect(f"{parts.scheme}://{parts.netloc}/{'?' * bool(parts.query)}{parts.query}")
+    filesystem, root = _connect(f"{parts.scheme}://{parts.netloc}/{'?' if parts.query else ''}{parts.query}")
     return filesystem, root.rstrip("/") + parts.path
 
 

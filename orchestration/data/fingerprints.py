@@ -43,7 +43,7 @@ def fingerprint_by_ending(folder: str, ending: str, storage: str | None) -> str:
 
 
 def fingerprint_files(paths: list[str]) -> str:
-    """Of local files, in this order."""
+    """One digest of several local files, in the order given."""
     return _of_entries(_LOCAL, {str(place): entry for place, entry in enumerate(_LOCAL.get_file_info(paths))})
 
 
@@ -73,14 +73,14 @@ def _of_entries(filesystem: fs.FileSystem, entries: dict[str, fs.FileInfo]) -> s
         with ThreadPoolExecutor(8) as pool:
             return digest(dict(zip(entries, pool.map(file_digest, entries.values()), strict=True)))
 
-    if len(entries) <= _REMEMBER_ABOVE_FILES and sum(own.size for own in entries.values()) <= _REMEMBER_ABOVE_BYTES:
+    if len(entries) <= _REMEMBER_ABOVE_FILES and sum(entry.size for entry in entries.values()) <= _REMEMBER_ABOVE_BYTES:
         return read_all()
     # Large data is read once, and after that known by its sizes and times. A copy can keep the modification time
     # of its original, but not the time of the last change.
     is_local = isinstance(filesystem, fs.LocalFileSystem)
-    changed = [os.stat(own.path).st_ctime_ns if is_local else own.mtime_ns or 0 for own in entries.values()]
+    changed = [os.stat(entry.path).st_ctime_ns if is_local else entry.mtime_ns or 0 for entry in entries.values()]
     memo = cache_folder() / digest(
-        [[(name, own.path, own.size, own.mtime_ns) for name, own in entries.items()], changed]
+        [[(name, entry.path, entry.size, entry.mtime_ns) for name, entry in entries.items()], changed]
     )
     if memo.is_file():
         return memo.read_text()

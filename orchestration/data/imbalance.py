@@ -30,8 +30,8 @@ class ClassWeights(NamedTuple):
 
     @classmethod
     def pooled(cls, each: list[ClassWeights]) -> ClassWeights:
-        """For one loss over several sources. Each is still sampled by its own chances."""
-        counts = torch.nn.utils.rnn.pad_sequence([own.counts for own in each]).sum(1)
+        """The weights for one loss over several sources. Each source is still sampled by its own weights."""
+        counts = torch.nn.utils.rnn.pad_sequence([weights.counts for weights in each]).sum(1)
         return cls.of_voxels(counts)._replace(sampling=each[0].sampling)
 
     def as_lists(self) -> dict[str, list[float]]:

@@ -9,7 +9,7 @@ Layout = dict[str, Any]
 
 
 def layout_of(batches: Iterator[Any]) -> Layout | None:
-    """None unless a batch is a tensor, or a list or dict of tensors. An axis whose length differs gets a label."""
+    """The batches' shapes and types, with a label for each axis that varies. None unless all are tensors."""
     parts = parts_of(batch := next(batches))
     if not all(isinstance(part, torch.Tensor) and part.dim() for part in parts.values()):
         return None
@@ -17,7 +17,7 @@ def layout_of(batches: Iterator[Any]) -> Layout | None:
     labels: dict[tuple[int, ...], str] = {}
     tensors = {}
     for name, part in parts.items():
-        axes = list(zip(*(own.get(name, part).shape[1:] for own in every), strict=False))
+        axes = list(zip(*(tensors.get(name, part).shape[1:] for tensors in every), strict=False))
         varying = {
             axis: labels.setdefault(sizes, f"length_{len(labels)}")
             for axis, sizes in enumerate(axes, start=1)
@@ -52,12 +52,13 @@ def joined(layout: Layout, given: dict[str, torch.Tensor]) -> Any:
         return first.new_zeros(shape, dtype=getattr(torch, tensor["dtype"]))
 
     return arranged(
-        layout, {name: given[name] if name in given else zeros(name, own) for name, own in layout["tensors"].items()}
+        layout,
+        {name: given[name] if name in given else zeros(name, tensor) for name, tensor in layout["tensors"].items()},
     )
 
 
 def free_axes(layout: Layout, name: str) -> dict[int, str]:
-    """Those with the same label are equally long."""
+    """The axes of a tensor whose length varies, with their labels. Axes with one label are equally long."""
     return {0: "batch", **layout["tensors"][name].get("varying", {})}
 
 
@@ -66,7 +67,7 @@ def arranged(layout: Layout, parts: dict[str, torch.Tensor]) -> Any:
 
 
 def made_up(layout: Layout, rows: int, seed: int = 0) -> dict[str, torch.Tensor]:
-    """Values from 0 to 1, which are valid as nearly any input, index or label. What may be a length is 1."""
+    """A batch of values from 0 to 1, which suit nearly any input, index or label. Possible lengths are 1."""
     generator = torch.Generator().manual_seed(seed)
     parts = {}
     for name, tensor in layout["tensors"].items():

@@ -18,7 +18,7 @@ def memory_limit() -> int:
 
 
 def _limit_files() -> list[Path]:
-    """Of its own control group and all above it, in either version of the interface."""
+    """The files that give the memory limits of this process's cgroup and its parents, in cgroup v1 or v2."""
     groups = {Path("/")}
     with suppress(OSError):
         for _, controllers, path in (line.split(":", 2) for line in MEMBERSHIPS.read_text().splitlines()):

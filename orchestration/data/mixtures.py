@@ -14,7 +14,7 @@ from orchestration.data.order import ENDLESS, Draw, Order, derive_seed
 
 
 class Joined:
-    """Part n's rows are numbered from n * ENDLESS."""
+    """Several data sets as one. Part n's rows are numbered from n * ENDLESS."""
 
     def __init__(self, parts: list[Any]) -> None:
         self.parts = parts
@@ -25,7 +25,7 @@ class Joined:
 
 class JoinedBatched(Joined, Batched):
     def take(self, rows: torch.Tensor) -> Any:
-        return gathered(rows, rows // ENDLESS, lambda part, own: self.parts[part].take(own % ENDLESS))
+        return gathered(rows, rows // ENDLESS, lambda part, part_rows: self.parts[part].take(part_rows % ENDLESS))
 
 
 def joined(parts: list[Any]) -> Joined:
@@ -44,7 +44,7 @@ class Mixture:
 
     @property
     def samples(self) -> int:
-        """An epoch is as many as all sources have."""
+        """The length of an epoch: the sum of the sources' lengths."""
         return min(ENDLESS, sum(order.samples for order in self.orders))
 
     @property
@@ -70,7 +70,7 @@ class Mixture:
             yield Draw(torch.cat(pieces)[places.argsort(stable=True)], derive_seed("mixture", self.seed, step))
 
     def _counts(self, total: int) -> list[int]:
-        """Each takes its share of what those before it have left, so no count ever falls."""
+        """The samples from each source so far. Each takes its share of what earlier ones leave, so none ever falls."""
         counts = []
         for share in self._shares_of_the_rest:
             counts.append(total * share.numerator // share.denominator)

@@ -53,7 +53,7 @@ class ObjectDigest:
 
     @property
     def bulk(self) -> str:
-        """Of arrays, tables and long lists. Single values are left out, as one may be a time or a process's id."""
+        """A digest of the arrays, tables and long lists. Single values are left out, as one may be a time or an id."""
         return self._bulk.hexdigest()
 
     @property
@@ -98,7 +98,7 @@ class ObjectDigest:
                     self._add(part, f"{name}.{key}".lstrip("."), depth + 1, is_bulk)
 
     def _parts(self, value: Any) -> list[Any] | dict[str, Any]:
-        """What it contains, or its attributes by name."""
+        """An object's items, or its attributes by name."""
         kind = type(value)
         if kind.__module__.partition(".")[0] in _NOT_DATA and not isinstance(value, type):
             return []
@@ -126,7 +126,7 @@ class ObjectDigest:
         if isinstance(value, partial | property):
             return [value.func, value.args, value.keywords] if isinstance(value, partial) else [value.fget]
         slots = (
-            slot for own in kind.__mro__ for slot in vars(own).values() if type(slot) is types.MemberDescriptorType
+            slot for base in kind.__mro__ for slot in vars(base).values() if type(slot) is types.MemberDescriptorType
         )
         found = {slot.__name__: getattr(value, slot.__name__, None) for slot in slots} | getattr(value, "__dict__", {})
         if not found and kind.__module__ in ("datetime", "decimal", "uuid", "torch"):
@@ -154,11 +154,13 @@ class ObjectDigest:
             yield from _globals_used(value.__globals__, set(_names_in(value.__code__)), {module})
         elif self.with_code:
             yield from value.__bases__
-            own = {name: part for name, part in vars(value).items() if callable(part) or not name.startswith("__")}
+            attributes = {
+                name: part for name, part in vars(value).items() if callable(part) or not name.startswith("__")
+            }
             if issubclass(value, BaseModel):
                 yield [repr(field.get_default(call_default_factory=True)) for field in value.model_fields.values()]
-                own = {name: part for name, part in own.items() if not name.startswith(("__", "model_"))}
-            yield {name: part for name, part in own.items() if not name.startswith(("_abc_", "__annotate"))}
+                attributes = {name: part for name, part in attributes.items() if not name.startswith(("__", "model_"))}
+            yield {name: part for name, part in attributes.items() if not name.startswith(("_abc_", "__annotate"))}
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -168,7 +170,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _globals_used(namespace: dict[str, Any], names: set[str], visited: set[str]) -> Iterator[Any]:
-    """Also as attributes of the user's modules, and as modules that a function imports itself."""
+    """The globals that a function uses, also as attributes of the user's modules or through its own imports."""
     for name in sorted(names):
         found = namespace.get(name, sys.modules.get(name) if len(visited) == 1 and is_users_module(name) else None)
         yield from () if found is None else [found]

@@ -40,7 +40,7 @@ class Opened:
     has_connected: bool = False
 
     def inputs(self) -> set[str]:
-        """A file that the code writes too is a cache or a log."""
+        """The files that were only read. One that the code also writes is a cache or a log."""
         existing = map(os.path.abspath, filter(os.path.isfile, list(self.named)))
         named = {path for path in existing if os.path.getmtime(path) < self.began}
         return set(filter(is_an_input, map(_source_of, (self.read | named) - self.written)))
@@ -70,13 +70,13 @@ def unwatched() -> Iterator[None]:
 
 
 def held_open() -> set[str]:
-    """Also by compiled code, as h5py's files are."""
+    """The files that this process has open, including those that compiled code such as h5py has opened."""
     return {file.path for file in psutil.Process().open_files() if getattr(file, "mode", "r") == "r"}
 
 
 @cache
 def _install_hooks() -> None:
-    """They stay: an audit hook can't be taken out, and monitoring costs nothing where it has been disabled."""
+    """The hooks are never removed: an audit hook can't be, and monitoring is free while it is disabled."""
     sys.addaudithook(_hear)
     if sys.monitoring.get_tool(_MONITORING_TOOL) is None:
         sys.monitoring.use_tool_id(_MONITORING_TOOL, __name__)
@@ -86,7 +86,11 @@ def _install_hooks() -> None:
 
 
 def _listening() -> list[Opened]:
-    return [] if _is_paused.get() else [own for own in _watchers if own.thread in (None, threading.get_ident())]
+    return (
+        []
+        if _is_paused.get()
+        else [watcher for watcher in _watchers if watcher.thread in (None, threading.get_ident())]
+    )
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
@@ -108,7 +112,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _see_call(code: CodeType, offset: int, function: Any, first_argument: Any) -> Any:
-    """Compiled code opens files unseen, as safetensors, pyarrow and OpenCV do. But it is passed their paths."""
+    """Notes paths that are passed to compiled code, such as pyarrow or OpenCV, which opens files unaudited."""
     is_text = type(first_argument) is str or issubclass(type(first_argument), PurePath)
     if not (is_text and len(path := os.fspath(first_argument)) < _LONGEST_PATH and _LIKE_A_PATH.search(path)):
         return sys.monitoring.DISABLE  # for this place in the code
@@ -127,7 +131,7 @@ def _source_of(path: str) -> str:
 
 
 def is_an_input(path: str) -> bool:
-    """Not a file of Python, a library, the system or a cache."""
+    """False for the files of Python, of a library, of the system and of caches."""
     is_hidden = os.path.basename(path).startswith(".")  # such as .env, whose tokens change
     return not (is_hidden or path.startswith(_not_the_users(cache_folder())) or is_library(path)) and os.path.isfile(
         path
@@ -146,18 +150,18 @@ def _not_the_users(our_cache: Path) -> tuple[str, ...]:
 
 
 def outside(known: set[str], places: Iterable[str]) -> set[str]:
-    """Those that are neither among the known files and folders, nor below one."""
+    """The paths that are neither among the known files and folders, nor below one."""
     return {place for place in places if known.isdisjoint(map(str, [place, *Path(place).parents]))}
 
 
-def with_their_like(paths: Iterable[str]) -> set[str]:
-    """Patterns for the files of all items, from those of a few: the same ending, below the same folder."""
+def widened_to_patterns(paths: Iterable[str]) -> set[str]:
+    """Widens the files of a few items to patterns for all items: the same ending, below the same folder."""
     by_ending: dict[str, list[str]] = {}
     for path in paths:
         by_ending.setdefault(Path(path).suffix.lower(), []).append(path)
-    places = {own[0] for own in by_ending.values() if len(own) == 1}
-    for ending, own in ((ending, own) for ending, own in by_ending.items() if len(own) > 1):
-        folders = {os.path.dirname(path) for path in own}
+    places = {alike[0] for alike in by_ending.values() if len(alike) == 1}
+    for ending, alike in ((ending, alike) for ending, alike in by_ending.items() if len(alike) > 1):
+        folders = {os.path.dirname(path) for path in alike}
         common = Path(os.path.commonpath(folders))
         is_too_wide = len(common.parts) < 3 or common in Path.cwd().parents
         places |= {f"{folder}{_ALL_BELOW}{ending}" for folder in (folders if is_too_wide else [common])}
@@ -165,13 +169,13 @@ def with_their_like(paths: Iterable[str]) -> set[str]:
 
 
 def digests_of(places: Iterable[str], base: str, storage: str | None = None) -> dict[str, str]:
-    """For files and patterns. Those inside `base` are named relative to it, since a project may move."""
+    """A digest for each file or pattern. Those inside `base` get relative names, since a project may move."""
     names = sorted(place.removeprefix(f"{base}/") for place in places)
     return {name: found for name in names if (found := digest_at(name, base, storage))}
 
 
 def digest_at(place: str, base: str, storage: str | None = None) -> str | None:
-    """None if nothing is there."""
+    """The digest of a file or pattern, or None if nothing is there."""
     folder, pattern, ending = os.path.join(base, place).partition(_ALL_BELOW)
     if not os.path.exists(folder):
         return None

@@ -15,7 +15,7 @@ _NAMES = np.array(SplitRows._fields)
 
 
 def keys_of(splits: Splits, population: Population | None) -> Keys:
-    """A row is known by its subject, or else by its inputs, or else by contents that tell most rows apart."""
+    """A key for each row of each split: its subject, or else its inputs, or else contents that tell rows apart."""
     if population and population.names is not None:
         keys = hash_rows(population.size, [list(map(str, population.names.tolist()))])
     elif isinstance(splits.train, Columns) or not population or population.hashes is None:
@@ -26,7 +26,7 @@ def keys_of(splits: Splits, population: Population | None) -> Keys:
 
 
 def input_keys(splits: Splits) -> Keys:
-    """Without the label, which may be each task's own: the column that holds `labels`, or else the last."""
+    """A key for each row's inputs. The label is left out, since each task may have its own."""
     if not isinstance(train := splits.train, Columns):
         return {}
     places, labels = range(len(train.columns)), splits.labels
@@ -39,7 +39,7 @@ def input_keys(splits: Splits) -> Keys:
 
 
 def share_trained_on(holder: Keys, split: str, other: Keys) -> float:
-    """Of one source's held-out rows, those that only the other trains on."""
+    """The share of one source's held-out rows that the other source trains on, and it does not."""
     if split not in holder or not other:
         return 0.0
     return float((among(holder[split], other["train"]) & ~among(holder[split], holder["train"])).mean())
@@ -54,13 +54,17 @@ def agreed(population: Population, keys: Keys, earlier: Sequence[Keys]) -> Split
         return None
     rows, none = population.rows._asdict(), np.arange(0)
     fixed = [name for name in ("val", "test") if population.given and len(getattr(population.given, name))]
-    drawn = [name for name, own in rows.items() if name not in fixed and 0 < len(own) == len(keys.get(name, none))]
-    seen = [np.concatenate([own.get(name, none) for own in earlier]) for name in rows]
+    drawn = [
+        name
+        for name, split_rows in rows.items()
+        if name not in fixed and 0 < len(split_rows) == len(keys.get(name, none))
+    ]
+    seen = [np.concatenate([keys_before.get(name, none) for keys_before in earlier]) for name in rows]
     places = {}
     for name in drawn:
-        is_in = np.stack([among(keys[name], own) for own in seen])
+        is_in = np.stack([among(keys[name], hashes) for hashes in seen])
         places[name] = np.where(is_in.sum(0) == 1, _NAMES[is_in.argmax(0)], name)
-    if all((own == name).all() for name, own in places.items()):
+    if all((split_places == name).all() for name, split_places in places.items()):
         return None
     moved = {name: np.sort(np.concatenate([rows[old][places[old] == name] for old in drawn])) for name in drawn}
     return SplitRows(**rows | moved)

@@ -33,8 +33,8 @@ def _gpu_generators(device: torch.device) -> dict[str, torch.Generator]:
     """The device's own, and that of the GPU that `resources.auxiliary` would use."""
     if device == devices.CPU:
         return {}
-    own, second = torch_generator(device), devices.next_gpu(device)
-    return {device.type: own} | ({"auxiliary": torch_generator(second)} if second else {})
+    generator, second = torch_generator(device), devices.next_gpu(device)
+    return {device.type: generator} | ({"auxiliary": torch_generator(second)} if second else {})
 
 
 # NumPy and torch would make the same stream from the same seed.

@@ -18,7 +18,7 @@ class Rules:
     have_mattered: bool = False  # the versions differ for the data at hand
 
     def apply_latest(self) -> bool:
-        """To be asked only where the versions differ."""
+        """Whether the latest rules apply. Ask only where the versions differ, since asking is recorded."""
         self.have_mattered = True
         return self.version == LATEST
 

@@ -20,18 +20,21 @@ SAMPLED_ITEMS = 32
 
 
 def sample_digest(splits: Splits) -> str | None:
-    """None if fetching the same items twice gives different ones: they use a generator that we can't seed."""
+    """A digest of some items. None if fetching them twice gives different results, from an unseeded generator."""
     held = [content_digest(part) for dataset in splits.present().values() for part in _held_by_row(dataset)]
     first, second = _digest(splits), _digest(splits)
     return None if first != second else content_digest([first, *held]) if held else first
 
 
 def _held_by_row(dataset: Any) -> Iterator[Any]:
-    """Paths are left out, since data may move."""
+    """The data set's per-row attributes. Paths are left out, since data may move."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     if not isinstance(dataset, Columns | Stream | Sequential):
-        yield from (repr(own) if isinstance(own, list) else own for own in attributes_by_row(dataset, whole=False))
+        yield from (
+            repr(attribute) if isinstance(attribute, list) else attribute
+            for attribute in attributes_by_row(dataset, whole=False)
+        )
 
 
 def _digest(splits: Splits) -> str:
@@ -44,7 +47,7 @@ def _digest(splits: Splits) -> str:
 
 
 def items_digest(dataset: Any, first: int) -> str:
-    """Of a sample from among its first items."""
+    """A digest of a sample from the data set's first items."""
     return content_digest(_items(dataset, min(first, len(dataset))))
 
 

@@ -30,15 +30,15 @@ class SeenRows:
 
     def __sub__(self, other: SeenRows) -> SeenRows:
         pairs = ((self.trained, other.trained), (self.validated, other.validated))
-        return SeenRows(*(own[~among(own, known)] if len(known) else own for own, known in pairs))
+        return SeenRows(*(hashes[~among(hashes, known)] if len(known) else hashes for hashes, known in pairs))
 
     def unfit_for(self, split: str, hashes: Hashes) -> NDArray[np.bool_]:
-        """Validation has chosen the checkpoint, so its rows can serve for that again, but not as a test."""
+        """Marks the rows that can't be held out. Validated rows can be validated again, but can't be a test."""
         return among(hashes, self.trained) | (split == "test" and among(hashes, self.validated))
 
     @cached_property
     def share_by_chance(self) -> float:
-        """Rows that repeat among themselves would turn up in unrelated data as often; this allows for twice that."""
+        """The overlap that unrelated data may have: twice the share of these rows that repeat, and 1%."""
         counts = np.unique(self.trained, return_counts=True)[1]
         return SHARE_BY_CHANCE + 2 * float(counts[counts > 1].sum()) / len(self.trained)
 
@@ -53,7 +53,9 @@ def united(parts: Iterable[SeenRows]) -> SeenRows:
 
 def encode_seen_rows(seen_rows: SeenRows) -> bytes:
     each = zip(_USES, (seen_rows.trained, seen_rows.validated), strict=True)
-    return as_parquet(pa.concat_tables(pa.table({"hash": own, "use": pa.repeat(use, len(own))}) for use, own in each))
+    return as_parquet(
+        pa.concat_tables(pa.table({"hash": hashes, "use": pa.repeat(use, len(hashes))}) for use, hashes in each)
+    )
 
 
 def save_inherited(folder: str, seen_rows: SeenRows) -> None:
@@ -62,14 +64,18 @@ def save_inherited(folder: str, seen_rows: SeenRows) -> None:
 
 
 def inherited_seen_rows(folder: str) -> SeenRows:
-    """That of the model that a folder's runs started from, which decided their splits."""
+    """The rows seen by the model that a folder's runs started from. They decided those runs' splits."""
     return _read(location) if files.exists(location := files.join(folder, INHERITED)) else SeenRows()
 
 
 def seen_rows_of(folder: str, name: str | None) -> SeenRows:
-    """With what it inherited. A checkpoint that was copied in may name no file here, and then all of them count."""
+    """The rows that a folder's model has seen, inherited ones too. If `name` isn't there, all its files count."""
     names = seen_rows_files(folder)
-    return united(_read(files.join(folder, own)) for own in names if own in (name, INHERITED) or name not in names)
+    return united(
+        _read(files.join(folder, found_name))
+        for found_name in names
+        if found_name in (name, INHERITED) or name not in names
+    )
 
 
 def seen_rows_files(folder: str) -> list[str]:

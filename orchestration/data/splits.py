@@ -47,14 +47,14 @@ class Population(NamedTuple):
 
     @property
     def is_redrawn(self) -> bool:
-        """Whether the exposure has changed the split."""
+        """Whether the split had to change, to avoid rows that a pretrained model has seen."""
         return bool(self.seen_rows) and not all(
             map(np.array_equal, self.split(), self._replace(seen_rows=SeenRows()).split())
         )
 
     @property
-    def met(self) -> SeenRows:
-        """By a model on this split. A row counts once in its group, where repeats aren't by chance."""
+    def seen(self) -> SeenRows:
+        """The rows that a model on this split sees. A row that repeats within one group counts once."""
         if self.hashes is None:
             return SeenRows()
         used = self.rows[:2]
@@ -74,14 +74,14 @@ class Population(NamedTuple):
                 held_out[name] = self._fold(rows, part, seed, f"data.{name}")
             elif isinstance(part, float) and part:
                 held_out[name] = self._share(rows, max(1, round(part * size)), seed)
-            held_out[name] = self._unexposed(name, rows, held_out[name], seed, isinstance(part, Fold))
+            held_out[name] = self._unseen(name, rows, held_out[name], seed, isinstance(part, Fold))
             rows = np.setdiff1d(rows, held_out[name], assume_unique=True)
             if size and not len(rows):
                 raise SettingError(f"data.{name}", f"leaves none of the {size} rows to train on.")
         return SplitRows(rows, **held_out)
 
-    def _unexposed(self, name: str, rows: Indices, drawn: Indices, seed: int, is_fold: bool) -> Indices:
-        """The drawn rows or, if the pretrained model has met them, as many that it hasn't."""
+    def _unseen(self, name: str, rows: Indices, drawn: Indices, seed: int, is_fold: bool) -> Indices:
+        """The drawn rows. If the pretrained model has seen them, as many others that it hasn't."""
         if not (self.seen_rows and len(drawn)) or self.hashes is None:
             return drawn
         is_met = self.seen_rows.unfit_for(name, self.hashes)
@@ -119,7 +119,7 @@ class Population(NamedTuple):
         units = len(rows) if groups is None else len(np.unique(groups))
         if units < fold.of:
             raise SettingError(key, f"can't make {fold.of} folds of {units} {'rows' if groups is None else 'groups'}.")
-        kinds = ["Group" * (groups is not None) + "KFold"]
+        kinds = [("Group" if groups is not None else "") + "KFold"]
         if classes is not None and np.unique(classes, return_counts=True)[1].max() >= fold.of:
             kinds.insert(0, f"Stratified{kinds[0]}")
         with warnings.catch_warnings(action="ignore"):  # a rare class can't be in every fold
@@ -159,9 +159,9 @@ def split_rows(
     columns = [None if column is None else np.asarray(column) for column in (classes, groups, names)]
     if any(column is not None and column.shape != (count,) for column in columns):
         raise ValueError(f"Classes, groups and ids need one entry for each of the {count} rows.")
-    own = SplitRows(*(np.asarray(given.get(name, ()), np.int64) for name in SplitRows._fields)) if given else None
+    chosen = SplitRows(*(np.asarray(given.get(name, ()), np.int64) for name in SplitRows._fields)) if given else None
     found, imposed = _watched.get(([], None))
-    population = Population(count, columns[0], columns[1], settings, own, columns[2], None if found else imposed)
+    population = Population(count, columns[0], columns[1], settings, chosen, columns[2], None if found else imposed)
     hashes = hash_rows(count, contents) if (contents := list(contents)) else None
     population = population._replace(hashes=hashes, seen_rows=_seen_rows.get(SeenRows()), rules=current_rules())
     found.append(population._replace(settled=population.rows))

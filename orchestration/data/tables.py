@@ -84,7 +84,7 @@ def find_columns(table: pa.Table, names: Iterable[str]) -> list[str]:
         if len(found) > 1:
             raise LookupError(f"has both '{found[0]}' and '{found[1]}', and either could be '{name}'.")
         if not found:
-            note = " Only a workbook's first sheet is read." * (schema.metadata == _FROM_A_WORKBOOK)
+            note = " Only a workbook's first sheet is read." if schema.metadata == _FROM_A_WORKBOOK else ""
             raise LookupError(f"has no column '{name}'. {suggest(name, table.column_names)}{note}")
         return found[0]
 
@@ -92,12 +92,12 @@ def find_columns(table: pa.Table, names: Iterable[str]) -> list[str]:
 
 
 def _folded(name: str) -> str:
-    """The same in any letter case, and however its accents and spaces are encoded."""
+    """A name in a form that ignores letter case, and how accents and spaces are encoded."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _ending(location: str) -> tuple[str, str | None]:
-    """With the compression."""
+    """A file's ending, including that of its compression."""
     name = PurePath(files.name_of(location).lower())
     compression = _COMPRESSIONS.get(name.suffix)
     return PurePath(name.stem).suffix if compression else name.suffix, compression
@@ -163,7 +163,7 @@ def _pieces(
 
 
 def _require_room(location: str) -> None:
-    """For a table that is read whole."""
+    """Refuses a table that is too large to read whole."""
     (ending, compression), (filesystem, path) = _ending(location), files.locate(location)
     most, size = int(memory_limit() * MOST_OF_MEMORY), files.info(location).size or 0
     if ending in _PARQUET and size:

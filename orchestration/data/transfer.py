@@ -60,7 +60,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def shapes_of(batch: Any) -> Any:
-    """None unless the batch is dense tensors in lists and dicts, and nothing else."""
+    """The shapes and types in a batch. None unless it holds only dense tensors, in lists and dicts."""
     if type(batch) is Tensor:
         return (batch.shape, batch.stride(), batch.dtype) if batch.layout == torch.strided else None
     if type(batch) not in (list, tuple, dict):

@@ -46,7 +46,7 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
 
 
 def cuts_after(experiment: Experiment, workload: Workload, job: Job) -> dict[str, int]:
-    """A stage that is now shorter than what `resume_from` has made of it ends there. Gives the setting that says so."""
+    """If `resume_from` has trained a stage for longer than it now lasts, the setting that ends it at that step."""
     if not (experiment.curriculum and experiment.trainer.resume_from):
         return {}
     state, stages = checkpoints.load_ours(experiment.trainer.resume_from), _built(experiment, workload).stages

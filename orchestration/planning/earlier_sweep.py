@@ -17,7 +17,7 @@ _HISTORY = ("trial", "news", "verdict", "retry")
 
 
 def take_over(earlier: Folder, plan: Plan, recorder: Recorder) -> str:
-    """Trials of the very same question join this sweep. Others only guide its searcher. Returns a line on which."""
+    """Imports trials with the same code, data and settings. Others only guide the searcher. Returns a summary."""
     ledger, space = earlier.read_ledger(), plan.project.space
     unsearched = keys.flatten(earlier.read_settings())
     points = {t.number: _within(space, unsearched | t.best_params) for t in ledger.ranked() if t.has_ended}

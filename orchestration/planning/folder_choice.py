@@ -16,13 +16,13 @@ from orchestration.records.journal import SUMMARY
 
 
 def plan_for(document: Document, outline: Experiment, resume: str | None = None, fresh: bool = False) -> Plan:
-    """Under the latest rules for data, unless it carries on in a folder that was made under others."""
+    """Makes the plan under the latest rules for data, unless it carries on in a folder that has older ones."""
     storage = storage_root(outline.storage, document.origin("storage").folder)
     if resume:
         return make_plan(document, outline, find_folder(resume, storage).data_rules)
     home = files.join(storage, outline.name)
     with files.storage_errors():
-        versions = {own.data_rules for own in filter(is_readable, [] if fresh else folders_in(home))}
+        versions = {folder.data_rules for folder in filter(is_readable, [] if fresh else folders_in(home))}
     for version in sorted(versions, reverse=True) if versions - {LATEST} else ():
         with contextlib.suppress(InputError):  # data that one version refuses may have been trained under another
             plan = make_plan(document, outline, version)
@@ -32,7 +32,7 @@ def plan_for(document: Document, outline: Experiment, resume: str | None = None,
 
 
 def folder_for(plan: Plan, resume: str | None = None, fresh: bool = False) -> tuple[Folder, list[str]]:
-    """With the lines to say about it."""
+    """The folder to work in, and the lines to print about it."""
     if resume:
         folder = find_folder(resume, plan.storage)
         require_resumable(folder, plan.identity, _changed_data(plan, folder))

@@ -44,7 +44,7 @@ class Inputs:
     ) -> None:
         """`evidence` is by source. Files in the `known` files and folders count already."""
         self.project, self.settings, self.storage = project, settings, storage
-        self.evidence = {name: own for name, own in evidence.items() if own.datasets}
+        self.evidence = {name: source for name, source in evidence.items() if source.datasets}
         self.rules = rules
         self.base = project.source.base
         self._read, self._known = set(read), {*known, *project.source.originals.values()}
@@ -60,27 +60,27 @@ class Inputs:
             "code": self.project.other_code,
             "files": self._files,
             "data": {
-                name: ({} if name in self._partly_read else {"items": own.all_items(SECONDS_FOR_ALL_ITEMS)})
-                | ({"held": own.held} if name in self._partly_shown else {})
-                for name, own in self.evidence.items()
+                name: ({} if name in self._partly_read else {"items": source.all_items(SECONDS_FOR_ALL_ITEMS)})
+                | ({"held": source.held} if name in self._partly_shown else {})
+                for name, source in self.evidence.items()
             },
             "hidden_settings": self.unsure or None,
             "libraries": self._libraries,
         }
 
     def changes(self, folder: Folder) -> list[str]:
-        """Since the folder's results were made. None are known of a folder from release 0.1.0; see `doubts`."""
+        """What has changed since the folder's results were made. For a folder from release 0.1.0, see `doubts`."""
         if self.rules.have_mattered and self.rules.version != folder.data_rules:
             return [OTHER_RULES]
         if not (then := folder.manifest.get(INPUTS)):
             return []
         code = self.project.other_code
         found = [f"the code ({name})" for name in then["code"] | code if then["code"].get(name) != code.get(name)]
-        found += [_HIDDEN] * (then["hidden_settings"] != (self.unsure or None))
-        data = [(self.evidence[name], own) for name, own in then["data"].items() if name in self.evidence]
-        if any("items" in own and own["items"] != now.all_items() for now, own in data):
+        found += [_HIDDEN] if then["hidden_settings"] != (self.unsure or None) else []
+        data = [(self.evidence[name], recorded) for name, recorded in then["data"].items() if name in self.evidence]
+        if any("items" in recorded and recorded["items"] != now.all_items() for now, recorded in data):
             found.append(OF_THE_DATA[0])
-        if any("held" in own and own["held"] != now.held for now, own in data):
+        if any("held" in recorded and recorded["held"] != now.held for now, recorded in data):
             found.append(OF_THE_DATA[1])
         is_all_ours = self.project.is_ours and not self.project.source.files
         by_workers = set() if is_all_ours else _read_by_workers(folder, then["time"])
@@ -88,9 +88,9 @@ class Inputs:
             now = opened.digest_at(place, self.base, self.storage)
             is_a_nodes_own = os.path.isabs(place) and place not in then["files"]
             is_moved = now is None and (
-                is_a_nodes_own or all("items" in own for _, own in data) or before in self._files.values()
+                is_a_nodes_own or all("items" in recorded for _, recorded in data) or before in self._files.values()
             )
-            found += [f"the file {place}"] * (now != before and not is_moved)
+            found += [f"the file {place}"] if now != before and not is_moved else []
         return list(dict.fromkeys(found))
 
     def doubts(self, folder: Folder) -> list[str]:
@@ -102,7 +102,7 @@ class Inputs:
         places = [place.removeprefix(f"{self.base}/") for place in self._places] if self.evidence else []
         found = [f"the file {place}" for place in sorted(places) if opened.last_change(place, self.base) > created]
         found += [f"the code ({name})" for name in self.project.other_code if not _is_from_an_index(name)]
-        found += ["the data set with a generator of its own"] * (identity_of(folder).samples is None)
+        found += ["the data set with a generator of its own"] if identity_of(folder).samples is None else []
         ours, hide = credentials.scrubbed(self.settings), credentials.scrubbed_as_in_format_1
         found += [key for key in ours if ours[key] != hide(ours[key])]
         if credentials.likely_secrets(folder.manifest["identity"]["settings"]) != credentials.likely_secrets(
@@ -113,7 +113,7 @@ class Inputs:
 
     def changed_in_place(self) -> list[str]:
         """The attributes of data sets that fetching some items has changed."""
-        return [name for own in self.evidence.values() for name in own.digested.changed_arrays()]
+        return [name for source in self.evidence.values() for name in source.digested.changed_arrays()]
 
     def unseen(self) -> str | None:
         """Why an equal record can't show that the data is the same, if that is so."""
@@ -122,7 +122,7 @@ class Inputs:
         return None
 
     def notes(self, folder: Folder) -> Iterator[str]:
-        """On what the earlier results in a folder may not share with this command."""
+        """Warnings about ways in which a folder's earlier results may differ from this command's."""
         if self.rules.have_mattered and self.rules.version < LATEST:
             yield "The data is read and split as release 0.1.0 did it for this folder. For today's way, pass --fresh."
         then = folder.manifest.get(INPUTS, {})
@@ -135,7 +135,7 @@ class Inputs:
         if not then and (self.evidence or self.project.other_code or self._places):
             which = ", ".join(self.doubts(folder)) or "installed packages, or data that no setting names"
             yield f"Release 0.1.0 made this folder, and kept no record of {which}. If that has changed, pass --fresh."
-        elif any("items" not in own for own in then.get("data", {}).values()):
+        elif any("items" not in recorded for recorded in then.get("data", {}).values()):
             yield (
                 "Not every item of the data could be compared with before: only some, with the data set's arrays and "
                 "files. If it has changed in another way, pass --fresh."
@@ -144,16 +144,16 @@ class Inputs:
     @cached_property
     def _partly_read(self) -> list[str]:
         seconds = SECONDS_FOR_ALL_ITEMS / max(1, len(self.evidence))
-        return [name for name, own in self.evidence.items() if not own.all_items(seconds)]
+        return [name for name, source in self.evidence.items() if not source.all_items(seconds)]
 
     @cached_property
     def _partly_shown(self) -> list[str]:
-        """Those whose items don't show all of the data. A random crop, say, hides the rest of its file."""
-        return [name for name, own in self.evidence.items() if name in self._partly_read or own.is_random]
+        """The sources whose items don't show all of their data. A random crop, say, hides the rest of its file."""
+        return [name for name, source in self.evidence.items() if name in self._partly_read or source.is_random]
 
     @cached_property
     def _places(self) -> set[str]:
-        places = self._read.union(*(own.places(self.storage) for own in self.evidence.values()))
+        places = self._read.union(*(source.places(self.storage) for source in self.evidence.values()))
         return opened.outside(self._known, places)
 
     @cached_property

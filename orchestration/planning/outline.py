@@ -16,7 +16,7 @@ from orchestration.errors import SettingError
 def read_outline(
     experiment: str | os.PathLike[str], overrides: Overrides, searching: bool | None
 ) -> tuple[Document, Experiment]:
-    """With `searching` None, the file decides."""
+    """Reads and checks the file. If `searching` is None, it is a sweep if the file has a `search` section."""
     document = read_document(experiment, overrides)
     if searching is False:
         document = replace(document, values=document.values | {"search": None})
@@ -46,7 +46,7 @@ def read_outline(
 
 
 def _with_settled_space(document: Document, outline: Experiment) -> Document:
-    """A value given on the command line holds, even where the file would search it. So may a condition, or not."""
+    """Takes keys that the command line sets out of the search space, and settles conditions on them."""
     assert outline.search
     space = {key: values for key, values in outline.search.space.items() if key not in document.overridden}
     fixed = {key: value for key, value in keys.flatten(outline.dump()).items() if key not in space}

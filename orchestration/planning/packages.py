@@ -53,7 +53,7 @@ def provide(requirements: list[str]) -> None:
 
 
 def fingerprints_of(names: Iterable[str], saved: Iterable[str] = ()) -> dict[str, str]:
-    """Of the packages behind top-level names, and of those that small ones import. The `saved` ones are left out."""
+    """A digest of each imported package, and of what the small ones import. `saved` ones are left out."""
     importlib.invalidate_caches()
     found, seen, waiting = {}, {*_LEFT_OUT, *saved}, set(names)
     while waiting := waiting - seen:
@@ -88,7 +88,7 @@ def _imported_by(name: str, places: list[str]) -> set[str]:
     for file in sources if len(sources) <= _MOST_FILES_FOLLOWED else ():
         with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
             # With this name, relative imports stay inside the package at any depth.
-            names |= {own.partition(".")[0] for own in imports_in(file.read_bytes(), f"{name}/" * 32, file)}
+            names |= {imported.partition(".")[0] for imported in imports_in(file.read_bytes(), f"{name}/" * 32, file)}
     return names
 
 

@@ -97,7 +97,7 @@ class Plan:
             {key.removeprefix("data."): Fold(**fold) for key, fold in design.changes(index, 0).items()}
             for index in range(design.splits)
         )
-        return [population.split(**own) for own in held_out] if population else []
+        return [population.split(**fold) for fold in held_out] if population else []
 
 
 def make_plan(document: Document, outline: Experiment, data_rules: int = rules.LATEST) -> Plan:
@@ -121,12 +121,14 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
                 experiment, first = project.configure({})[1], project.first_replicate()
             sources = workload.sources or {PLAIN: workload}
             evidence = {
-                name: DataEvidence(own.splits, own.fetcher("train", CPU).collate)
-                for name, own in ({} if project.is_ours else sources).items()
+                name: DataEvidence(source.splits, source.fetcher("train", CPU).collate)
+                for name, source in ({} if project.is_ours else sources).items()
             }
-            for own in evidence.values():
-                own.sample()
-            sampled = {name: "" if project.is_shipped else sample_digest(own.splits) for name, own in sources.items()}
+            for of_source in evidence.values():
+                of_source.sample()
+            sampled = {
+                name: "" if project.is_shipped else sample_digest(source.splits) for name, source in sources.items()
+            }
             samples = None if None in sampled.values() else "".join(filter(None, sampled.values()))
             fingerprints = {place: fingerprint(place, storage) for place in dict.fromkeys(p for _, p in named_files)}
             contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
@@ -175,7 +177,7 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
 
 
 def _load(project: Project, experiment: Experiment) -> tuple[Workload, set[str]]:
-    """With the files that the user's code has read so far."""
+    """Loads the data. Also returns the files that the user's code has read so far."""
     if project.is_ours:
         return assemble(project.trainable, experiment, []), set()
     before = opened.held_open()
@@ -203,7 +205,7 @@ def _continues_unchanged(experiment: Experiment, inputs: Inputs, code: dict[str,
 
 @contextmanager
 def _exit_as_error() -> Iterator[None]:
-    """Or a script's `sys.exit(0)` would end the command as if it had succeeded."""
+    """Otherwise a script's `sys.exit(0)` would end the command as if it had succeeded."""
     try:
         yield
     except SystemExit as error:
@@ -213,7 +215,7 @@ def _exit_as_error() -> Iterator[None]:
 
 
 def _batch_sizes(project: Project, trainer: Trainer, workload: Workload) -> dict[str, int]:
-    """Those that the file leaves open. All trials validate in the same batches, since a loss may depend on them."""
+    """The batch sizes that the file leaves open. All trials validate alike, since a loss may depend on the batch."""
     sizes = {}
     if "batch_size" not in trainer.model_fields_set and (size := workload.default_batch_size):
         sizes["trainer.batch_size"] = size
@@ -229,7 +231,10 @@ def _contents(workload: Workload, named_files: list[tuple[str, str]]) -> dict[st
     contents: dict[str, Any] = {"rows": {name: len(rows) for name, rows in workload.splits.present().items()}}
     if redrawn := _redrawn(workload):
         contents["rows.held_out"] = content_digest(redrawn)
-    for section, source in [("data", workload), *((f"sources.{name}", own) for name, own in workload.sources.items())]:
+    for section, source in [
+        ("data", workload),
+        *((f"sources.{name}", part) for name, part in workload.sources.items()),
+    ]:
         contents |= {f"{section}.files": source.splits.contents} if source.splits.contents else {}
     for key, found in named_files:
         contents[key] = sorted([*contents.get(key, []), found])
@@ -283,9 +288,9 @@ def _named_folder(document: Document, key: str, written: str, storage: str) -> F
     is_a_name = not (files.exists(location) or is_uri(written) or "/" in written)
     if is_a_name and written == document.values["name"]:
         # The latest may be this very experiment's, and the same command has to mean the same again.
-        own = [one for one in folders_in(files.join(storage, written)) if key not in identity_of(one).data]
-        if own:
-            return own[-1]
+        candidates = [one for one in folders_in(files.join(storage, written)) if key not in identity_of(one).data]
+        if candidates:
+            return candidates[-1]
     try:
         return find_folder(written if is_a_name else location, storage)
     except InputError as error:

@@ -53,7 +53,7 @@ def preview(plan: Plan, resume: bool) -> str:
         "Folder": f"{folder} ({'exists, and would carry on' if folder.exists() else 'new'})",
         "MLflow": files.without_credentials(plan.mlflow_uri),
     }
-    lines = [f"{name + ':' * bool(name.strip()):<12}{fact}" for name, fact in facts.items() if fact]
+    lines = [f"{name + (':' if name.strip() else ''):<12}{fact}" for name, fact in facts.items() if fact]
     return "\n".join(
         filter(
             None,
@@ -74,26 +74,30 @@ def _describe_data(name: str, splits: Splits) -> str:
     sizes = {
         split: "iterable" if len(rows) == ENDLESS else f"{len(rows):,}" for split, rows in splits.present().items()
     }
-    return f"{name}: " * bool(name) + ", ".join(f"{size} {split}" for split, size in sizes.items())
+    return (f"{name}: " if name else "") + ", ".join(f"{size} {split}" for split, size in sizes.items())
 
 
 def _describe_weights(splits: Splits, weights: ClassWeights, data: DataSettings) -> str:
     penalties = weights.penalty.tolist()
     names = splits.info.get("classes")
     names = names if isinstance(names, list) and len(names) == len(penalties) else range(len(penalties))
-    shown = text.pairs(dict(zip(map(str, names[:20]), penalties, strict=False))) + " ..." * (len(penalties) > 20)
+    shown = text.pairs(dict(zip(map(str, names[:20]), penalties, strict=False))) + (
+        " ..." if len(penalties) > 20 else ""
+    )
     used = [f"data.{key}" for key in ("weighted_loss", "balanced_sampling") if getattr(data, key)]
     use = f"Used by {' and '.join(used)}" if used else "Unused without data.weighted_loss or data.balanced_sampling"
     return f"each class's weight, by its inverse frequency in the training data: {shown}\n{'':<12}{use}."
 
 
 def _describe_stage(stage: PlannedStage) -> str:
-    epoch = f", {stage.order.steps_per_epoch:,} steps to an epoch" * (stage.order.samples < ENDLESS)
-    sources = f" from {text.pairs(stage.settings.weights)}" * (list(stage.sources) != [PLAIN])
+    epoch = f", {stage.order.steps_per_epoch:,} steps to an epoch" if stage.order.samples < ENDLESS else ""
+    sources = f" from {text.pairs(stage.settings.weights)}" if list(stage.sources) != [PLAIN] else ""
     return f"to step {stage.end:,}: batches of {stage.order.batch_size}{sources}{epoch}"
 
 
 def _describe_search(search: Search) -> str:
     how = f"{search.algorithm_name} over {', '.join(search.space)}"
-    limits = [f"{search.budget:,} trials"] * (search.budget < MAX_TRIALS) + [str(search.time)] * bool(search.time)
+    limits = ([f"{search.budget:,} trials"] if search.budget < MAX_TRIALS else []) + (
+        [str(search.time)] if search.time else []
+    )
     return f"{how}; scheduler {search.scheduler.name}; {' or '.join(limits)}"

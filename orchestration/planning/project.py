@@ -83,7 +83,7 @@ class Project:
             return with_absolute_locations(replace(document, values=values), self.trainable)
 
     def settings_of(self, params: dict[str, Any], replicate: int, halvings: int = 0) -> dict[str, Any]:
-        """One training's, after its micro-batches have been halved so many times."""
+        """One run's settings, after its micro-batches have been halved so many times."""
         settings, typed = self.configure(params)
         changes = self.design.changes(replicate, typed.seed)
         if halvings:
@@ -123,7 +123,11 @@ class Project:
                 keys.with_values(values, whole) != keys.with_values(values, on_top)
             )
 
-        return [key for key, own in sorted(self.space.items()) if any(keeps_some(key, one) for one in own.extremes)]
+        return [
+            key
+            for key, searched in sorted(self.space.items())
+            if any(keeps_some(key, one) for one in searched.extremes)
+        ]
 
     def _with_params(self, params: dict[str, Any]) -> Document:
         document = self.document
@@ -143,9 +147,9 @@ class Project:
             references += [(key, name) for key, name in plug_ins.items() if names_code(name)]
         if outline.trainable not in shipped_trainables():
             if not names_code(outline.trainable):
-                own = "For your own, write my_file.py:MyClass."
+                how = "For your own, write my_file.py:MyClass."
                 hint = suggest(outline.trainable, shipped_trainables())
-                raise SettingError("trainable", f"'{outline.trainable}' is not a shipped trainable. {hint} {own}")
+                raise SettingError("trainable", f"'{outline.trainable}' is not a shipped trainable. {hint} {how}")
             references.insert(0, ("trainable", outline.trainable))
         for key, reference in references:
             self.importable[reference] = self.source.add_reference(key, reference, document.origin(key).folder)
@@ -175,7 +179,7 @@ class Project:
     def _fingerprint_unsaved(self) -> dict[str, str]:
         """Classes from a notebook or a script have no file to go by, so they are known by what they do now."""
         found = {}
-        for reference in (own for own in self.importable.values() if own.startswith("__main__")):
+        for reference in (name for name in self.importable.values() if name.startswith("__main__")):
             digested = ObjectDigest(resolve("trainable", reference), with_code=True)
             found[reference] = digest([digested.whole, list(map(os.path.basename, digested.paths))])
             found |= packages.fingerprints_of(name for name in digested.modules if not is_users_module(name))
@@ -214,5 +218,5 @@ def _require_file(key: str, location: str) -> None:
     except OSError as error:
         raise SettingError(key, files.without_credentials(f"{location} can't be reached: {error}")) from None
     rule = "A path in a file is relative to that file; in an override, to the current folder."
-    rule += " A job doesn't get the files that .gitignore names." * in_ray_job()
+    rule += " A job doesn't get the files that .gitignore names." if in_ray_job() else ""
     raise SettingError(key, f"there is no {files.without_credentials(location)}. {hint if 'mean' in hint else rule}")

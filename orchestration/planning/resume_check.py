@@ -143,4 +143,4 @@ def _differing(first: dict[str, str], second: dict[str, str]) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

@@ -33,7 +33,7 @@ def upload_problems(needed: Iterable[str]) -> Iterator[str]:
 def _files_sent() -> set[str] | None:
     """Ray follows git's rules, so git can say, whether or not this is a repository. None without git."""
     rules = ["--exclude-per-directory=.gitignore", *(f"--exclude={name}" for name in _NEVER_SENT)]
-    rules += ["--exclude-from=.rayignore"] * os.path.exists(".rayignore")
+    rules += ["--exclude-from=.rayignore"] if os.path.exists(".rayignore") else []
     try:
         with tempfile.TemporaryDirectory() as empty:
             subprocess.run(["git", "init", "--bare", empty], check=True, capture_output=True)

@@ -44,7 +44,7 @@ def _problem(folder: Folder, name: str) -> str | None:
 
 
 def open_history(folder: Folder) -> tuple[JournalReader, Ledger, str | None]:
-    """For the command that holds the folder. A damaged journal is cut back, as if a kill had ended it there."""
+    """Reads the journal, for the command that holds the lock. A damaged one is cut back to its sound part."""
     history = JournalReader(folder.location)
     try:
         return history, folder.new_ledger(history), None

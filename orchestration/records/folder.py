@@ -37,7 +37,7 @@ class Folder:
         return files.without_credentials(self / name)
 
     def holds(self, name: str) -> bool:
-        """A folder from someone else may name, or link to, a file outside it."""
+        """Whether a file exists inside this folder. A folder from someone else may name, or link to, one outside."""
         if is_uri(self.location):
             return ".." not in name.split("/") and files.exists(self / name)
         return (path := Path(self / name).resolve()).is_relative_to(Path(self.location).resolve()) and path.exists()

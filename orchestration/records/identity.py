@@ -63,7 +63,7 @@ def identity_of(folder: Folder) -> Identity:
 
 
 def as_known_to(folder: Folder, identity: Identity) -> Identity:
-    """With its secrets hidden as the folder's release hid them, where that is all that differs."""
+    """The identity with its secrets hidden as the folder's release hid them, if only that differs."""
     theirs, hide = identity_of(folder).settings, credentials.scrubbed_as_in_format_1
     is_alike = INPUTS not in folder.manifest and hide(theirs) == hide(identity.settings)
     return replace(identity, settings=theirs) if is_alike else identity
@@ -88,11 +88,13 @@ def choose_folder(
         if files.name_of(folder.location).startswith(identity.kind)
         and (is_readable(folder) or (not fresh and files.name_of(folder.location).startswith(identity.folder_name)))
     ]
-    alike = [own for own in earlier if answers(own, identity) or _is_alike_in_format_1(own, identity)]
+    alike = [
+        candidate for candidate in earlier if answers(candidate, identity) or _is_alike_in_format_1(candidate, identity)
+    ]
     if fresh and alike:
         return new, None
     changed = {}
-    for folder in sorted(alike, key=lambda own: own.manifest["created"], reverse=True):
+    for folder in sorted(alike, key=lambda candidate: candidate.manifest["created"], reverse=True):
         if not (found := changes(folder)):
             return folder, None
         changed[folder] = found

@@ -25,7 +25,7 @@ _BOUNDS = {  # by the last word of a metric's name
 
 
 class Sample(NamedTuple):
-    """Scores that each say something new: one for each fold, or without folds, for each seed."""
+    """Independent scores: one for each fold, or without folds, one for each seed."""
 
     scores: list[float]
     are_folds: bool
@@ -60,7 +60,7 @@ class Sample(NamedTuple):
         return self.mean - reach, self.mean + reach
 
     def interval_of(self, metric: str) -> tuple[float, float] | None:
-        """Cut to the values that the metric can have, if its name tells and its scores agree."""
+        """The mean's 95% interval, cut to the values that the metric can have if its name tells them."""
         if not (interval := self.interval):
             return None
         words = (re.split(r"[^a-z0-9]+", part)[-1] for part in reversed(metric.lower().split("/")))
@@ -70,7 +70,7 @@ class Sample(NamedTuple):
         return max(low, interval[0]), min(high, interval[1])
 
     def is_above(self, other: Sample, comparisons: int, is_paired: bool = True) -> bool:
-        """One-sided, and corrected for `other` having been picked as the lowest among that many rivals."""
+        """Whether this mean is significantly higher, allowing for `other` being the lowest of that many rivals."""
         freedom: float = len(self.scores) - 1
         if self.are_folds and is_paired:  # the same folds, so their difficulty cancels
             error = Sample([a - b for a, b in zip(self.scores, other.scores, strict=True)], True).squared_error

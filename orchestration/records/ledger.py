@@ -31,7 +31,7 @@ class Ledger:
         self.scheduling: list[list[Any]] = []  # all that the scheduler has been told, in order
         self.priors: list[tuple[dict[str, Any], list[float]]] | None = None  # an earlier sweep's settings and costs
         self.side_files: dict[str, list[str]] = {}  # the files beside a checkpoint that belong to it
-        self.pictured: str | None = None  # the checkpoint that the saved figures are of
+        self.figures_checkpoint: str | None = None  # the checkpoint that the saved figures are of
         self.seconds = 0.0  # with workers at work, over all commands
         self.gains: list[tuple[float, int, float]] = []  # the seconds, trial and cost at each change of a trial's cost
         self._clock: float | None = None
@@ -59,7 +59,7 @@ class Ledger:
         elif kind == "heads":
             self.side_files[event["checkpoint"]] = event["heads"]
         elif kind == "figures":
-            self.pictured = event["checkpoint"]
+            self.figures_checkpoint = event["checkpoint"]
         elif kind != "read":  # that is for a later command, which compares the files
             self._apply_to_trial(kind, event)
 
@@ -73,7 +73,7 @@ class Ledger:
         return self.objective.cost(validation.metrics[self.objective.metric])
 
     def best_of(self, replicate: RunRecord, validations: Iterable[Validation]) -> Validation | None:
-        """A continual run's result is its latest model, since an earlier one has yet to learn and to forget."""
+        """The best validation. In a continual run it is the latest, since earlier models haven't met every task."""
         is_continual = "turns" in replicate.facts
         return min(validations, key=lambda one: -one.step if is_continual else self.cost(one), default=None)
 
@@ -97,7 +97,7 @@ class Ledger:
         return [self.trials[number] for *_, number in heapq.nsmallest(most or len(self.trials), scored)]
 
     def _own_cost(self, trial: Trial) -> float:
-        """Tells apart trials whose best is that of the run that they all continue."""
+        """Breaks ties between trials whose best validation is that of the earlier run which they all continue."""
         lead = trial.lead
         if lead.best and lead.best.number:
             return -math.inf
@@ -125,17 +125,17 @@ class Ledger:
             trial.decision, trial.last_rung = event["verdict"], event["validation"]
         elif kind == "clone":
             trial.clones.append(Clone(trial.replicates[0].step, event["donor"], event["params"]))
-            for own, checkpoint in zip(trial.replicates, event["checkpoints"], strict=True):
-                own.checkpoints = {own.step: checkpoint}
+            for run, checkpoint in zip(trial.replicates, event["checkpoints"], strict=True):
+                run.checkpoints = {run.step: checkpoint}
         elif kind == "branch":
             self._branch(replicate, self[RunId(*event["donor"])], event["step"], event["checkpoints"])
         elif kind == "retry":
-            for failed in (own for own in trial.runs if own.state == "failed"):
+            for failed in (run for run in trial.runs if run.state == "failed"):
                 failed.state, failed.error, failed.diverged = "waiting", None, False
         elif kind == "lost":
             # A trial that has taken over others' states can only begin again as it was first.
-            for own in trial.replicates if trial.clones else [replicate]:
-                trial.replicates[own.id.replicate] = RunRecord(own.id, artifacts=own.artifacts)
+            for run in trial.replicates if trial.clones else [replicate]:
+                trial.replicates[run.id.replicate] = RunRecord(run.id, artifacts=run.artifacts)
             trial.decision, trial.clones, trial.lead = "continue", [], trial.replicates[0]
         elif kind == "confirm":
             fresh = range(len(trial.runs), self.design.count + event["seeds"] * self.design.splits)
@@ -200,7 +200,7 @@ class Ledger:
         replicate.best = self.best_of(replicate, filter(None, [replicate.best, validation]))
 
     def _rewind(self, replicate: RunRecord) -> None:
-        """What came after the step that a run restarts from is about to happen again."""
+        """Forgets what came after the step that a run restarts from, since it is about to happen again."""
         replicate.rows = [row for row in replicate.rows if row.step <= replicate.step > 0]
         replicate.checkpoints = {step: name for step, name in replicate.checkpoints.items() if step <= replicate.step}
         replicate.validations = [one for one in replicate.validations if one.step <= replicate.step]

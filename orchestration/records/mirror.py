@@ -93,7 +93,9 @@ class Mirror:
             raise
         if problems:
             self.connected = False  # a run may have been deleted
-            raise ExperimentError(f"{len(problems)} parts weren't sent, such as " * (len(problems) > 1) + problems[0])
+            raise ExperimentError(
+                (f"{len(problems)} parts weren't sent, such as " if len(problems) > 1 else "") + problems[0]
+            )
 
     def _send(self, writer_is_gone: bool) -> list[str]:
         """Returns what the store has refused. States come before files, so that no upload leaves a run RUNNING."""
@@ -247,7 +249,7 @@ class Mirror:
         return self.trial_files[number]
 
     def _add_weights(self, best: Trial) -> None:
-        """Only at the end, since until then the winner can still lose its place."""
+        """Uploads the winner's weights. Call this only at the end, when the winner can no longer change."""
         assert best.lead.best
         if not best.lead.best.checkpoint.endswith(".pt"):  # only our own loop's checkpoints have known weights
             return
@@ -261,7 +263,7 @@ class Mirror:
         self.uploads.add(self.parent, _UPLOADED, checkpoint, found)
 
     def _add_artifacts(self, run: StoredRun, trial: Trial) -> None:
-        """The tag counts what has been sent of each replicate's list, which only grows."""
+        """Uploads new artifacts. A tag counts how many of each run's have been sent, as its list only grows."""
         sent = itertools.chain(json.loads(run.tags.get(_ARTIFACTS, "[]")), itertools.repeat(0))
         found = []
         for replicate, count in zip(trial.runs, sent, strict=False):

@@ -123,7 +123,7 @@ class SqliteStore:
 
 
 def open_directly(path: Path, experiment: str, artifacts: str) -> SqliteStore | None:
-    """None where it takes MLflow's client: for another version's tables, a deleted experiment, or remote artifacts."""
+    """None if MLflow's client is needed: for another version's tables, a deleted experiment or remote artifacts."""
     with _transaction(path) as database, closing(sqlite3.connect(":memory:")) as empty:
         empty.deserialize(_empty_database())
         if _columns(database) != _COLUMNS or _revision(database) != _revision(empty):
@@ -140,13 +140,13 @@ def open_directly(path: Path, experiment: str, artifacts: str) -> SqliteStore | 
 
 
 def create_database(path: Path) -> None:
-    """All at once: MLflow can't open one whose migrations were cut short by a kill."""
+    """Creates it in one step. MLflow can't open a database whose migrations were cut short by a kill."""
     files.write(str(path), _empty_database())
 
 
 @functools.cache
 def _empty_database() -> bytes:
-    """As the installed MLflow makes it. That takes seconds, so it is kept in the cache folder."""
+    """An empty database, as the installed MLflow makes it. That takes seconds, so it is cached."""
     kept = cache_folder() / f"mlflow-{importlib.metadata.version('mlflow')}.db"
     with suppress(OSError):
         return kept.read_bytes()
@@ -180,7 +180,7 @@ def _revision(database: sqlite3.Connection) -> Any:
 
 
 def _as_stored(value: float) -> tuple[float, bool]:
-    """SQL has no NaN and no infinity. With the value comes whether it stands for NaN."""
+    """A metric's value as SQL can hold it, and whether it stands for NaN. SQL has no NaN and no infinity."""
     if math.isfinite(value):
         return value, False
     return (0.0, True) if math.isnan(value) else (math.copysign(sys.float_info.max, value), False)

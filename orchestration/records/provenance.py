@@ -34,14 +34,14 @@ def describe_experiment(
 ) -> None:
     """`facts` are for the manifest. A folder that is resumed keeps earlier versions of any file that has changed."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
-    settings = experiment.dump()
-    for name, own in settings["sources"].items():  # so that a change to `data` still reaches them
-        settings["sources"][name] = {key: value for key, value in own.items() if value != settings["data"][key]}
-    for own in settings["optimizers"].values():  # and likewise a change to `optimizer`
-        inherited = optimizer_on_top_of(settings["optimizer"], {"name": own["name"]})
+    settings = experiment.dump(exclude={"callbacks"})  # their code isn't saved, and they change no result
+    for name, section in settings["sources"].items():  # so that a change to `data` still reaches them
+        settings["sources"][name] = {key: value for key, value in section.items() if value != settings["data"][key]}
+    for section in settings["optimizers"].values():  # and likewise a change to `optimizer`
+        inherited = optimizer_on_top_of(settings["optimizer"], {"name": section["name"]})
         inherited["name"] = settings["optimizer"]["name"]
-        for key in [key for key in own if key in inherited and own[key] == inherited[key]]:
-            del own[key]
+        for key in [key for key in section if key in inherited and section[key] == inherited[key]]:
+            del section[key]
     module, _, attribute = experiment.trainable.partition(":")
     if (file := module.replace(".", "/") + ".py") in source.files:
         settings["trainable"] = f"code/{file}:{attribute}"

@@ -61,7 +61,7 @@ class Recorder:
             self.publish()
 
     def commit_when_due(self) -> None:
-        """For reports, which come often. On object storage, those of one second go together."""
+        """Commits what is new. On object storage it does so at most once a second."""
         if self.has_uncommitted and self.journal.may_rewrite:
             self.commit()
 

@@ -33,7 +33,7 @@ class Retention:
         self.stored.setdefault(trial, set()).update(self.ledger.files_of(checkpoint))
 
     def to_resume(self, replicate: RunRecord) -> tuple[str, ...]:
-        """Newest first."""
+        """The checkpoints that a run can resume from, newest first."""
         if not (stored := self.stored.get(replicate.id.trial)):
             return ()
         names = list(replicate.checkpoints.values())

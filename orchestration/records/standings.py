@@ -25,7 +25,7 @@ def estimate(ledger: Ledger, replicates: Sequence[RunRecord]) -> Estimate:
 
 
 def confirmed(ledger: Ledger, trial: Trial) -> Estimate | None:
-    """None unless all have finished: leaving out those that diverged would flatter the rest."""
+    """The score on fresh seeds. None unless all finished: leaving out diverged runs would flatter the rest."""
     is_complete = {replicate.state for replicate in trial.confirmations} == {"finished"}
     return estimate(ledger, trial.confirmations) if is_complete else None
 
@@ -65,7 +65,7 @@ def pareto_front(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[T
 
 
 def selected(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[RunRecord]:
-    """The trainings that get to see test data, in the order of the replicates.
+    """The runs that get to see test data, in the order of the replicates.
 
     One test fold's rows are validation rows under the others, so each test fold picks a winner by itself.
     """
@@ -73,14 +73,14 @@ def selected(ledger: Ledger, among: Iterable[Trial] | None = None) -> list[RunRe
     ranked = ledger.ranked(None if design.test_folds > 1 else 1, among)
     chosen = []
     for fold in range(design.test_folds) if ranked else ():
-        own = [index for index in range(design.count) if design.test_fold(index) == fold]
-        rivals = ([trial.replicates[index] for index in own] for trial in sorted(ranked, key=lambda t: t.number))
+        of_fold = [index for index in range(design.count) if design.test_fold(index) == fold]
+        rivals = ([trial.replicates[index] for index in of_fold] for trial in sorted(ranked, key=lambda t: t.number))
         chosen += min(rivals, key=lambda replicates: sum(ledger.cost(one.best) for one in replicates if one.best))
     return sorted(chosen, key=lambda replicate: replicate.id.replicate)
 
 
 def tested(ledger: Ledger) -> list[dict[str, float]]:
-    """The test metrics of each selected training, once all are there."""
+    """The test metrics of each selected run, once all are there."""
     chosen = selected(ledger)
     return [one.test.metrics for one in chosen if one.test] if all(one.is_tested for one in chosen) else []
 
@@ -91,7 +91,7 @@ def winning_metrics(ledger: Ledger, best: Trial) -> tuple[dict[str, float], dict
     for each in ([one.best.metrics for one in best.replicates if one.best], tested(ledger)):
         for name, mean in mean_metrics(each).items():
             means[name] = mean
-            if interval := Sample.of([own[name] for own in each], ledger.design).interval_of(name):
+            if interval := Sample.of([metrics[name] for metrics in each], ledger.design).interval_of(name):
                 intervals[name] = interval
     return means, intervals
 

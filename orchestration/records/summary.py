@@ -87,7 +87,7 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
 
 
 def inspect(folder: Folder) -> Ledger:
-    """The folder's state now, as an onlooker sees it: a command that died has stopped."""
+    """The folder's state now, for a command that doesn't hold it. A command that has died counts as stopped."""
     is_live = is_held(folder)
     ledger = folder.read_ledger()
     if ledger.state == "running" and not is_live:

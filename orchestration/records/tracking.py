@@ -123,7 +123,7 @@ def mirroring(folder: Folder, uri: str, warn: Callable[[str], None]) -> Iterator
 
 
 def catch_up(folder: Folder, warn: Callable[[str], None]) -> None:
-    """Syncs without having been asked to, so only with a store that this user has used: anyone may write a folder."""
+    """Syncs a folder unasked. Anyone may have written the folder, so only to a store that this user has used."""
     uri = tracking_uri_of(folder)
     is_linked = folder.read_json(MLFLOW_LINK).get("uri") == files.without_credentials(uri)
     if is_linked and _mark_of(uri).exists() and not is_held(folder):  # a running command has its own mirror
@@ -131,8 +131,8 @@ def catch_up(folder: Folder, warn: Callable[[str], None]) -> None:
             pass
 
 
-def settle_after_death(folder: Folder, warn: Callable[[str], None]) -> None:
-    """A command that was killed together with its mirror has left runs that look as if they were running."""
+def end_stale_runs(folder: Folder, warn: Callable[[str], None]) -> None:
+    """Ends the MLflow runs that still look as if they were running, after a command and its mirror died."""
     if folder.read_json(MLFLOW_LINK).get("is_live"):
         catch_up(folder, warn)
 

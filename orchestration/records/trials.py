@@ -12,7 +12,7 @@ ENDINGS = ("finished", "pruned", "failed")
 
 
 def mean_metrics(each: list[dict[str, float]]) -> dict[str, float]:
-    """Of the metrics that all of them have."""
+    """The mean of each metric that all of them have."""
     if len(each) < 2:
         return dict(*each)
     shared = (name for name in each[0] if all(name in metrics for metrics in each))
@@ -93,7 +93,7 @@ class RunRecord:
 
     @property
     def validated_rows(self) -> dict[int, Row]:
-        """By the validation's number, since an evaluator may skip some."""
+        """The row of each validation, by the validation's number. An evaluator may skip some numbers."""
         numbers = {0: 0} | {validation.step: validation.number for validation in self.validations}
         return {numbers[row.step]: row for row in self.rows if row.step in numbers}
 
@@ -126,7 +126,7 @@ class Trial:
 
     @property
     def params(self) -> dict[str, Any]:
-        """Those that it trains under now."""
+        """The searched values that it trains under now."""
         return self.clones[-1].params if self.clones else self.first_params
 
     def params_at(self, step: int) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class Trial:
 
     @property
     def seconds(self) -> float:
-        """That a replicate has trained for, on average."""
+        """How long its replicates have trained, on average."""
         return fmean(sum(span.end - span.start for span in run.worker_spans) for run in self.replicates)
 
     @property
@@ -170,7 +170,7 @@ class Trial:
         return found[0]._replace(metrics=mean_metrics([row.metrics for row in found])) if found else None
 
     def checkpoint_at(self, number: int) -> str | None:
-        """Only a run's latest is sure to be there still."""
+        """A checkpoint of that validation, if it is the slowest run's latest. Older ones may have been deleted."""
         run = self.slowest
         return run.validations[-1].checkpoint or None if run.validations and run.validated == number else None
 
@@ -205,7 +205,11 @@ class Trial:
         if len(self.replicates) == 1:
             return self.lead.rows
         each = [replicate.validated_rows for replicate in self.replicates]
-        shared = ([own[number] for own in each] for number in each[0] if all(number in own for own in each))
+        shared = (
+            [by_number[number] for by_number in each]
+            for number in each[0]
+            if all(number in by_number for by_number in each)
+        )
         return [
             rows[0]._replace(time=max(row.time for row in rows), metrics=mean_metrics([row.metrics for row in rows]))
             for rows in shared

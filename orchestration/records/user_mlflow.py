@@ -48,7 +48,7 @@ def _scratch_run() -> Iterator[Take]:
         def name_of(path: Path) -> str:
             """MLflow keeps logged models, and the files of nested runs, apart from the run's own."""
             is_own = path.is_relative_to(artifacts)
-            return "logged/" * (not is_own) + path.relative_to(artifacts if is_own else home).as_posix()
+            return ("" if is_own else "logged/") + path.relative_to(artifacts if is_own else home).as_posix()
 
         def take(is_saving: bool) -> dict[str, bytes]:
             paths = [path for path in home.rglob("*") if path.is_file()]

@@ -44,14 +44,14 @@ def spread[T](items: Sequence[T], most: int) -> list[T]:
 
 
 def rows_of(trial: Trial) -> list[Row]:
-    """Once a replicate has failed, the mean ends early or never begins, so the longest one stands for the trial."""
+    """The rows to plot: the mean over replicates or, once one has failed, the longest replicate's."""
     if trial.state == "failed" or not trial.curve:
         return max((replicate.rows for replicate in trial.replicates), key=len)
     return trial.curve
 
 
 def curves(ranked: list[Trial], failed: list[Trial], metric: str, is_sweep: bool) -> Chart | None:
-    """A sweep's leaders before the rest; a run's mean before its replicates."""
+    """Learning curves, with a sweep's leaders or a run's mean emphasised."""
 
     def line(rows: Iterable[Any]) -> tuple[list[Any], list[Any]]:
         points = spread([(row.step, row.metrics[metric]) for row in rows if metric in row.metrics], _MOST_STEPS)
@@ -68,7 +68,7 @@ def curves(ranked: list[Trial], failed: list[Trial], metric: str, is_sweep: bool
         steps, scores = line(rows_of(trial))
         mode = "lines+markers" if len(steps) < 25 else "lines"
         style: dict[str, Any] = {"line": {"color": colour, "width": 2}, "marker": {"size": 5}, "showlegend": is_sweep}
-        name = f"#{trial.number}" + " (failed)" * (trial.state == "failed")
+        name = f"#{trial.number}" + (" (failed)" if trial.state == "failed" else "")
         data.append({"x": steps, "y": scores, "name": name, "mode": mode, **style})
     if not data[-1].get("x"):
         return None
@@ -90,12 +90,14 @@ def by_source(trial: Trial, metric: str) -> Chart | None:
     """Shows what each stage has gained on its own data, and forgotten of the rest."""
     split, _, name = metric.partition("/")
     data = []
-    own = (re.fullmatch(f"{re.escape(split)}/(.+)/{re.escape(name)}", key) for key in trial.best_metrics)
-    for source in [found[1] for found in own if found][:_MOST_SOURCES]:
+    matches = (re.fullmatch(f"{re.escape(split)}/(.+)/{re.escape(name)}", key) for key in trial.best_metrics)
+    for source in [found[1] for found in matches if found][:_MOST_SOURCES]:
         rows = spread([row for row in trial.curve if f"{split}/{source}/{name}" in row.metrics], _MOST_STEPS)
         scores = [row.metrics[f"{split}/{source}/{name}"] for row in rows]
-        data += [{"x": [row.step for row in rows], "y": scores, "name": plain(source), "mode": "lines+markers"}] * bool(
-            rows
+        data += (
+            [{"x": [row.step for row in rows], "y": scores, "name": plain(source), "mode": "lines+markers"}]
+            if rows
+            else []
         )
     starts = [stage["start"] for stage in trial.lead.facts.get("stages", [])[1:]]
     starts += list(trial.lead.facts.get("turns", {}).values())[:-1]
@@ -110,7 +112,7 @@ def by_source(trial: Trial, metric: str) -> Chart | None:
             f"{metric} on each source or task",
             data,
             layout,
-            "The winner's." + " Dotted lines divide the stages." * bool(starts),
+            "The winner's." + (" Dotted lines divide the stages." if starts else ""),
             "full",
         )
         if data
@@ -164,13 +166,13 @@ def intervals(ledger: Ledger, ranked: list[Trial]) -> Chart:
     estimates = [standings.estimate(ledger, trial.replicates) for trial in shown]
     data = [
         {
-            "x": [own.mean for own in estimates],
+            "x": [estimate.mean for estimate in estimates],
             "y": [f"trial {trial.number}" for trial in shown],
             "mode": "markers",
             "marker": {"size": 9, "color": [ORANGE, *(BLUE if trial.number in tied else GREY for trial in shown[1:])]},
             "error_x": {
-                "array": [own.interval and own.interval[1] - own.mean for own in estimates],
-                "arrayminus": [own.interval and own.mean - own.interval[0] for own in estimates],
+                "array": [estimate.interval and estimate.interval[1] - estimate.mean for estimate in estimates],
+                "arrayminus": [estimate.interval and estimate.mean - estimate.interval[0] for estimate in estimates],
                 "color": GREY,
             },
         }
@@ -189,7 +191,7 @@ def pareto(ledger: Ledger, ranked: list[Trial], goal: int) -> Chart:
 
     def dots(trials: list[Trial]) -> dict[str, Any]:
         scores = [trial.lead.facts | trial.best_metrics for trial in trials]
-        return _dots([own.get(other) for own in scores], [own[first] for own in scores], trials)
+        return _dots([of_trial.get(other) for of_trial in scores], [of_trial[first] for of_trial in scores], trials)
 
     front = dots(standings.pareto_front(ledger)) | {"name": "on the front", "marker": {"color": ORANGE, "size": 9}}
     data = [dots(spread(ranked, _MOST_DOTS)) | {"name": "beaten"}, front]
@@ -197,13 +199,13 @@ def pareto(ledger: Ledger, ranked: list[Trial], goal: int) -> Chart:
 
 
 def parallel_coordinates(ledger: Ledger, space: Space, ranked: list[Trial]) -> Chart:
-    """In SVG, since Plotly's own needs WebGL, which remote desktops often lack."""
+    """Drawn as SVG lines, since Plotly's own chart needs WebGL, which remote desktops often lack."""
     places = {trial.number: 1 - rank / max(1, len(ranked) - 1) for rank, trial in enumerate(ranked)}
 
     def line(trial: Trial) -> tuple[list[Any], list[Any]]:
-        own = trial.best_params
+        best_params = trial.best_params
         return list(range(len(space) + 1)), [
-            *(place(space[key], own[key]) if key in own else None for key in space),
+            *(place(space[key], best_params[key]) if key in best_params else None for key in space),
             places[trial.number],
         ]
 
@@ -228,7 +230,9 @@ def parallel_coordinates(ledger: Ledger, space: Space, ranked: list[Trial]) -> C
         | {"range": [-0.15, len(space) + 0.3], "zeroline": False},
         "yaxis": {"visible": False, "range": [-0.05, 1.05]},
         "annotations": [
-            {"x": x, "y": y, "text": plain(tick)[:40], **label} for x, own in enumerate(ticks) for y, tick in own
+            {"x": x, "y": y, "text": plain(tick)[:40], **label}
+            for x, axis_ticks in enumerate(ticks)
+            for y, tick in axis_ticks
         ],
         "legend": {"y": -0.02, "yanchor": "top", "traceorder": "reversed"},
     }
@@ -259,7 +263,7 @@ def lineage(ledger: Ledger, key: str, values: Range, best: Trial) -> Chart:
     def line(stages: list[tuple[int, dict[str, Any]]], end: int) -> tuple[list[Any], list[Any]]:
         return [step for step, _ in stages] + [end], [params.get(key) for _, params in [*stages, stages[-1]]]
 
-    own = (
+    histories = (
         [(0, t.first_params), *((c.step, c.params) for c in t.clones)]
         for t in list(ledger.trials.values())[:_MOST_LINES]
     )
@@ -267,7 +271,7 @@ def lineage(ledger: Ledger, key: str, values: Range, best: Trial) -> Chart:
         (0, best.first_params)
     ]
     data: list[dict[str, Any]] = [
-        _bundle((line(stages, best.step) for stages in own), GREY, 0.7) | {"name": "each trial"},
+        _bundle((line(stages, best.step) for stages in histories), GREY, 0.7) | {"name": "each trial"},
         _bundle([line(winner, best.lead.best.step if best.lead.best else 0)], ORANGE, 1)
         | {"name": "the winner's ancestors"},
     ]
@@ -279,9 +283,9 @@ def lineage(ledger: Ledger, key: str, values: Range, best: Trial) -> Chart:
 
 def workers(ledger: Ledger) -> Chart | None:
     lanes: dict[str, list[tuple[WorkerSpan, int]]] = defaultdict(list)
-    own = [trial for trial in ledger.trials.values() if not trial.origin]
+    trained = [trial for trial in ledger.trials.values() if not trial.origin]
     for span, number in sorted(
-        ((s, t.number) for t in own for r in t.runs for s in r.worker_spans), key=lambda pair: pair[0].start
+        ((s, t.number) for t in trained for r in t.runs for s in r.worker_spans), key=lambda pair: pair[0].start
     ):
         lanes[span.worker].append((span, number))
     if not lanes:
@@ -305,7 +309,9 @@ def workers(ledger: Ledger) -> Chart | None:
         "y": [bar[0] for bar in bars],
         "base": [bar[1] - zero for bar in bars],
         "x": [bar[2] - bar[1] for bar in bars],
-        "hovertext": [f"trial {min(bar[3])}" + f" and {len(bar[3]) - 1} more" * (len(bar[3]) > 1) for bar in bars],
+        "hovertext": [
+            f"trial {min(bar[3])}" + (f" and {len(bar[3]) - 1} more" if len(bar[3]) > 1 else "") for bar in bars
+        ],
         "hoverinfo": "text",
         "marker": {"color": [(BLUE, "#7fb0f5")[bar[4]] for bar in bars]},
     }

@@ -37,7 +37,7 @@ def compare(first: str | os.PathLike[str], second: str | os.PathLike[str], *, st
     ledgers = list(map(inspect, folders))
     results = list(map(summarise, folders, ledgers))
     written = [folder.read_settings() for folder in folders]
-    settings = _differing(*(_flat_settings(own, other) for own, other in (written, written[::-1])))
+    settings = _differing(*(_flat_settings(side, other) for side, other in (written, written[::-1])))
     data = _differing(*map(_data, folders)) | _other_data(folders)
     same_splits, verdict = judge(folders, ledgers, settings, data)
     return Comparison(
@@ -75,7 +75,7 @@ def show(comparison: Comparison) -> None:
     for diff in comparison.code.values():
         echo(diff)
     same = [name for name in ("settings", "data", "packages", "code") if not getattr(comparison, name)]
-    echo(f"The same: {', '.join(same)}.\n" * bool(same) + comparison.verdict)
+    echo((f"The same: {', '.join(same)}.\n" if same else "") + comparison.verdict)
 
 
 def _differing(*sides: dict[str, Any]) -> Pairs:
@@ -83,10 +83,10 @@ def _differing(*sides: dict[str, Any]) -> Pairs:
     return {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
 
 
-def _flat_settings(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """Where only one side has a search, its defaults are no news."""
-    flat = keys.flatten(own)
-    if own.get("search") and not other.get("search"):
+def _flat_settings(side: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key. If only this side has a search, the search's defaults are left out."""
+    flat = keys.flatten(side)
+    if side.get("search") and not other.get("search"):
         defaults = keys.flatten(Search().dump() | {"algorithm": None}, "search.")
         return {key: value for key, value in flat.items() if value != defaults.get(key)}
     return flat
@@ -106,10 +106,12 @@ def _other_data(folders: list[Folder]) -> Pairs:
 
     def recorded(folder: Folder) -> dict[str, str]:
         inputs = folder.manifest.get(INPUTS, {})
-        found = {f"file {place}": own for place, own in inputs.get("files", {}).items()}
+        found = {f"file {place}": found_digest for place, found_digest in inputs.get("files", {}).items()}
         for source, kinds in inputs.get("data", {}).items():
-            found |= {f"{'all' if kind == 'items' else kind} items of {source}": own for kind, own in kinds.items()}
-        return {key: digest(own)[:12] for key, own in found.items() if own}
+            found |= {
+                f"{'all' if kind == 'items' else kind} items of {source}": of_kind for kind, of_kind in kinds.items()
+            }
+        return {key: digest(value)[:12] for key, value in found.items() if value}
 
     return {key: pair for key, pair in _differing(*map(recorded, folders)).items() if None not in pair}
 

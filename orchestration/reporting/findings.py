@@ -16,8 +16,8 @@ def place(values: Range, chosen: Any) -> float:
     """From 0 to 1 along the range, on the scale that it is searched on."""
     if listed := values.choice:
         return listed.index(chosen) / (len(listed) - 1) if len(listed) > 1 else 0.5
-    low, high, own = (math.log(n) if values.is_log else n for n in (*values.bounds, chosen))
-    return float((own - low) / (high - low))
+    low, high, position = (math.log(n) if values.is_log else n for n in (*values.bounds, chosen))
+    return float((position - low) / (high - low))
 
 
 def edge_warnings(space: Space, params: dict[str, Any]) -> list[str]:
@@ -58,8 +58,11 @@ def importances(space: Space, ranked: list[Trial]) -> dict[str, float]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study()
     for trial in ranked:
-        own = {key: chosen for key, chosen in trial.best_params.items() if key in varied}
-        params = {key: listed.index(own[key]) if (listed := varied[key].choice) else own[key] for key in own}
+        chosen_values = {key: chosen for key, chosen in trial.best_params.items() if key in varied}
+        params = {
+            key: listed.index(chosen_values[key]) if (listed := varied[key].choice) else chosen_values[key]
+            for key in chosen_values
+        }
         used = {key: distributions[key] for key in params}
         study.add_trial(optuna.trial.create_trial(params=params, distributions=used, value=trial.cost))
     with warnings.catch_warnings(action="ignore"):

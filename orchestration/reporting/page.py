@@ -14,7 +14,7 @@ import pydantic_core
 
 from orchestration.config import yaml_text
 from orchestration.config.document import absolute
-from orchestration.config.search_checks import ways_to_measure_luck
+from orchestration.config.search_checks import ways_to_add_seeds
 from orchestration.config.space import Space, as_settings
 from orchestration.console import terminal, text
 from orchestration.data import files
@@ -76,8 +76,10 @@ def render(folder: Folder) -> str:
         "The winning model": [charts.heatmap(figure) for figure in figures if isinstance(figure, Heatmap)],
         "Use of the cluster": [charts.workers(ledger)],
     }
-    drawn = {heading: [chart for chart in own if chart] for heading, own in sections.items()}
-    plots = [{"data": chart.data, "layout": chart.layout} for own in drawn.values() for chart in own]
+    drawn = {heading: [chart for chart in section_charts if chart] for heading, section_charts in sections.items()}
+    plots = [
+        {"data": chart.data, "layout": chart.layout} for section_charts in drawn.values() for chart in section_charts
+    ]
     headings, rows = text.board(ledger, _BOARD_ROWS)
 
     template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
@@ -150,7 +152,7 @@ def _about_settings(ledger: Ledger, space: Space, ranked: list[Trial]) -> list[c
 
 def _figures(folder: Folder, ledger: Ledger) -> list[Figure]:
     best = ledger.best and ledger.best.lead.best
-    is_current = best and ledger.pictured == best.checkpoint and files.exists(folder / FIGURES_FILE)
+    is_current = best and ledger.figures_checkpoint == best.checkpoint and files.exists(folder / FIGURES_FILE)
     return FIGURES.validate_json(files.read(folder / FIGURES_FILE)) if is_current else []
 
 
@@ -168,9 +170,11 @@ def _warnings(result: Result, ledger: Ledger, space: Space, settings: dict[str, 
     if best.ties:
         found.append(text.tie(ledger, best.ties))
     if ledger.design.count == 1 and len(ledger.ranked(2)) > 1 and not best.confirmed:
-        ways = ways_to_measure_luck(settings)
+        ways = ways_to_add_seeds(settings)
         doubt = "another seed may rank them differently" if best.ties else "part of the winner's lead is luck"
-        found.append(f"Each trial ran once, so {doubt}." + f" To measure that, set {' or '.join(ways)}." * bool(ways))
+        found.append(
+            f"Each trial ran once, so {doubt}." + (f" To measure that, set {' or '.join(ways)}." if ways else "")
+        )
     equals = standings.equals(ledger)
     agreed = {key: value for key, value in best.params.items() if all(t.best_params.get(key) == value for t in equals)}
     return found + findings.edge_warnings(space, agreed)
@@ -195,9 +199,9 @@ def _failures(ledger: Ledger) -> list[dict[str, Any]]:
     return [
         {
             "cause": cause,
-            "trials": [name for _, name, _ in own],
-            "params": text.pairs(own[0][0].params),
-            "error": own[0][2],
+            "trials": [name for _, name, _ in failed],
+            "params": text.pairs(failed[0][0].params),
+            "error": failed[0][2],
         }
-        for cause, own in sorted(causes.items(), key=lambda entry: -len(entry[1]))[:_MOST_ERRORS]
+        for cause, failed in sorted(causes.items(), key=lambda entry: -len(entry[1]))[:_MOST_ERRORS]
     ]

@@ -24,7 +24,7 @@ def judge(folders: list[Folder], ledgers: list[Ledger], settings: Pairs, data: P
     """Whether the splits are shown to be the same, and the verdict. `settings` and `data` list what differs."""
     if two_trainables := "trainable" in settings:  # a key that only one of them has says nothing about the other
         own_keys = [set(keys.flatten(folder.read_settings())) for folder in folders]
-        settings = {key: pair for key, pair in settings.items() if all(key in own for own in own_keys)}
+        settings = {key: pair for key, pair in settings.items() if all(key in side_keys for side_keys in own_keys)}
     same_data = _have_same_data(folders, data, two_trainables)
     same_rows = _hold_out_same_rows(folders, settings, data)
     if same_data and same_rows:
@@ -39,9 +39,9 @@ def judge(folders: list[Folder], ledgers: list[Ledger], settings: Pairs, data: P
 
 
 def _have_same_data(folders: list[Folder], data: Pairs, two_trainables: bool) -> bool | None:
-    """None if nothing shows it either way."""
+    """Whether two experiments had the same data. None if nothing shows it either way."""
     identities = list(map(identity_of, folders))
-    read = [{key: found for key, found in own.data.items() if key.startswith("data.")} for own in identities]
+    read = [{key: found for key, found in identity.data.items() if key.startswith("data.")} for identity in identities]
     if any(key.startswith("file ") for key in data):
         return False
     if not two_trainables:
@@ -62,7 +62,7 @@ def _hold_out_same_rows(folders: list[Folder], settings: Pairs, data: Pairs) -> 
 
 
 def _splitting(settings: Pairs) -> list[str]:
-    """A file that has only moved has the same fingerprint, so paths don't count."""
+    """The settings that decide the splits. Paths are left out, since a moved file has the same fingerprint."""
     return [
         key
         for key, pair in settings.items()
@@ -78,14 +78,14 @@ def _outcome(ledgers: list[Ledger], settings: Pairs, two_trainables: bool, is_pa
     shared = [goal for goal in goals if all(goal.metric in winner.best_metrics for winner in winners)]
     if not shared or (goals[0].metric == goals[1].metric and goals[0] != goals[1]):
         return "But the objectives differ."
-    goal = min(shared, key=lambda own: bool(own.deciding_keys))  # a loss is the least comparable
+    goal = min(shared, key=lambda goal: bool(goal.deciding_keys))  # a loss is the least comparable
     deciding = _DECIDE_THE_SCORE + goal.deciding_keys
     if differing := [key for key in settings if any(keys.is_within(key, section) for section in deciding)]:
         return f"Warning: {differing[0]} differs, so {goal.metric} means something else on each side."
     caveats = [
-        f" The objectives differ: {name} was picked by {own.metric}."
-        for name, own in zip("AB", goals, strict=True)
-        if own != goal
+        f" The objectives differ: {name} was picked by {side_goal.metric}."
+        for name, side_goal in zip("AB", goals, strict=True)
+        if side_goal != goal
     ]
     if two_trainables and goal.deciding_keys:
         caveats.append(" Each trainable defines its own loss; check that they agree.")

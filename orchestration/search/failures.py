@@ -36,7 +36,7 @@ class Failures:
         """Shows each traceback once. Returns a reason to give up the whole sweep, if there is one."""
         frames, cause = error.splitlines()[:-1], cause_of(error)
         place = "\n".join(line for line in frames if line.startswith("  File")) or cause
-        shown = cause if place in self.places_shown else "\n" * bool(frames) + error
+        shown = cause if place in self.places_shown else ("\n" if frames else "") + error
         self.progress.warn(f"Trial {run} failed: {shown}")
         self.places_shown.add(place)
 
@@ -56,7 +56,7 @@ class Failures:
         ended = counts["finished"] + counts["pruned"] + counts["failed"]
         if 2 * counts["failed"] > ended:
             last = [trial.error or "" for trial in self.ledger.trials.values() if trial.state == "failed"][-1]
-            return f"{counts['failed']} of {ended} trials failed: " * (ended > 1) + cause_of(last)
+            return (f"{counts['failed']} of {ended} trials failed: " if ended > 1 else "") + cause_of(last)
         if not self.ledger.best:
             return "The time budget ran out before any trial was validated. Raise search.time."
         return None

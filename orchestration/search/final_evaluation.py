@@ -28,7 +28,7 @@ class FinalEvaluation:
             self.has_figures
             and (best := ledger.best)
             and best.lead.best
-            and ledger.pictured != best.lead.best.checkpoint
+            and ledger.figures_checkpoint != best.lead.best.checkpoint
         ):
             self.tasks.append(("figures", best.lead))
         if not (search and search.confirm):

@@ -63,12 +63,12 @@ class SharedPrefixes:
             self.alone[kind] = run, params
             return
         first, self.alone[kind] = self.alone[kind], None
-        for own, settings in filter(None, [first, (run, params)]):
-            self.chains[own] = chain = self.prefixes.digests(settings, own.replicate)
-            if not self._has_begun(own) and (shared := [node for node in chain.values() if self.through[node]]):
-                self.forks[own] = shared[-1]
+        for member, settings in filter(None, [first, (run, params)]):
+            self.chains[member] = chain = self.prefixes.digests(settings, member.replicate)
+            if not self._has_begun(member) and (shared := [node for node in chain.values() if self.through[node]]):
+                self.forks[member] = shared[-1]
             for node in chain.values():
-                self.through[node].append(own)
+                self.through[node].append(member)
 
     def start_of(self, run: RunId) -> Start | None:
         """None while an earlier trial is on its way to a point that this one can go on from."""
@@ -99,14 +99,17 @@ class SharedPrefixes:
 
     def _pinned(self) -> set[str]:
         wanted = {
-            node: step for run, node in self.forks.items() for step, own in self.chains[run].items() if own == node
+            node: step
+            for run, node in self.forks.items()
+            for step, digest in self.chains[run].items()
+            if digest == node
         }
         holders = [(self.through[node], step) for node, step in wanted.items()]
         for step in self.likely_steps:
             holders += [
                 (self.through[node], step) for node in {chain[step] for chain in self.chains.values() if step in chain}
             ]
-            holders += [([own[0]], step) for own in self.alone.values() if own]
+            holders += [([entry[0]], step) for entry in self.alone.values() if entry]
         pinned: set[str] = set()
         for runs, step in holders if self.is_open else ():
             # The best so far may be at any validation until the donor gets there, and is kept anyway until then.

@@ -21,7 +21,7 @@ class StopSignal:
         """Takes over the signals; again, after a library has installed its own handlers."""
         if threading.current_thread() is not threading.main_thread():
             return {}
-        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # unless under nohup
+        hang_up = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []  # unless under nohup
         return {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
 
     def _handle(self, number: int, _: FrameType | None) -> None:

@@ -63,7 +63,9 @@ def evaluate(
         )
     has_all = len(each) == saved.ledger.design.count
     intervals = {
-        name: Sample.of([own[name] for own in each], saved.ledger.design).interval_of(name) for name in means if has_all
+        name: Sample.of([scores[name] for scores in each], saved.ledger.design).interval_of(name)
+        for name in means
+        if has_all
     }
     return Evaluation(
         trial=saved.trial.number,
@@ -108,8 +110,8 @@ def _score(saved: Saved, replicate: RunRecord, location: str | None, split: str)
             raise InputError("Iterable training data has no end, so it can't be scored.")
         models, most = trained_models(blueprint, best_device(), workload), experiment.trainer.val_batches
         for name, source in sources.items():
-            if own := models.get(name if workload.tasks else ""):
-                scores[name] = scored(own, [getattr(source.splits, split)], most if split == "val" else None)
+            if task_model := models.get(name if workload.tasks else ""):
+                scores[name] = scored(task_model, [getattr(source.splits, split)], most if split == "val" else None)
         return named_scores(split, scores), sum(sizes)
 
 

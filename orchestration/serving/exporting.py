@@ -87,7 +87,7 @@ def _as_safetensors(saved: Saved, path: Path, origin: dict[str, str]) -> None:
     tensors = {name: value.to_dense().contiguous().clone() for name, value in weights.items() if torch.is_tensor(value)}
     facts = {"model": _as_json(state["settings"]["model"]), "info": _as_json(state["info"])}
     if "tasks" in state:
-        facts["tasks"] = _as_json({task: {"info": own["info"]} for task, own in state["tasks"].items()})
+        facts["tasks"] = _as_json({task: {"info": task_facts["info"]} for task, task_facts in state["tasks"].items()})
     safetensors.torch.save_file(tensors, path, origin | facts | {"format": "pt"})
 
 
@@ -108,7 +108,9 @@ def _as_mlflow(saved: Saved, path: Path, origin: dict[str, str]) -> None:
     alone = trained_models(blueprint, CPU) if model.has_data else models
     if model.has_data and model.inputs:
         parts = layout.made_up(model.layout, 8)
-        for ours, theirs in zip(*(own.predict_repeatably(parts).values() for own in (alone[task], model)), strict=True):
+        for ours, theirs in zip(
+            *(candidate.predict_repeatably(parts).values() for candidate in (alone[task], model)), strict=True
+        ):
             if torch.is_tensor(ours) and not torch.allclose(ours, theirs, equal_nan=True):
                 raise NeedsData(
                     "The model predicts differently without its training data. Keep what it needs in Splits.info."

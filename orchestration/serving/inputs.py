@@ -27,7 +27,7 @@ _PIECE_SAMPLES = 256
 
 
 class NewData:
-    """A piece is a table: the file's own rows, or where the trainable reads the file itself, row numbers."""
+    """A file of new data, read in pieces. A piece is a table of rows, or of row numbers if the trainable reads it."""
 
     def __init__(self, model: TrainedModel, location: str, settings: DataSettings, labelled: bool) -> None:
         self.model, self.location, self.settings, self.labelled = model, location, settings, labelled
@@ -45,7 +45,7 @@ class NewData:
             self.way = "arrays" if self.ending in _ARRAYS else "numbers"
         self.is_streamed = self.way in ("encode", "numbers")
         if self.is_streamed and not is_table(location):
-            others = " Or give arrays in a .npy or .npz file." * (self.way == "numbers")
+            others = " Or give arrays in a .npy or .npz file." if self.way == "numbers" else ""
             raise InputError(f"{self.shown}: should be a table: {ENDINGS}.{others}")
 
     def pieces(self) -> Iterator[pa.Table]:
@@ -76,7 +76,7 @@ class NewData:
         return (piece.rename_columns(names) for piece in stream_table(self.location, typed, header=False))
 
     def dataset(self, piece: pa.Table) -> tuple[Any, pa.Table]:
-        """With it come the piece's columns that the model has no use for, such as identifiers."""
+        """A piece as a data set, and the piece's columns that the model doesn't use, such as identifiers."""
         if self.way == "encode":
             return encoded(self.model, piece, self.labelled, self.shown)
         if self.way == "numbers":
@@ -106,7 +106,7 @@ class NewData:
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
-        """By the batch's names if the file has those, and otherwise in order."""
+        """The file's arrays, matched to a batch's parts by name if it has those names, and otherwise in order."""
         try:
             local = self.ending == ".npy" and not is_uri(self.location)
             loaded = np.load(self.location, "r") if local else np.load(io.BytesIO(files.read(self.location)))

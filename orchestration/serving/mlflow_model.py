@@ -111,7 +111,7 @@ def _signature(models: dict[str, TrainedModel]) -> ModelSignature:
         schema = model.trainable.schema(model.info, False)
         inputs = Schema([ColSpec(_input_type(field.type), field.name, required=not field.nullable) for field in schema])
         try:
-            outputs = side_by_side({task: _made_up_predictions(own) for task, own in models.items()})
+            outputs = side_by_side({task: _made_up_predictions(task_model) for task, task_model in models.items()})
         except Exception:  # its batches aren't plain tensors, or the model refuses these
             return ModelSignature(inputs)
     else:
@@ -146,8 +146,14 @@ def _requirements(source: Source, model: TrainedModel, home: Path) -> list[str]:
     imported = source.imports()
     for kind in type(model.trainable).__mro__:
         if (parts := kind.__module__.split("."))[0] == "trainables":
-            own = [*home.glob(f"trainables/{parts[1]}/**/*.py"), *home.glob(f"trainables/{parts[1]}.py")]
-            imported |= Source(files={file.relative_to(home).as_posix(): file.read_bytes() for file in own}).imports()
+            code_files = [
+                file
+                for name in (f"{parts[1]}/**/*", parts[1], "common/*")
+                for file in home.glob(f"trainables/{name}.py")
+            ]
+            imported |= Source(
+                files={file.relative_to(home).as_posix(): file.read_bytes() for file in code_files}
+            ).imports()
     providers = importlib.metadata.packages_distributions()
     names = {*_ALWAYS, *(name for module in imported for name in providers.get(module, ()))} - {"orchestration"}
     return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in sorted(names)]

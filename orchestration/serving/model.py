@@ -77,7 +77,7 @@ class Blueprint:
 def trained_models(
     blueprint: Blueprint, device: torch.device, workload: Workload | None = None
 ) -> dict[str, TrainedModel]:
-    """One for each task, around the same shared module; or one, under the name ""."""
+    """A model for each task, around the same shared module. Without tasks there is one, named ""."""
     models: dict[str, TrainedModel] = {}
     for task in blueprint.state.get("tasks", [""]):
         models[task] = TrainedModel(blueprint, device, workload, task, next(iter(models.values()), None))
@@ -88,7 +88,7 @@ def side_by_side(tables: Mapping[str, pa.Table]) -> pa.Table:
     """Each task's columns, under its name."""
     return pa.table(
         {
-            f"{task}_" * (len(tables) > 1) + name: table[name]
+            (f"{task}_" if len(tables) > 1 else "") + name: table[name]
             for task, table in tables.items()
             for name in table.column_names
         }
@@ -163,7 +163,7 @@ class TrainedModel:
             raise error if self.has_data or error.obj is not self.trainable else _needs_data(error) from None
 
     def predict_repeatably(self, parts: dict[str, torch.Tensor]) -> Mapping[str, Any]:
-        """For comparing predictions, since a model may sample."""
+        """Predicts under a fixed seed, so that the predictions of a model that samples can be compared."""
         with randomness.preserved(self.ranks.device):
             randomness.seed_all(0)
             return self.predict(layout.joined(self.layout, copy.deepcopy(parts)))
@@ -190,17 +190,17 @@ class TrainedModel:
         return found or list(parts)[:1]
 
     def _computed_from(self, parts: dict[str, torch.Tensor]) -> str:
-        """A digest. Where a prediction such as a class may not show a change, the layers' outputs count too."""
+        """A digest of the prediction and the layers' outputs. A class alone may not show a changed input."""
         leaves = (
             module for module in self.module.modules() if list(module.parameters()) and not list(module.children())
         )
         with ExitStack() as stack:
             outputs = [
-                stack.enter_context(capturing(own)) for own in leaves if not isinstance(own, torch.jit.ScriptModule)
+                stack.enter_context(capturing(leaf)) for leaf in leaves if not isinstance(leaf, torch.jit.ScriptModule)
             ]
             columns = dict(self.predict_repeatably(parts))
         # The default prediction comes with the loss, whose own layers may take the labels.
-        has_scores = any(torch.is_tensor(own) and own.is_floating_point() for own in columns.values())
+        has_scores = any(torch.is_tensor(column) and column.is_floating_point() for column in columns.values())
         return content_digest([columns, [] if has_scores and not self.has("predict") else outputs])
 
     def as_module(self) -> torch.nn.Module:

@@ -42,7 +42,7 @@ class Predictor:
         if len(unused) != len(table):
             return table
         taken = {"row", *table.column_names}
-        names = ["input_" * (name in taken) + name for name in unused.column_names]
+        names = [("input_" if name in taken else "") + name for name in unused.column_names]
         return pa.table([*unused.columns, *table.columns], names=[*names, *table.column_names])
 
     def _keep(self, file: File) -> str:
@@ -102,4 +102,4 @@ def _numbered(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         for table in tables:
             yield table.add_column(0, "row", pa.array(np.arange(done, done := done + len(table))))
     except InputError as error:
-        raise InputError(f"{error}" + f" Rows are counted here from row {done + 1:,}." * bool(done)) from None
+        raise InputError(f"{error}" + (f" Rows are counted here from row {done + 1:,}." if done else "")) from None

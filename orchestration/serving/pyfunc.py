@@ -47,6 +47,6 @@ def _dataset(model: TrainedModel, given: Any) -> Any:
 
 def _load_pyfunc(path: str) -> ServedModel:
     root = Path(path, SOURCE)
-    own = {file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*") if file.is_file()}
-    blueprint = Blueprint(Source(files=own), checkpoints.load(str(Path(path, STATE))))
+    code = {file.relative_to(root).as_posix(): file.read_bytes() for file in root.rglob("*") if file.is_file()}
+    blueprint = Blueprint(Source(files=code), checkpoints.load(str(Path(path, STATE))))
     return ServedModel(trained_models(blueprint, best_device()))

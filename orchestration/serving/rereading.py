@@ -33,8 +33,8 @@ def read_as_in_training(model: TrainedModel, location: str, settings: DataSettin
 
     def read(path: str) -> Splits:
         whole = {"val": 0.0, "test": 0.0, "weighted_loss": False, "balanced_sampling": False}
-        own = settings.model_copy(update=whole | {key: type(getattr(settings, key))(path)})
-        workload = Workload(type(model.trainable), own)
+        for_file = settings.model_copy(update=whole | {key: type(getattr(settings, key))(path)})
+        workload = Workload(type(model.trainable), for_file)
         return workload.tasks.get(model.task, workload).splits
 
     try:

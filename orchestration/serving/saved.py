@@ -76,7 +76,7 @@ class Saved:
         return Source(files=saved, **self.folder.manifest.get("code_from", {}))
 
     def checkpoint(self, replicate: RunRecord) -> tuple[int, str]:
-        """Its step and its name."""
+        """The step and the name of the chosen checkpoint."""
         named = {name: step for step, name in replicate.checkpoints.items()}
         named |= {validation.checkpoint: validation.step for validation in replicate.validations}
         kept = {name: step for name, step in named.items() if files.exists(self.folder / name)}
@@ -106,7 +106,7 @@ class Saved:
         return Blueprint(self.source, used | {"settings": credentials.scrubbed(stored)}, self._with_secrets(stored))
 
     def _with_secrets(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """They come from overrides, environment variables, or the experiment's own file if it is still there."""
+        """Restores secrets from overrides, environment variables, or the experiment's file if it still exists."""
         written: Any = {}
         with contextlib.suppress(InputError, KeyError):
             written = read_yaml(Path(self.folder.manifest["file"]))[0]
@@ -160,7 +160,10 @@ class Saved:
         return workload
 
     def models(self, replicate: RunRecord, device: torch.device) -> dict[str, TrainedModel]:
-        """A trainable that reads new data itself needs none of the old. Others get it if it is still there."""
+        """The trained models.
+
+        They get the training data if it still exists, unless the trainable reads new data itself.
+        """
         blueprint, workload = self.blueprint(replicate), None
         trainable = blueprint.trainable
         if trainable.read is Trainable.read and trainable.encode is Trainable.encode:

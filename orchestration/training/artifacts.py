@@ -27,12 +27,12 @@ def log_artifact(source: str | os.PathLike[str] | bytes, name: str | None = None
 @contextmanager
 def collecting(inbox: Inbox) -> Iterator[Take]:
     global _handed_in
-    own: dict[str, bytes] = {}
-    _handed_in = own
+    pending: dict[str, bytes] = {}
+    _handed_in = pending
 
     def take(is_saving: bool) -> dict[str, bytes]:
-        taken = {name: redacted_file(content) for name, content in (own | take_more(is_saving)).items()}
-        own.clear()
+        taken = {name: redacted_file(content) for name, content in (pending | take_more(is_saving)).items()}
+        pending.clear()
         return taken
 
     try:

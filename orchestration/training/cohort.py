@@ -48,5 +48,5 @@ class Cohort:
         if leaving:
             self.sync_state()
             self.runs = [run for run in self.runs if run.id not in leaving]
-            self.dropouts = {run: own for run, own in self.dropouts.items() if run in self.runs}
+            self.dropouts = {run: dropouts for run, dropouts in self.dropouts.items() if run in self.runs}
             self.stepper = None

@@ -50,7 +50,7 @@ class DataParallel:
         used, self.used = self.used | self.reached, set()
         self._send_zeros([parameter for parameter in self.parameters if parameter not in self.reached])
         is_used = self.ranks.any([parameter in used for parameter in self.parameters])
-        for parameter in (own for own, flag in zip(self.parameters, is_used, strict=True) if not flag):
+        for parameter in (parameter for parameter, flag in zip(self.parameters, is_used, strict=True) if not flag):
             parameter.grad = None  # so that it doesn't move, not even by weight decay
 
     def _send_zeros(self, missed: list[nn.Parameter]) -> None:
@@ -122,8 +122,8 @@ def _batch_norm(
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: Tensor) -> Tensor:
-        dist.all_reduce(total := own.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        dist.all_reduce(total := local.clone(memory_format=torch.contiguous_format))
         return total
 
     @staticmethod

@@ -29,7 +29,7 @@ from orchestration.training.model.modes import (
     switched_since,
     switches_of,
 )
-from orchestration.training.model.submodules import has_batch_norm, named_module, set_apart
+from orchestration.training.model.submodules import has_batch_norm, named_module, place_on_device
 from orchestration.training.optim.optimizer_modes import evaluation_weights, has_modes
 from orchestration.training.optim.optimizers import (
     build_optimizers,
@@ -182,7 +182,7 @@ class Run:
             synchronise_batch_norm(model)
         if auxiliary := self.experiment.resources.auxiliary:
             module = named_module("resources.auxiliary.module", model, auxiliary.module)
-            set_apart(module, self.ranks.auxiliary or device, device)
+            place_on_device(module, self.ranks.auxiliary or device, device)
         return model
 
     def training_metrics(self) -> dict[str, float]:

@@ -104,7 +104,7 @@ def _every(
     if len(stage_steps) == 1 or period.unit == "steps":
         parts = [range(begin, total + 1, period.in_steps(per_epoch))]
     else:
-        own = (range(start + (n := period.in_steps(steps)), end + 1, n) for start, end, steps in stage_steps)
-        parts = [steps[max(0, -(-(begin - steps.start) // steps.step)) :] if first else steps for steps in own]
+        per_stage = (range(start + (n := period.in_steps(steps)), end + 1, n) for start, end, steps in stage_steps)
+        parts = [steps[max(0, -(-(begin - steps.start) // steps.step)) :] if first else steps for steps in per_stage]
     parts += [range(end, end + 1) for _, end, _ in stage_steps if at_ends and len(stage_steps) > 1]
     return parts[0] if len(parts) == 1 else _Ranges(tuple(parts))

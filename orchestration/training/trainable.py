@@ -14,7 +14,7 @@ from orchestration.errors import InputError
 from orchestration.figures import Figure
 from orchestration.training.actor_learner.actor import Actor
 from orchestration.training.model.modes import for_training, noting_eval_calls
-from orchestration.training.model.ownership import as_its_own
+from orchestration.training.model.ownership import with_own_memory
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -175,7 +175,7 @@ def build_model(trainable: Trainable, settings: Any, data: Splits, place: device
     for helper in vars(trainable).values():
         if isinstance(helper, nn.Module):  # a loss with class weights, say
             helper.to(place)
-    return for_training(as_its_own(model), chosen).to(place)
+    return for_training(with_own_memory(model), chosen).to(place)
 
 
 def metrics_on(place: device, trainable: Trainable, data: Splits) -> dict[str, Any]:

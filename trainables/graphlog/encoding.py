@@ -31,9 +31,9 @@ class Encoder:
     def questions(self, records: Iterable[Placed], labelled: bool = True) -> TensorDataset:
         """Edges as rows of (from, to, relation), the two nodes in question, and the answer."""
         rows = [self._question(place, record, labelled) for place, record in records]
-        edges = np.full((len(rows), max((len(own) for own, _ in rows), default=0)), PADDING, np.int16)
-        for padded, (own, _) in zip(edges, rows, strict=True):
-            padded[: len(own)] = own
+        edges = np.full((len(rows), max((len(graph) for graph, _ in rows), default=0)), PADDING, np.int16)
+        for padded, (graph, _) in zip(edges, rows, strict=True):
+            padded[: len(graph)] = graph
         queries = torch.tensor([query for _, query in rows], dtype=torch.int64).view(-1, 3)
         return TensorDataset(torch.from_numpy(edges).unflatten(1, (-1, 3)), queries[:, :2], queries[:, 2])
 

@@ -69,7 +69,7 @@ class Rules:
 
 
 def _places(name: str, triple: Chain) -> list[int]:
-    return [place for place, own in enumerate(triple) if own == name]
+    return [place for place, relation in enumerate(triple) if relation == name]
 
 
 @dataclass(frozen=True)

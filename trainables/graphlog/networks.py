@@ -19,9 +19,9 @@ class World(nn.Module):
     arcs: Tensor
     penalty: Tensor | None
 
-    def __init__(self, settings: NetworkSettings, data: Splits, own: dict[str, nn.Module]) -> None:
+    def __init__(self, settings: NetworkSettings, data: Splits, parts_by_name: dict[str, nn.Module]) -> None:
         super().__init__()
-        for name, part in own.items():
+        for name, part in parts_by_name.items():
             self.add_module(name, part)
         # These aren't saved, so that a head can move to another world.
         self.register_buffer("penalty", data.loss_weights, persistent=False)

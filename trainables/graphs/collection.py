@@ -44,7 +44,7 @@ class Collection:
 
 def some(names: Iterable[Any], most: int = 10) -> str:
     shown = list(map(str, names))
-    return ", ".join(shown[:most]) + f" and {len(shown) - most:,} more" * (len(shown) > most)
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
 
 
 def from_arrays(graphs: Sequence[Any], source: str, level: Level | None = None) -> Collection:
@@ -58,16 +58,16 @@ def from_arrays(graphs: Sequence[Any], source: str, level: Level | None = None) 
     ]
 
     def joined(name: str) -> Any:
-        shapes = [own[name].shape[1:] if name in own else None for own in parts]
+        shapes = [part[name].shape[1:] if name in part else None for part in parts]
         if odd := [index for index, shape in enumerate(shapes) if shape != shapes[0]]:
             raise InputError(f"{source}: the {name} of graph {odd[0]} isn't shaped as that of graph 0.")
-        return None if shapes[0] is None else np.concatenate([own[name] for own in parts])
+        return None if shapes[0] is None else np.concatenate([part[name] for part in parts])
 
     sizes, matrices, labels = joined("size"), joined("matrices"), joined("y")
     found = Collection(source, level, sizes, joined("x"), matrices=matrices, split=joined("split"))
     if matrices is None:
         starts = np.cumsum(sizes) - sizes
-        found.edges = np.hstack([own["edge_index"] + start for own, start in zip(parts, starts, strict=True)])
+        found.edges = np.hstack([part["edge_index"] + start for part, start in zip(parts, starts, strict=True)])
         found.weights = joined("edge_weight")
     if labels is not None:
         is_marked = level == "node" and labels.dtype.kind in "if" and labels.min() == -1 and (labels == 0).any()
@@ -88,32 +88,34 @@ def _checked(graph: Any, where: str, level: Level) -> dict[str, np.ndarray]:
         return None
 
     x, labels, matrices = given("x", "features"), given("y", "labels", numeric=False), given("matrices")
-    own: dict[str, Any] = {}
+    joined: dict[str, Any] = {}
     if x is not None:
         if x.dtype.kind not in "biuf" or x.ndim not in (1, 2) or not len(x) or np.isinf(x).any():
             raise InputError(f"{where}: x should hold finite numbers, with a row for each node.")
-        own["x"] = x.reshape(len(x), -1)
+        joined["x"] = x.reshape(len(x), -1)
     if matrices is not None:
         if matrices.ndim not in (2, 3) or matrices.shape[-1] != matrices.shape[-2] or not np.isfinite(matrices).all():
             raise InputError(f"{where}: matrices should be finite and square, but has shape {list(matrices.shape)}.")
         size = matrices.shape[-1]
-        own["matrices"] = matrices.reshape(1, -1, size, size).astype(np.float32)
+        joined["matrices"] = matrices.reshape(1, -1, size, size).astype(np.float32)
         if x is not None and len(x) != size:
             raise InputError(f"{where}: x has {len(x)} rows, and the matrices have {size}.")
     else:
         stated = len(x) if x is not None else len(labels) if level == "node" and labels is not None else None
         stated = given("num_nodes") if stated is None else stated
-        own["edge_index"], size = _edges(given("edge_index", "edges"), None if stated is None else int(stated), where)
+        joined["edge_index"], size = _edges(
+            given("edge_index", "edges"), None if stated is None else int(stated), where
+        )
         if (weights := given("edge_weight", "edge_attr")) is not None:
-            count = own["edge_index"].shape[1]
+            count = joined["edge_index"].shape[1]
             if weights.shape[:1] != (count,) or weights.ndim > 2 or not np.isfinite(weights).all():
                 raise InputError(f"{where}: edge_weight should be finite, with a row for each of the {count} edges.")
-            own["edge_weight"] = weights if weights.ndim == 2 else weights[:, None]
+            joined["edge_weight"] = weights if weights.ndim == 2 else weights[:, None]
     if labels is not None:
-        own["y"] = _labels(labels, size if level == "node" else 1, where)
+        joined["y"] = _labels(labels, size if level == "node" else 1, where)
     if level == "node" and (split := _split(given, size, where)) is not None:
-        own["split"] = split
-    return own | {"size": np.array([size])}
+        joined["split"] = split
+    return joined | {"size": np.array([size])}
 
 
 def _edges(ends: np.ndarray | None, size: int | None, where: str) -> tuple[np.ndarray, int]:
@@ -137,7 +139,9 @@ def _labels(labels: np.ndarray, count: int, where: str) -> np.ndarray:
         return labels.reshape(count)
     if labels.ndim == 2 and len(labels) == count and np.isin(labels, (0, 1)).all() and labels.sum(1).max() == 1:
         return np.where(labels.any(1), labels.argmax(1), -1)  # one-hot
-    raise InputError(f"{where}: y should hold {count} label{'s' * (count > 1)}, but has shape {list(labels.shape)}.")
+    raise InputError(
+        f"{where}: y should hold {count} label{'s' if count > 1 else ''}, but has shape {list(labels.shape)}."
+    )
 
 
 def _split(given: Any, size: int, where: str) -> np.ndarray | None:

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from orchestration import ClassWeights, InputError, SettingError, Splits
+from trainables.common import columns
+from trainables.common.targets import find_classes, is_classification, require_weighted_rows
 from trainables.graphs import encoding
 from trainables.graphs.collection import Collection, some
 from trainables.graphs.encoding import Info
 from trainables.graphs.settings import GraphSettings
 from trainables.graphs.splitting import split_examples
 from trainables.graphs.structure import Batch, WholeGraph
-from trainables.tabular import columns
-from trainables.tabular.targets import find_classes, is_classification, require_weighted_rows
 
 
 class GraphRows(Dataset[Batch]):
@@ -39,8 +39,11 @@ class GraphRows(Dataset[Batch]):
         if "matrices" in graphs:
             sample["matrices"] = graphs["matrices"][row, None]
         else:
-            own = slice(*self.edge_starts[row : row + 2])
-            sample |= {"edge_index": graphs["edge_index"][:, own] - first, "edge_weight": graphs["edge_weight"][own]}
+            edge_range = slice(*self.edge_starts[row : row + 2])
+            sample |= {
+                "edge_index": graphs["edge_index"][:, edge_range] - first,
+                "edge_weight": graphs["edge_weight"][edge_range],
+            }
         return sample | ({} if self.ids is None else {"ids": self.ids[row].as_py()})
 
 
@@ -96,9 +99,12 @@ def make_splits(
         "description": _describe(found, graphs, info, rows, targets),
     }
     if found.level == "graph":
-        facts |= {name: GraphRows(graphs, found.sizes, own, targets) for name, own in rows.items()}
+        facts |= {name: GraphRows(graphs, found.sizes, split_rows, targets) for name, split_rows in rows.items()}
         return Splits(**facts, labels=train if "classes" in info else None), graphs
-    facts |= {name: [{"rows": torch.from_numpy(own), "target": targets[own]}] for name, own in rows.items()}
+    facts |= {
+        name: [{"rows": torch.from_numpy(split_rows), "target": targets[split_rows]}]
+        for name, split_rows in rows.items()
+    }
     weights = ClassWeights.of_rows(train, len(info["classes"])) if "classes" in info else None
     return Splits(**facts, class_weights=weights), graphs
 
@@ -156,9 +162,9 @@ def _describe(found: Collection, graphs: Batch, info: Info, rows: dict[str, np.n
     sizes = {"graphs": len(found.sizes), "nodes": len(graphs["x"]), "directed edges": edges}
     sizes |= {"features": info["features"], "channels": info["channels"]}
     lines = [f"{found.level} {task}; " + ", ".join(f"{name}: {size:,}" for name, size in sizes.items())]
-    for name, own in rows.items():
-        lines.append(f"{name}: {len(own):,} {found.level}s")
+    for name, split_rows in rows.items():
+        lines.append(f"{name}: {len(split_rows):,} {found.level}s")
         if classes := info.get("classes"):
-            counts = zip(classes[:20], targets[own].bincount(minlength=len(classes)).tolist(), strict=False)
+            counts = zip(classes[:20], targets[split_rows].bincount(minlength=len(classes)).tolist(), strict=False)
             lines[-1] += "; by class, " + ", ".join(f"{label}: {count:,}" for label, count in counts)
     return "\n".join(lines)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from orchestration import InputError, SettingError
+from trainables.common import columns
 from trainables.graphs.collection import Collection, some, tidy_edges
 from trainables.graphs.settings import GraphSettings
 from trainables.graphs.structure import Batch, EdgeList, Matrices
-from trainables.tabular import columns
 
 Info = dict[str, Any]
 SETTINGS = {"directed", "weights", "scaling"}
@@ -122,7 +122,7 @@ def fit_scaling(x: Tensor, info: Info) -> Info:
 def scaling_as_before(info: Info, inherited: Info) -> Info:
     """A trained model has to get the features that it knows on the scale that it knows."""
     form = ("node_features", "numbers", "nodes", "channels", "weights", "scaling")
-    names = {tuple(own["number_columns"]) for own in (info, inherited) if own.get("number_columns")}
+    names = {tuple(facts["number_columns"]) for facts in (info, inherited) if facts.get("number_columns")}
     is_alike = len(names) < 2 and all(info[key] == inherited.get(key) for key in form)
     return {key: torch.as_tensor(inherited[key], dtype=torch.float32) for key in ("mean", "scale") if is_alike}
 

@@ -75,6 +75,6 @@ class Loss(nn.Module):
 def _find(name: str) -> Any:
     if set(name) & {".", ":"}:
         return resolve(_KEY, name)
-    if found := [loss for own, loss in _KNOWN.items() if own.lower() in (name.lower(), f"{name.lower()}loss")]:
+    if found := [loss for known, loss in _KNOWN.items() if known.lower() in (name.lower(), f"{name.lower()}loss")]:
         return found[0]
     raise SettingError(_KEY, f"'{name}' is not a torch loss of one score and one target. {suggest(name, _KNOWN)}")

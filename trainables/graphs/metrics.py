@@ -3,8 +3,8 @@
 from torch import Tensor
 from torchmetrics import MeanAbsoluteError, MeanMetric, MeanSquaredError, Metric
 
+from trainables.common.metrics import classification_metrics, regression_metrics
 from trainables.graphs.encoding import Info
-from trainables.tabular.metrics import classification_metrics, regression_metrics
 
 
 class _NegativeLogLikelihood(MeanMetric):

@@ -38,7 +38,9 @@ def from_request(table: pa.Table, info: Info) -> Collection:
         cells = [node for graph in graphs for node in graph["categories"]]
         if len(cells) != found.sizes.sum() or any(len(node) != len(names) for node in cells):
             raise InputError(f"The input: categories should have a row for each node, with {', '.join(names)}.")
-        found.categories = {name: pa.chunked_array([own]) for name, own in zip(names, np.array(cells).T, strict=True)}
+        found.categories = {
+            name: pa.chunked_array([column]) for name, column in zip(names, np.array(cells).T, strict=True)
+        }
     return found
 
 

@@ -59,4 +59,6 @@ class _Product(torch.autograd.Function):
             wide = _Product.apply(side_by_side.flatten(1), values, pattern)
             return wide.unflatten(1, side_by_side.shape[1:]), 1
         each = [dense] * info.batch_size if dims[0] is None else dense.unbind(dims[0])
-        return torch.stack([_Product.apply(*own, pattern) for own in zip(each, values.unbind(dims[1]), strict=True)]), 0
+        return torch.stack(
+            [_Product.apply(*pair, pattern) for pair in zip(each, values.unbind(dims[1]), strict=True)]
+        ), 0

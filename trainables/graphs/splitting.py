@@ -42,7 +42,7 @@ def split_examples(
     ids = found.subjects or found.ids
     rows = split_rows(len(split), settings, classes, found.groups, rows, ids, contents=_contents(found))._asdict()
     _require_groups_apart(found, rows)
-    return {name: own for name, own in rows.items() if len(own)}
+    return {name: split_rows for name, split_rows in rows.items() if len(split_rows)}
 
 
 def _contents(found: Collection) -> list[Any]:
@@ -54,7 +54,10 @@ def _contents(found: Collection) -> list[Any]:
         by_node.append(np.bincount(found.edges[1], minlength=found.sizes.sum()))
     if found.level == "graph":
         graph_of_node = np.repeat(np.arange(len(found.sizes)), found.sizes)
-        sums = (np.bincount(graph_of_node, own.sum(1) if own.ndim > 1 else own, len(found.sizes)) for own in by_node)
+        sums = (
+            np.bincount(graph_of_node, per_node.sum(1) if per_node.ndim > 1 else per_node, len(found.sizes))
+            for per_node in by_node
+        )
         return [found.names, found.labels, found.sizes, *sums]
     return [found.names, found.labels, *by_node[:1]]
 
@@ -65,7 +68,7 @@ def _listed(found: Collection, settings: GraphSettings) -> np.ndarray:
         if not isinstance(location := getattr(settings, name), str):
             continue
         shown, known = files.without_credentials(location), found.subjects or list(map(str, found.names.to_pylist()))
-        ids = {subject_key(own) if found.subjects else own: own for own in read_ids(location)}
+        ids = {subject_key(given_id) if found.subjects else given_id: given_id for given_id in read_ids(location)}
         unknown = [ids[key] for key in sorted(ids.keys() - set(known))]
         if not ids or len(unknown) == len(ids) or (unknown and not getattr(settings, "skip_incomplete", False)):
             problem = f"lists {some(unknown)}, which {found.source} lacks" if ids else "is empty"

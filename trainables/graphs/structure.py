@@ -163,7 +163,7 @@ class Compressed(EdgeList):
         if weights.shape[1] == 1:  # without copies
             return (Sparse(self.adjacency, weights[:, 0]) @ values.squeeze(1)).unsqueeze(1)
         channels = zip(weights.unbind(1), values.unbind(1), strict=True)
-        return torch.stack([Sparse(self.adjacency, own) @ channel for own, channel in channels], 1)
+        return torch.stack([Sparse(self.adjacency, edge_weights) @ channel for edge_weights, channel in channels], 1)
 
 
 def structure_of(batch: Batch) -> Structure:

@@ -17,7 +17,7 @@ from orchestration import (
     confusion_matrix,
     digest,
 )
-from trainables.by_name import Weights, moved_by_name
+from trainables.common.by_name import Weights, moved_by_name
 from trainables.graphs import datasets, serving
 from trainables.graphs.collection import Collection, from_arrays
 from trainables.graphs.encoding import Info, feature_names
@@ -101,10 +101,10 @@ class Graphs(Trainable):
         return {"id": ids} | (class_columns(prediction, self.labels) if self.labels else {"prediction": prediction})
 
     def read(self, location: str, settings: GraphSettings, info: Info, labelled: bool) -> Any:
-        own = dict(settings) | info["reader"] | {"path": location, "train": None}
+        changed = dict(settings) | info["reader"] | {"path": location, "train": None}
         if location != getattr(settings, "path", None):  # other graphs have edges and labels of their own
-            own |= {"edges": None} | ({} if info["nodes"] else {"labels": None})
-        known = {name: value for name, value in own.items() if name in FileSettings.model_fields}
+            changed |= {"edges": None} | ({} if info["nodes"] else {"labels": None})
+        known = {name: value for name, value in changed.items() if name in FileSettings.model_fields}
         found = read_graphs(FileSettings.model_construct(**known), labelled, info["level"])
         return datasets.encode_new(found, info, labelled)
 

@@ -49,9 +49,14 @@ def cached(cases: list[Case], contents: list[str], info: dict[str, Any]) -> list
     recipe = [_FORMAT, *(info.get(key) for key in ("preparation", "channels", "labels", "members"))]
     (folder := imaging_cache() / digest(recipe)).mkdir(exist_ok=True)
     folder.touch()
-    entries = [Entry(case, info, folder / f"{own}.safetensors") for case, own in zip(cases, contents, strict=True)]
+    entries = [
+        Entry(case, info, folder / f"{case_contents}.safetensors")
+        for case, case_contents in zip(cases, contents, strict=True)
+    ]
     with FileLock(folder / "lock"):
-        in_threads(lambda entry: len(entry.store()), [own for own in entries if own.path and not own.path.exists()])
+        in_threads(
+            lambda entry: len(entry.store()), [entry for entry in entries if entry.path and not entry.path.exists()]
+        )
     for other in imaging_cache().iterdir():
         with contextlib.suppress(OSError):
             if other.is_dir() and time.time() - other.stat().st_mtime > _UNUSED_SECONDS:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from orchestration import ClassWeights, InputError, SettingError, Splits, digest, is_table, split_rows
+from trainables.common.targets import require_weighted_rows
 from trainables.imaging import preflight, targets
 from trainables.imaging.cache import Entry, cached
 from trainables.imaging.datasets import Images, Patches
@@ -16,7 +17,6 @@ from trainables.imaging.images import Source
 from trainables.imaging.manifest import Case, Manifest, manifest_of_files, named, read_manifest
 from trainables.imaging.settings import Columns, ImageSettings, Preparation
 from trainables.imaging.survey import Facts, Surveyed, survey
-from trainables.tabular.targets import require_weighted_rows
 
 Info = dict[str, Any]
 _LARGEST_SIDE = {2: 256, 3: 96}  # of a patch or a resized image, where the file gives no size
@@ -43,13 +43,22 @@ def load_splits(
 
     contents = {name: [_contents(row) for row in surveyed] for name, surveyed in surveys.items()}
     entries = {name: cached(manifest.cases, contents[name], info) for name, manifest in manifests.items()}
-    entries |= {name: [entries["train"][row] for row in own] for name, own in rows._asdict().items() if len(own)}
+    entries |= {
+        name: [entries["train"][row] for row in split_rows]
+        for name, split_rows in rows._asdict().items()
+        if len(split_rows)
+    }
     training = entries["train"]
     voxels = _fit(training, info, settings)
     if inherited and "image_fit" in info and inherited["channels"] == info["channels"]:
         info |= _taken(inherited, "image_fit")
     info |= _taken(
-        fitted, "columns", "usual_shape", "image_fit", "target_fit", *["patch_size"] * (not settings.patch_size)
+        fitted,
+        "columns",
+        "usual_shape",
+        "image_fit",
+        "target_fit",
+        *(["patch_size"] if not settings.patch_size else []),
     )
 
     weights, sampling, drawn_by = None, None, None
@@ -60,7 +69,9 @@ def load_splits(
         weights = ClassWeights.of_rows(torch.from_numpy(labels[rows.train]), len(info["classes"]))
         require_weighted_rows(settings, labels[rows.train], labels[rows.val])
         drawn_by = labels[rows.train].repeat(settings.patches_per_image)
-    held_out: dict[str, Any] = {name: Images(own, info) for name, own in entries.items() if name != "train"}
+    held_out: dict[str, Any] = {
+        name: Images(split_entries, info) for name, split_entries in entries.items() if name != "train"
+    }
     return Splits(
         Patches(training, info, settings, sampling),
         **held_out,
@@ -123,12 +134,17 @@ def _read_and_check(
         spelling
     ):
         columns = columns.model_copy(update={"channels": [spelling[name] for name in order]})
-    locations = {"train": train} | {n: own for n in ("val", "test") if isinstance(own := getattr(settings, n), str)}
+    locations = {"train": train} | {n: given for n in ("val", "test") if isinstance(given := getattr(settings, n), str)}
     manifests = {
-        name: first if name == "train" and columns == first.columns else read_manifest(own, settings.columns, columns)
-        for name, own in locations.items()
+        name: first
+        if name == "train" and columns == first.columns
+        else read_manifest(location, settings.columns, columns)
+        for name, location in locations.items()
     }
-    surveys = {name: survey(own.cases, segments, remember_as=locations[name]) for name, own in manifests.items()}
+    surveys = {
+        name: survey(split_manifest.cases, segments, remember_as=locations[name])
+        for name, split_manifest in manifests.items()
+    }
 
     inputs = [_readable(column) for column in zip(*(row.channels for row in surveys["train"]), strict=True)]
     info: Info = {
@@ -147,7 +163,7 @@ def _read_and_check(
     elif task == "classification":
         info["classes"] = targets.classes_of_values(manifests["train"], settings.classes)
     each = (preflight.problems(manifests[name], surveys[name], info, is_split=True) for name in manifests)
-    preflight.refuse([*(problem for own in each for problem in own), *preflight.shared_subjects(manifests)])
+    preflight.refuse([*(problem for of_split in each for problem in of_split), *preflight.shared_subjects(manifests)])
     if task != "regression" and len(info["classes"]) < 2:
         raise SettingError("data.train", f"has only one class, '{info['classes'][0]}'.")
     return manifests, surveys, info
@@ -215,16 +231,17 @@ def _describe(info: Info, manifest: Manifest, entries: dict[str, list[Entry]]) -
     columns, steps = manifest.columns, info["preparation"]
     lines = [
         f"{info['dimensions']}D {info['task']} of {', '.join(columns.values or [columns.mask or ''])} "
-        f"from {', '.join(columns.channels or ())}" + f"; unused: {', '.join(manifest.unused)}" * bool(manifest.unused),
+        f"from {', '.join(columns.channels or ())}"
+        + (f"; unused: {', '.join(manifest.unused)}" if manifest.unused else ""),
         f"normalise {steps['normalise']}; "
         + "".join(f"{key} {steps[key]}; " for key in ("spacing", "resize") if steps[key])
         + f"patches of {info['patch_size']}"
         + (f"; classes {', '.join(info['classes'])}" if "members" in info else ""),
     ]
-    for name, own in entries.items():
-        lines.append(f"{name}: {len(own):,} rows")
-        lines[-1] += f" of {len({entry.case.subject for entry in own}):,} subjects" * bool(columns.subject)
+    for name, split_entries in entries.items():
+        lines.append(f"{name}: {len(split_entries):,} rows")
+        lines[-1] += f" of {len({entry.case.subject for entry in split_entries}):,} subjects" if columns.subject else ""
         if info["task"] == "classification":
-            counts = Counter(targets.class_name(entry.case.values[0]) for entry in own)
+            counts = Counter(targets.class_name(entry.case.values[0]) for entry in split_entries)
             lines[-1] += "; classes " + ", ".join(f"{label}: {counts[label]:,}" for label in info["classes"][:20])
     return "\n".join(lines)

@@ -27,8 +27,10 @@ class Whole(NamedTuple):
 
 def padded(tensor: Tensor, size: Sequence[int]) -> Tensor:
     """With zeros after the end of its last axes, where they are shorter than `size`."""
-    missing = [max(0, wanted - own) for wanted, own in zip(size, tensor.shape[-len(size) :], strict=True)]
-    return F.pad(tensor, [amount for own in reversed(missing) for amount in (0, own)]) if any(missing) else tensor
+    missing = [max(0, wanted - actual) for wanted, actual in zip(size, tensor.shape[-len(size) :], strict=True)]
+    return (
+        F.pad(tensor, [amount for lacking in reversed(missing) for amount in (0, lacking)]) if any(missing) else tensor
+    )
 
 
 class Images(Dataset[Any]):

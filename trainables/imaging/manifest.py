@@ -58,8 +58,8 @@ def read_manifest(location: str, declared: Columns, trained: Columns | None = No
     def source(column: str | None, row: int) -> Source | None:
         if not column or not (cell := cells[column][row]):
             return None
-        own, place = locate(cell) if "://" in cell else (filesystem, _joined(folder, cell))
-        return Source(place, own)
+        cell_filesystem, place = locate(cell) if "://" in cell else (filesystem, _joined(folder, cell))
+        return Source(place, cell_filesystem)
 
     cases = [
         Case(
@@ -84,7 +84,9 @@ def manifest_of_files(location: str, trained: Columns) -> Manifest:
     if not filesystem.get_file_info(path).is_file:
         entries = filesystem.get_file_info(fs.FileSelector(path))
         paths = sorted(e.path for e in entries if e.path.lower().endswith(ENDINGS) and e.base_name[0] != ".")
-    return Manifest(named([Case(posixpath.basename(own), "", [Source(own, filesystem)]) for own in paths]), trained, [])
+    return Manifest(
+        named([Case(posixpath.basename(path), "", [Source(path, filesystem)]) for path in paths]), trained, []
+    )
 
 
 def named(cases: list[Case]) -> list[Case]:
@@ -93,7 +95,7 @@ def named(cases: list[Case]) -> list[Case]:
         case.name = re.sub(r"[^\w.-]+|^[.-]", "_", case.subject or (first.stem if first else ""))[:60]
     counts = Counter(case.name.casefold() for case in cases)
     for row, case in enumerate(cases, start=1):
-        case.name += f"~{row}" * (counts[case.name.casefold()] > 1)
+        case.name += f"~{row}" if counts[case.name.casefold()] > 1 else ""
     return cases
 
 
@@ -106,12 +108,16 @@ def _joined(folder: str, cell: str) -> str:
     )
 
 
-def _base_folder(filesystem: fs.FileSystem, own: str, cells: list[str]) -> str:
+def _base_folder(filesystem: fs.FileSystem, manifest_path: str, cells: list[str]) -> str:
     """The manifest's folder. Paths that were written for a working folder above it are found too."""
-    for folder in [own, *map(str, PurePosixPath(own).parents)] if isinstance(filesystem, fs.LocalFileSystem) else ():
+    for folder in (
+        [manifest_path, *map(str, PurePosixPath(manifest_path).parents)]
+        if isinstance(filesystem, fs.LocalFileSystem)
+        else ()
+    ):
         if any(posixpath.exists(_joined(folder, cell)) for cell in cells):
             return folder
-    return own
+    return manifest_path
 
 
 def _role(header: str) -> str | None:

@@ -9,8 +9,8 @@ from monai.metrics import DiceHelper, compute_hausdorff_distance
 from torch import Tensor
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 
+from trainables.common.metrics import R2
 from trainables.imaging.datasets import Whole
-from trainables.tabular.metrics import R2
 
 _DICE = DiceHelper(ignore_empty=False)
 

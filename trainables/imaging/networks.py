@@ -45,8 +45,10 @@ class Network(nn.Module):
             raise SettingError("model.network", f"{kind.__name__} refused its arguments: {error}") from None
         for name, module in list(self.layers.named_modules()) if norm and norm[0] != "batch" else ():
             if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
-                own = (norm[0], {"num_groups": math.gcd(8, module.num_features)}) if norm[0] == "group" else norm
-                self.layers.set_submodule(name, get_norm_layer(own, len(self.patch), module.num_features))
+                chosen_norm = (
+                    (norm[0], {"num_groups": math.gcd(8, module.num_features)}) if norm[0] == "group" else norm
+                )
+                self.layers.set_submodule(name, get_norm_layer(chosen_norm, len(self.patch), module.num_features))
 
     def forward(self, images: Tensor) -> Tensor:
         shape = images.shape[2:]
@@ -60,7 +62,7 @@ class Network(nn.Module):
         for index, image in enumerate(images):
             # A window larger than the image shrinks to it, but not below the patches that the network trained on.
             least = self._fitting(image.shape[1:]) if self.takes_any_size else self.window
-            window = [min(side, max(own)) for side, *own in zip(self.window, least, self.patch, strict=True)]
+            window = [min(side, max(limits)) for side, *limits in zip(self.window, least, self.patch, strict=True)]
             by_shape[tuple(map(max, image.shape[1:], window)), tuple(window)].append(index)
         found: dict[int, Tensor] = {}
         for (shape, sides), indices in by_shape.items():
@@ -69,7 +71,9 @@ class Network(nn.Module):
         scores = [found[index] for index in range(len(images))]
         if not self.segments:
             return scores
-        return [own[:, *map(slice, image.shape[1:])] for own, image in zip(scores, images, strict=True)]
+        return [
+            image_scores[:, *map(slice, image.shape[1:])] for image_scores, image in zip(scores, images, strict=True)
+        ]
 
     def _slide(self, images: Tensor, window: tuple[int, ...]) -> Any:
         at_once, settings = max(1, VOXELS_AT_ONCE // math.prod(window)), self.settings
@@ -77,8 +81,8 @@ class Network(nn.Module):
             return sliding_window_inference(images, window, at_once, self, settings.overlap, settings.blend)
         step = [max(1, int(side * (1 - settings.overlap))) for side in window]
         starts = [
-            torch.linspace(0, side - own, 1 + math.ceil((side - own) / stride)).round().long()
-            for side, own, stride in zip(images.shape[2:], window, step, strict=True)
+            torch.linspace(0, side - extent, 1 + math.ceil((side - extent) / stride)).round().long()
+            for side, extent, stride in zip(images.shape[2:], window, step, strict=True)
         ]
         boxes = [[slice(a, a + n) for a, n in zip(at, window, strict=True)] for at in torch.cartesian_prod(*starts)]
         return sum(self(images[:, :, *box]) for box in boxes) / len(boxes)

@@ -40,7 +40,9 @@ def _draw(sample: Whole, mask: Tensor, members: list[list[bool]]) -> bytes:
     image = placement.scaled_back(sample.image[:1])[0]
     planes = [part.cpu().numpy() for part in (placement.pasted(image - image.min()), sample.truth, mask)]
     classes = list(zip(*members, strict=True))
-    places = np.array([classes.index(own) for own in classes])  # labels that are joined get one colour
+    places = np.array(
+        [classes.index(class_number) for class_number in classes]
+    )  # labels that are joined get one colour
     planes[1:] = [places[plane] for plane in planes[1:]]
     height, width = np.multiply(placement.shape, placement.spacing)[:2]
     if image.dim() == 3:
@@ -51,7 +53,7 @@ def _draw(sample: Whole, mask: Tensor, members: list[list[bool]]) -> bytes:
     colours = np.array(
         [PIL.ImageColor.getrgb(f"hsl({(30 + 167 * (n - 1)) % 360},90%,50%)") for n in range(len(places))]
     )
-    panels = [grey, *(np.where(own[..., None] > 0, (grey + colours[own]) / 2, grey) for own in planes[1:])]
+    panels = [grey, *(np.where(plane[..., None] > 0, (grey + colours[plane]) / 2, grey) for plane in planes[1:])]
 
     size = max(1, round(_SIDE * width / max(height, width))), max(1, round(_SIDE * height / max(height, width)))
     column = max(size[0], 60) + _GAP

@@ -45,7 +45,7 @@ def shared_subjects(manifests: dict[str, Manifest]) -> Iterator[str]:
 
 def refuse(found: list[str]) -> None:
     if found:
-        raise InputError("\n".join([f"The data has {len(found):,} problem{'s' * (len(found) > 1)}:", *found]))
+        raise InputError("\n".join([f"The data has {len(found):,} problem{'s' if len(found) > 1 else ''}:", *found]))
 
 
 def _unlike_training(files: dict[str, Facts | str], info: Info) -> Iterator[tuple[str, str]]:
@@ -95,4 +95,4 @@ def _bad_values(values: dict[str, Any], info: Info) -> Iterator[tuple[str, str]]
 
 
 def _listed(info: Info) -> str:
-    return ", ".join(info["classes"][:20]) + ", ..." * (len(info["classes"]) > 20)
+    return ", ".join(info["classes"][:20]) + (", ..." if len(info["classes"]) > 20 else "")

@@ -55,8 +55,8 @@ def prepare(case: Case, info: dict[str, Any]) -> Prepared:
     steps = Preparation(**info["preparation"])
     images = [_read(case, source) for source in case.channels]
     channels = [
-        np.broadcast_to(own.voxels, (count, *own.voxels.shape[1:]))
-        for own, count in zip(images, info["channels"], strict=True)
+        np.broadcast_to(image.voxels, (count, *image.voxels.shape[1:]))
+        for image, count in zip(images, info["channels"], strict=True)
     ]
     image = torch.from_numpy(np.concatenate(channels, dtype=np.float32))
     shape, spacing = list(image.shape[1:]), images[0].spacing
@@ -102,7 +102,9 @@ def _intensities(image: Tensor, steps: Preparation) -> Tensor:
     if steps.clip:
         image = image.clamp(*steps.clip)
     if steps.clip_percentiles:
-        image = torch.stack([own.clamp(*np.percentile(own, steps.clip_percentiles).tolist()) for own in image])
+        image = torch.stack(
+            [channel.clamp(*np.percentile(channel, steps.clip_percentiles).tolist()) for channel in image]
+        )
     if steps.normalise == "rescale":
         return _plain(ScaleIntensity(channel_wise=True)(image))
     if steps.normalise.startswith("zscore"):
@@ -125,9 +127,9 @@ def _places(voxels: np.ndarray, labels: list[int]) -> Tensor:
 def _census(mask: Tensor, members: list[list[bool]]) -> Prepared:
     counts, centres = [], torch.zeros(len(members), _CENTRES, dtype=torch.int32)
     generator = np.random.RandomState(0)
-    for own, covers in zip(centres, members, strict=True):
+    for class_centres, covers in zip(centres, members, strict=True):
         voxels = np.flatnonzero(np.array(covers)[mask.numpy()])
         counts.append(len(voxels))
         if len(voxels):
-            own[:] = torch.from_numpy(voxels[generator.randint(len(voxels), size=_CENTRES)])
+            class_centres[:] = torch.from_numpy(voxels[generator.randint(len(voxels), size=_CENTRES)])
     return {"counts": torch.tensor(counts), "centres": centres}

@@ -141,7 +141,7 @@ class NetworkSettings(Settings):
     @field_validator("network", "loss")
     @classmethod
     def _known_or_code(cls, name: str, field: ValidationInfo) -> str:
-        losses = [loss for own in LOSSES.values() for loss in own]
+        losses = [loss for losses in LOSSES.values() for loss in losses]
         known = ["auto", *(losses if field.field_name == "loss" else [*SEGMENTERS, *RESNETS, *DENSENETS])]
         if not set(name) & {".", ":"} and (name := name.lower()) not in known:
             raise ValueError(f"'{name}' is unknown. {suggest(name, known)} Or give a dotted path")

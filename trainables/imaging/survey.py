@@ -63,15 +63,17 @@ def survey(cases: list[Case], has_masks: bool, remember_as: str | None = None) -
             return "is empty"
         try:
             stamp = _stamp(source, is_mask)
-            own = Facts(*known[stamp]) if stamp in known else _examine(source, is_mask)
+            examined = Facts(*known[stamp]) if stamp in known else _examine(source, is_mask)
         except Unreadable as problem:
             return f"{source.path} {problem}"
         if stamp:
-            found[stamp] = own
-        return own
+            found[stamp] = examined
+        return examined
 
     def row(case: Case) -> Surveyed:
-        return Surveyed([facts(own, False) for own in case.channels], facts(case.mask, True) if has_masks else None)
+        return Surveyed(
+            [facts(channel, False) for channel in case.channels], facts(case.mask, True) if has_masks else None
+        )
 
     rows = [row(case) for case in cases] if known else in_threads(row, cases)
     if memo and found.keys() != known.keys():

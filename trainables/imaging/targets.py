@@ -6,10 +6,10 @@ import unicodedata
 from typing import Any
 
 from orchestration import SettingError
+from trainables.common.columns import spelt_twice
 from trainables.imaging.manifest import Manifest
 from trainables.imaging.settings import ImageSettings, Task
 from trainables.imaging.survey import MOST_LABELS
-from trainables.tabular.columns import spelt_twice
 
 _MOST_INFERRED_CLASSES = 20
 

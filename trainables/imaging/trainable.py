@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from orchestration import Figure, File, Graph, Output, SettingError, Splits, Trainable, class_columns, confusion_matrix
-from trainables.by_name import Weights, moved_by_name
+from trainables.common.by_name import Weights, moved_by_name
+from trainables.common.metrics import classification_metrics
 from trainables.imaging.data import load_splits, read_new, read_request, request_schema
 from trainables.imaging.datasets import Whole
 from trainables.imaging.images import mask_file
@@ -19,7 +20,6 @@ from trainables.imaging.networks import VOXELS_AT_ONCE, Network
 from trainables.imaging.outputs import OneWindow, Outputs
 from trainables.imaging.pictures import slices
 from trainables.imaging.settings import ImageSettings, ManifestSettings, NetworkSettings
-from trainables.tabular.metrics import classification_metrics
 
 _VOXELS_FOR_LOSS = 2**22
 _VOXELS_IN_A_BATCH = 2**19
@@ -61,7 +61,7 @@ class Imaging(Trainable):
         each = self._scores(model, batch)
         if self.task == "segmentation":
             pairs = list(zip(each, batch, strict=True))
-            losses = [self._whole_loss(own, sample.target) for own, sample in pairs]
+            losses = [self._whole_loss(predicted, sample.target) for predicted, sample in pairs]
             return Output(torch.stack(losses).mean(), [self.outputs.mask(*pair) for pair in pairs], batch)
         scores, target = torch.stack(each), torch.stack([sample.target for sample in batch])
         loss = self.criterion(scores, self.outputs.as_scores(target))
@@ -73,7 +73,10 @@ class Imaging(Trainable):
     def metrics(self, data: Splits) -> Mapping[str, Any]:
         if data.info["task"] != "segmentation":
             return classification_metrics(len(data.info["classes"])) if "classes" in data.info else value_metrics()
-        names = ["dice", *["hausdorff95"] * getattr(self, "hausdorff", False)]  # it may be asked before `model`
+        names = [
+            "dice",
+            *(["hausdorff95"] if getattr(self, "hausdorff", False) else []),
+        ]  # it may be asked before `model`
         return {name: MaskScores(data.info, name) for name in names}
 
     def figures(self, model: Network, data: Splits, batches: Iterable[list[Whole]]) -> list[Figure]:

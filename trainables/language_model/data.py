@@ -78,8 +78,10 @@ def packed(tokens: Stream, length: int, split: str) -> Stream:
     """Each sequence has one token more than the model reads: the last one's target, and the next sequence's first."""
 
     def cut(block: Any) -> TensorDataset:
-        [own] = block.tensors
-        return TensorDataset(own.unfold(0, length + 1, length) if len(own) > length else own.new_empty(0, length + 1))
+        [tokens] = block.tensors
+        return TensorDataset(
+            tokens.unfold(0, length + 1, length) if len(tokens) > length else tokens.new_empty(0, length + 1)
+        )
 
     if not len(sequences := tokens.map(cut, lambda count: max(0, count - 1) // length)):
         problem = f"is {length}, and the {split} data has no run of so many tokens in one file."

@@ -44,7 +44,9 @@ def encode(texts: pa.Array, info: dict[str, Any], are_documents: bool) -> np.nda
     if not are_documents:
         pieces = ["".join(pieces[start : start + _LINES_AT_ONCE]) for start in range(0, len(pieces), _LINES_AT_ONCE)]
     encoded = _loaded(info["tokenizer"]).encode_batch(pieces, add_special_tokens=False)
-    return np.concatenate([np.array([*one.ids, *[info["separator"]] * are_documents], np.int32) for one in encoded])
+    return np.concatenate(
+        [np.array([*one.ids, *([info["separator"]] if are_documents else [])], np.int32) for one in encoded]
+    )
 
 
 def decode(tokens: list[int], info: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ from orchestration import (
     read_table,
     stream,
 )
-from trainables.by_name import Weights, moved_by_name
+from trainables.common.by_name import Weights, moved_by_name
 from trainables.language_model.data import TextSettings, packed, text_splits, token_stream
 from trainables.language_model.networks import Gpt, HuggingFace, NetworkSettings
 from trainables.language_model.tokenizers import decode, encode, token_names

@@ -43,10 +43,10 @@ def act(
     if actor.number < 0:  # held-out questions, for psi, have no warm start and no neighbours
         prepared = Preparation([], {}, {})
     replays = [
-        Replay.unpacked(actor.buffer[own.id])
-        if own.id in actor.buffer
-        else Replay(list(map(bytes.fromhex, prepared.programs.get(own.id, ()))))
-        for own in questions
+        Replay.unpacked(actor.buffer[question.id])
+        if question.id in actor.buffer
+        else Replay(list(map(bytes.fromhex, prepared.programs.get(question.id, ()))))
+        for question in questions
     ]
     if settings.explore:
         _explore(parser, encoded, questions, replays, settings, sketch_inputs)
@@ -67,7 +67,7 @@ def act(
     is_covered = [bool(replay.programs) for replay in replays]
 
     rewards = []
-    rest = [1 - sum(own.values()) for own in chosen]
+    rest = [1 - sum(programs.values()) for programs in chosen]
     for _ in range(settings.policy_samples if settings.method == "mapo" else 0):
         for owner, [(cursor, _)] in enumerate(decode(parser, encoded, questions, 1, at_random=True)):
             rewards.append(cursor.is_right)
@@ -83,7 +83,7 @@ def act(
         programs=float(np.mean([len(replay.programs) for replay in replays])),
     )
 
-    if not (kept := [owner for owner, own in enumerate(chosen) if own]):
+    if not (kept := [owner for owner, programs in enumerate(chosen) if programs]):
         return None
     listed = [(row, owner, *pair) for row, owner in enumerate(kept) for pair in chosen[owner].items()]
     sketches = [sketch_of(program)[:-1].ljust(MOST_EXPRESSIONS, bytes([END])) for _, _, program, _ in listed]
@@ -122,18 +122,18 @@ def _explore(
     guides = None
     if parser.sketcher and sketch_inputs:
         predicted = parser.sketcher(*sketch_inputs[:-1], beam=settings.sketches).tolist()
-        guides = [[bytes([*sketch, END]) for sketch in own] for own in predicted]
+        guides = [[bytes([*sketch, END]) for sketch in sketches] for sketches in predicted]
 
     def allowed(owner: int, cursor: Cursor) -> int:
         choices = replays[owner].untried(cursor)
         if guides is None or (begun := cursor.sketch) is None:
             return choices
         # Where the sketches have been used up, or don't fit the table, exploration goes on without them.
-        return choices & union(1 << own[len(begun)] for own in guides[owner] if own.startswith(begun)) or choices
+        return choices & union(1 << guide[len(begun)] for guide in guides[owner] if guide.startswith(begun)) or choices
 
     tried = decode(parser, encoded, questions, settings.explore, settings.explore_by == "sampling", allowed)
-    for replay, own in zip(replays, tried, strict=True):
-        for found in own:
+    for replay, attempts in zip(replays, tried, strict=True):
+        for found in attempts:
             replay.add(found.cursor)
 
 

@@ -50,7 +50,7 @@ class Cursor(NamedTuple):
             choices = _plannable(plan := path)
             if choices != 1 << END:
                 return Cursor(state, choices, path, b"", 0, self, plan)
-            plan += bytes([END] * (token != END))
+            plan += bytes([END] if token != END else [])
             return Cursor(state, 1 << plan[0], path, b"", 0, self, plan)
         if token != END:
             begun, takes = self.begun + bytes([token]), OPERATORS[(self.begun or [token])[0]].takes

@@ -58,13 +58,15 @@ def load(settings: QuestionSettings, known_words: Sequence[str] = ()) -> tuple[S
         contents=contents,
     )
     train, validation, test = (
-        reader.questions(given) if isinstance(given, str) else [questions[row] for row in own]
-        for given, own in zip((None, val, settings.test), rows, strict=True)
+        reader.questions(given) if isinstance(given, str) else [questions[row] for row in split_rows]
+        for given, split_rows in zip((None, val, settings.test), rows, strict=True)
     )
     _require_distinct(train, validation + test)
 
     code = [Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _PREPARING_CODE.split()]
-    key = digest([code, of_training, [(own.id, own.text) for own in train], settings.search, settings.keep])
+    key = digest(
+        [code, of_training, [(question.id, question.text) for question in train], settings.search, settings.keep]
+    )
     if not (kept := cache_folder() / "table_qa" / f"{key}.json").is_file():
         files.write(str(kept), json.dumps(_prepare(train, saved, settings)).encode())
     prepared = Preparation(*json.loads(kept.read_bytes()))
@@ -116,7 +118,11 @@ def _require_distinct(train: list[Question], held_out: list[Question]) -> None:
     if repeated := [name for name, count in Counter(question.id for question in train).items() if count > 1]:
         raise InputError(f"Two training questions have the id '{repeated[0]}'.")
     known = {(which, question.text) for question in train for which in (question.id, question.table)}
-    if shared := [own.id for own in held_out if (own.id, own.text) in known or (own.table, own.text) in known]:
+    if shared := [
+        question.id
+        for question in held_out
+        if (question.id, question.text) in known or (question.table, question.text) in known
+    ]:
         raise InputError(f"The question '{shared[0]}' is both in the training data and held out.")
 
 

@@ -35,7 +35,7 @@ def decode(
     while going:
         parents, tokens, events, places = torch.tensor(moves, device=device).T
         prefixes, scores = parser.advance(encoded, prefixes, parents, tokens, events)
-        is_barred = ~as_masks([allowed(*own) for own in going], size, device)
+        is_barred = ~as_masks([allowed(*hypothesis) for hypothesis in going], size, device)
         totals = scores.masked_fill(is_barred, IMPOSSIBLE).log_softmax(1) + totals[:, None]
         totals = totals.masked_fill(is_barred, IMPOSSIBLE)
         keys = _perturbed(totals, keys).masked_fill(is_barred, IMPOSSIBLE) if at_random else totals
@@ -43,9 +43,9 @@ def decode(
         best_keys, best = beams.reshape(count, -1).topk(width)
         nodes = {move[3]: node for node, move in enumerate(moves)}
         before, going, moves, known = going, [], [], totals.cpu().numpy()
-        for owner, (own, real) in enumerate(zip(best.tolist(), (best_keys > IMPOSSIBLE).sum(1).tolist(), strict=True)):
+        for owner, (top, real) in enumerate(zip(best.tolist(), (best_keys > IMPOSSIBLE).sum(1).tolist(), strict=True)):
             # Each program that has been drawn takes up a place for good.
-            for rank, choice in enumerate(own[: min(real, width - at_random * len(ended[owner]))]):
+            for rank, choice in enumerate(top[: min(real, width - at_random * len(ended[owner]))]):
                 node, token = nodes[owner * width + choice // size], choice % size
                 if (cursor := before[node][1].after(token)).choices:
                     going.append((owner, cursor))
@@ -54,7 +54,7 @@ def decode(
                     ended[owner].append(Found(cursor, float(known[node, token])))
         taken = torch.tensor([node * size + token for node, token, _, _ in moves], dtype=torch.int64, device=device)
         totals, keys = totals.take(taken), keys.take(taken)
-    return [sorted(own, key=lambda found: -found.log_probability) for own in ended]
+    return [sorted(finished, key=lambda found: -found.log_probability) for finished in ended]
 
 
 def _perturbed(totals: Tensor, of_parents: Tensor) -> Tensor:

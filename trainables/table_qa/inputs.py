@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 
 class Vocabulary:
     def __init__(self, stems: list[str]) -> None:
-        self.numbers = {own: number for number, own in enumerate(stems, FIRST_WORD)}
+        self.numbers = {stem: number for number, stem in enumerate(stems, FIRST_WORD)}
 
     def spell(self, question: Question, columns: Iterable[Column]) -> Spelled:
         pieces, places = [PADDING], []
@@ -76,7 +76,10 @@ def inputs_of(questions: Sequence[Question], spelling: Vocabulary | WordPieces, 
             sources.setdefault(column.source, column)
         pieces, (word_places, *places) = spelling.spell(question, sources.values())
         longest = max(1, *map(len, places))
-        names = {source: own + [0] * (longest - len(own)) for source, own in zip(sources, places, strict=True)}
+        names = {
+            source: source_places + [0] * (longest - len(source_places))
+            for source, source_places in zip(sources, places, strict=True)
+        }
         name_places = [names[column.source] for column in columns] + [[0] * longest] * len(question.entities)
         rows.append((pieces, word_places, name_places, *features))
     return Inputs(*(_padded(part, device) for part in zip(*rows, strict=True)))

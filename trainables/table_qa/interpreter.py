@@ -34,7 +34,9 @@ class State:
         if operator & op.FILTERS:
             if len(begun) == 2:
                 operands = self.operands.items()
-                return sum([1 << token for token, own in operands if self._filters(rows, columns, own) & operator])
+                return sum(
+                    [1 << token for token, operand in operands if self._filters(rows, columns, operand) & operator]
+                )
             operand = self.operands[begun[2]]
             columns &= table.of_kind[operand.kind]
             if not operator & op.COMPARISONS:
@@ -52,7 +54,11 @@ class State:
         for operator in members(self.choices & operators):
             begun = [bytes([operator])]
             for _ in OPERATORS[operator].takes:
-                begun = [own + bytes([token]) for own in begun for token in members(self.arguments(own) & arguments)]
+                begun = [
+                    expression + bytes([token])
+                    for expression in begun
+                    for token in members(self.arguments(expression) & arguments)
+                ]
             yield from begun
 
     def result_of(self, expression: bytes) -> Result:
@@ -112,4 +118,6 @@ class State:
         """Those in which another row has this row's value."""
         number = row.bit_length() - 1
         columns = enumerate(self.table.columns)
-        return union([1 << place for place, own in columns for value in own.cells[number] if own.rows_of[value] != row])
+        return union(
+            [1 << place for place, column in columns for value in column.cells[number] if column.rows_of[value] != row]
+        )

@@ -31,7 +31,7 @@ def _comparison(holds: Callable[[Any, Any], bool]) -> Operator:
 
 
 def _extreme(column: Column, rows: int, order: Callable[[Any], Any]) -> tuple[Value, int]:
-    return next((value, own & rows) for value, own in order(column.ascending) if own & rows)
+    return next((value, value_rows & rows) for value, value_rows in order(column.ascending) if value_rows & rows)
 
 
 def _same(table: Table, row: int, place: int) -> int:
@@ -40,7 +40,7 @@ def _same(table: Table, row: int, place: int) -> int:
 
 
 def _mode(table: Table, rows: int, place: int) -> Result:
-    counts = {value: (own & rows).bit_count() for value, own in table.columns[place].rows_of.items()}
+    counts = {value: (value_rows & rows).bit_count() for value, value_rows in table.columns[place].rows_of.items()}
     most = max(counts.values())
     return tuple(value for value, count in counts.items() if count == most)
 
@@ -101,7 +101,7 @@ def named(names: str) -> int:
     return union(1 << NAMES.index(name) for name in names.split())
 
 
-ROW_OPERATORS = union(1 << token for token, own in enumerate(OPERATORS) if own.gives_rows)
+ROW_OPERATORS = union(1 << token for token, operator in enumerate(OPERATORS) if operator.gives_rows)
 VALUE_OPERATORS = (1 << END) - 1 & ~ROW_OPERATORS
 HOP, COUNT, MODE, SAME, DIFF = map(named, ("hop", "count", "mode", "same", "diff"))
 NEXT, PREVIOUS, ENDS = map(named, ("next", "previous", "first last"))

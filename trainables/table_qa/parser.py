@@ -115,8 +115,8 @@ class Parser(nn.Module):
         attention = torch.baddbmm(encoded.blank, spread(self.query(hidden)), encoded.states.mT).softmax(-1)
         output = self.dropout(self.output(torch.cat([hidden, gathered(attention @ encoded.states)], dim=1)).tanh())
         pointing, repeating = (3 * self.gates(output)).split(1, dim=1)
-        own = [(results * output[:, None]).sum(-1) / 4, (1 + pointing) * gathered(attention @ encoded.pointers)]
-        scores = gathered(spread(output) @ encoded.memory.mT) + F.pad(torch.cat(own, dim=1), (FIRST_RESULT, 0))
+        parts = [(results * output[:, None]).sum(-1) / 4, (1 + pointing) * gathered(attention @ encoded.pointers)]
+        scores = gathered(spread(output) @ encoded.memory.mT) + F.pad(torch.cat(parts, dim=1), (FIRST_RESULT, 0))
         return Prefixes(owners, hidden, cell, output, results, used), (scores + repeating * used).float()
 
     def log_probabilities(self, encoded: Encoded, owners: Tensor, traces: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ def stacked(traces: Sequence[bytes], device: torch.device) -> Tensor:
 
 
 def as_masks(choices: Sequence[int], size: int, device: torch.device) -> Tensor:
-    joined = np.frombuffer(b"".join([own.to_bytes(MASK_BYTES, "little") for own in choices]), np.uint8)
+    joined = np.frombuffer(b"".join([choice.to_bytes(MASK_BYTES, "little") for choice in choices]), np.uint8)
     bits = np.unpackbits(joined.reshape(-1, MASK_BYTES), axis=1, count=size, bitorder="little")
     return torch.from_numpy(bits.view(bool)).to(device)
 

@@ -30,7 +30,7 @@ def readable(question: Question, program: bytes) -> str:
     """Such as `(filter_str_contain_any all_rows ["oslo"] [City]) (hop v0 [Population:number])`."""
     names = [*NAMES, "", "all_rows", *(f"v{number}" for number in range(FIRST_COLUMN - FIRST_RESULT))]
     for column in question.table.columns:
-        names.append(f"[{' '.join(column.name.split())}{f':{column.suffix}' * (column.kind != 'string')}]")
+        names.append(f"[{' '.join(column.name.split())}{f':{column.suffix}' if column.kind != 'string' else ''}]")
     for entity in question.entities:
         values = (f'"{value}"' if isinstance(value, str) else written(value) for value in entity.values)
         names.append(f"[{', '.join(values)}]")

@@ -62,7 +62,7 @@ def find_entities(words: Sequence[str], table: Table) -> list[Entity]:
         dated = {place for date in dates for place in range(date.start, date.end)}
         years = ((place, year_of(word)) for place, word in enumerate(words) if place not in dated)
         kinds.append(dates + [Entity(place, place + 1, (Date(year),)) for place, year in years if year])
-    found = [entity for own in kinds for entity in (*own, *_alternatives(words, own, table))]
+    found = [entity for of_kind in kinds for entity in (*of_kind, *_alternatives(words, of_kind, table))]
     return found[:MOST_ENTITIES]
 
 

@@ -56,7 +56,9 @@ class Reader:
     def saved_programs(self, location: str) -> dict[str, list[str]]:
         with naming(files.without_credentials(location)):
             saved = _json_object(self._read(location))
-            if not all(isinstance(own, list) and all(isinstance(one, str) for one in own) for own in saved.values()):
+            if not all(
+                isinstance(entry, list) and all(isinstance(one, str) for one in entry) for entry in saved.values()
+            ):
                 raise InputError("should give a list of programs, as text, for each question's id.")
         return saved
 
@@ -165,8 +167,10 @@ def _prepared(record: Record) -> tuple[list[str], list[Entity]]:
     try:
         words = [token.lower() for token in record["tokens"]]
         entities = [
-            Entity(int(own["token_start"]), int(own["token_end"]), _typed(own["value"], _KINDS[own["type"]]))
-            for own in record["entities"]
+            Entity(
+                int(entity["token_start"]), int(entity["token_end"]), _typed(entity["value"], _KINDS[entity["type"]])
+            )
+            for entity in record["entities"]
         ]
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f'its "tokens" or "entities" are not in the original\'s form: {error!r}') from None

@@ -75,8 +75,8 @@ class Column:
 
     def comparing(self, holds: Callable[[Any, Any], bool], value: Any) -> int:
         if self.kind == "number":
-            return union(rows for own, rows in self.rows_of.items() if holds(own, value))
-        gaps = ((own.compare(value), rows) for own, rows in self.rows_of.items())
+            return union(rows for cell_value, rows in self.rows_of.items() if holds(cell_value, value))
+        gaps = ((cell_value.compare(value), rows) for cell_value, rows in self.rows_of.items())
         return union(rows for gap, rows in gaps if gap is not None and holds(gap, 0))
 
 
@@ -169,15 +169,15 @@ def _readings(cells: Sequence[str]) -> dict[str, Sequence[Value | None]]:
     def is_common(values: Sequence[Any]) -> bool:
         return sum(value is not None for value in values) >= _LEAST_FILLED * len(values)
 
-    words = [own if len(own) < _WORDS_OF_PROSE else [] for own in map(words_of, cells)]
+    words = [cell_words if len(cell_words) < _WORDS_OF_PROSE else [] for cell_words in map(words_of, cells)]
     pairs = zip(with_decimal_points(cells), words, strict=True)
-    numbers = [numbers_in(cell) if own and cell != "#DIV/0!" else [] for cell, own in pairs]
+    numbers = [numbers_in(cell) if cell_words and cell != "#DIV/0!" else [] for cell, cell_words in pairs]
     ordered: dict[str, Sequence[Value | None]] = {
-        suffix: [own[place] if len(own) > place else None for own in numbers]
+        suffix: [in_cell[place] if len(in_cell) > place else None for in_cell in numbers]
         for place, suffix in enumerate(("number", "num2"))
     }
     if is_common(dates := dates_in(cells, words)):
-        years = (next(filter(None, map(year_of, own)), None) for own in words)
+        years = (next(filter(None, map(year_of, cell_words)), None) for cell_words in words)
         dates = [date or (Date(year) if year else None) for date, year in zip(dates, years, strict=True)]
         ordered = {"number": [float(date.year) if date and date.year != UNKNOWN else None for date in dates]}
         ordered["date"] = dates

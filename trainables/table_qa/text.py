@@ -134,9 +134,11 @@ def dates_in(cells: Sequence[str], words: Sequence[Sequence[str]]) -> list[Date 
     numeric = [found and tuple(map(int, found.groups())) for found in map(_NUMERIC_DATE.match, cells)]
     is_day = [any(parts[place] > 12 for parts in numeric if parts) for place in (0, 1)]
     dates: list[Date | None] = []
-    for cell, own, parts in zip(cells, words, numeric, strict=True):
+    for cell, cell_words, parts in zip(cells, words, numeric, strict=True):
         if parts and is_day[0] != is_day[1]:
             dates.append(Date(parts[2], parts[is_day[0]], parts[is_day[1]]))
         else:
-            dates.append(iso_date(cell[:10].replace("/", "-")) or next((date for _, _, date in date_spans(own)), None))
+            dates.append(
+                iso_date(cell[:10].replace("/", "-")) or next((date for _, _, date in date_spans(cell_words)), None)
+            )
     return dates

@@ -60,8 +60,8 @@ class TableQa(Trainable):
         return -scores[sketches[..., 0] >= 0].mean()
 
     def parameters(self, model: Parser) -> Mapping[str, Iterable[nn.Parameter]]:
-        own = [parameter for name, parameter in model.named_parameters() if not name.startswith("sketcher.")]
-        return {"main": own} | ({"sketch": model.sketcher.parameters()} if model.sketcher else {})
+        parser_weights = [parameter for name, parameter in model.named_parameters() if not name.startswith("sketcher.")]
+        return {"main": parser_weights} | ({"sketch": model.sketcher.parameters()} if model.sketcher else {})
 
     def step(self, model: Parser, update: Update) -> None:
         if isinstance(embedding := model.encoder.embedding, Pretrained):
@@ -74,9 +74,9 @@ class TableQa(Trainable):
     def evaluate(self, model: Parser, batch: list[Question]) -> Output:
         """The loss is the probability that the policy doesn't give to right programs of the beam."""
         beams = self._beams(model, batch)
-        right = [[found for found in beam if found.cursor.is_right] for beam in beams]
-        chance = sum(math.exp(found.log_probability) for own in right for found in own) / len(batch)
-        accuracy = sum(bool(beam) and beam[0].cursor.is_right for beam in beams) / len(batch)
+        right = [[found for found in beam if found.cursor.hypotheses] for beam in beams]
+        chance = sum(math.exp(found.log_probability) for hypotheses in right for found in hypotheses) / len(batch)
+        accuracy = sum(bool(beam) and beam[0].cursor.hypotheses for beam in beams) / len(batch)
         log = {"accuracy": accuracy, "oracle_accuracy": sum(map(bool, right)) / len(batch)}
         return Output(torch.tensor(1 - chance), log=log)
 
@@ -86,7 +86,9 @@ class TableQa(Trainable):
         return {
             "id": [question.id for question in batch],
             "question": [question.text for question in batch],
-            "answer": ["|".join(item.replace("\\", "\\\\").replace("|", r"\p") for item in own) for own in answers],
+            "answer": [
+                "|".join(item.replace("\\", "\\\\").replace("|", r"\p") for item in answer) for answer in answers
+            ],
             "program": [
                 readable(found.cursor.state.question, found.cursor.program or b"") if found else "" for found in best
             ],
@@ -115,4 +117,4 @@ class TableQa(Trainable):
 
     def _beams(self, model: Parser, questions: list[Question]) -> list[list[Found]]:
         ended = decode(model, model.encode(model.inputs(questions)), questions, self.settings.beam)
-        return [[found for found in own if found.cursor.program][: self.settings.beam] for own in ended]
+        return [[found for found in finished if found.cursor.program][: self.settings.beam] for finished in ended]

@@ -64,14 +64,16 @@ def search(question: Question, answer: Answer, tries: int, keep: int) -> list[by
     for length in range(1, MOST_EXPRESSIONS + 1):
         steps = []
         for state in states:
-            for expression in (own for allowed in endings for own in state.expressions(*allowed)):
+            for expression in (expression for allowed in endings for expression in state.expressions(*allowed)):
                 is_mirrored = 1 << expression[0] == op.DIFF and expression[1] != FIRST_RESULT
                 if not is_mirrored and answer.accepts(state.result_of(expression)):  # type: ignore[arg-type]
                     found.append(state.program + expression + bytes([END]))
             if length < MOST_EXPRESSIONS:
                 # Starting again from all rows leads only to a difference.
                 arguments = -1 if length == 1 or endings[1][0] & op.DIFF else ~(1 << ALL_ROWS)
-                steps += [(state, own) for own in state.expressions(operators & op.ROW_OPERATORS, arguments)]
+                steps += [
+                    (state, expression) for expression in state.expressions(operators & op.ROW_OPERATORS, arguments)
+                ]
         generator.shuffle(steps)
         states = []
         for state, expression in steps:
@@ -86,7 +88,7 @@ def likeliest(question: Question, programs: list[bytes], keep: int) -> list[byte
     """Many programs are right by chance. Those that account for more of the question in fewer steps come first."""
     stems = [None if word in STOP_WORDS else stem(word) for word in question.words]
     explained = [
-        {place for place, own in enumerate(stems) if own in names}
+        {place for place, stem in enumerate(stems) if stem in names}
         for names in (set(map(stem, column.name_words)) for column in question.table.columns)
     ]
     spans = [set(range(entity.start, entity.end)) for entity in question.entities]

@@ -24,9 +24,9 @@ from orchestration import (
     read_table,
     split_rows,
 )
-from trainables.tabular import columns
+from trainables.common import columns
+from trainables.common.targets import find_classes, is_classification, require_weighted_rows
 from trainables.tabular.giveaways import copies_in, is_identifier
-from trainables.tabular.targets import find_classes, is_classification, require_weighted_rows
 
 _PLACE = re.compile(r"-?\d+")
 _NUMBER = re.compile(r"-?[\d.,]+")
@@ -140,7 +140,7 @@ def encode_splits(
         "known_by": known_by
     } | ({} if settings.header else {"headerless": {"columns": table.column_names, "targets": targets}})
     whole = columns.encode_features(table, shared, source)
-    parts = {name: (table, whole, own, source) for name, own in rows._asdict().items()}
+    parts = {name: (table, whole, split_rows, source) for name, split_rows in rows._asdict().items()}
     for name in ("val", "test"):
         if isinstance(location := getattr(settings, name), str):
             other = _read_like(location, [*features, *targets], settings, has_several)
@@ -176,8 +176,8 @@ def _require_groups_apart(column: str, groups: pa.ChunkedArray, settings: TableS
         if isinstance(location := getattr(settings, name), str):
             other = read_file(location, settings)
             with contextlib.suppress(LookupError):
-                own = columns.as_text(other[find_column(other, column)])
-                if len(both := own.filter(pc.is_in(own, groups.unique())).unique()):
+                texts = columns.as_text(other[find_column(other, column)])
+                if len(both := texts.filter(pc.is_in(texts, groups.unique())).unique()):
                     problem = f"shares {len(both):,} values of '{column}' with the training file, such as '{both[0]}'."
                     raise SettingError(f"data.{name}", f"{problem} Remove them from one, or take out data.group.")
 

@@ -18,7 +18,7 @@ class FromRawColumns(nn.Module):
         )
         # Among all values followed by all flags, the places of those that the network takes.
         places = ([index, len(fits) + index][: 1 + fit["flags_missing"]] for index, fit in enumerate(fits))
-        self.places = torch.tensor([place for own in places for place in own], dtype=torch.int64)
+        self.places = torch.tensor([place for row_places in places for place in row_places], dtype=torch.int64)
 
     def example(self) -> dict[str, Tensor]:
         inputs = {

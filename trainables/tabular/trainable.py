@@ -17,7 +17,7 @@ from orchestration import (
     class_columns,
     confusion_matrix,
 )
-from trainables.by_name import Weights
+from trainables.common.by_name import Weights
 from trainables.tabular.data import FileSettings, TableSettings, encode_new, encode_splits, read_file, table_schema
 from trainables.tabular.network import Mlp, MlpSettings, Target, last_layer
 from trainables.tabular.raw import FromRawColumns
@@ -76,7 +76,7 @@ class Tabular(Trainable):
         )
 
     def metrics(self, data: Splits) -> Mapping[str, Any]:
-        from trainables.tabular.metrics import classification_metrics, regression_metrics
+        from trainables.common.metrics import classification_metrics, regression_metrics
 
         return classification_metrics(len(data.info["classes"])) if "classes" in data.info else regression_metrics()
 

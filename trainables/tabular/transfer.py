@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from trainables.by_name import Weights, moved_by_name
+from trainables.common.by_name import Weights, moved_by_name
 
 Info = dict[str, Any]
 
@@ -22,13 +22,13 @@ def with_own_categories(weights: Weights, old: Info, new: Info) -> Weights:
 
 def with_own_target(weights: Weights, last: nn.Linear, prefix: str, old: Info, new: Info) -> Weights:
     """`prefix` is that of the last layer's weights."""
-    own = {name: weights[prefix + name] for name in ("weight", "bias") if prefix + name in weights}
+    layer = {name: weights[prefix + name] for name in ("weight", "bias") if prefix + name in weights}
     if "classes" in old.keys() & new.keys():
         wider = lambda: nn.Linear(last.in_features, last.out_features + 1)  # noqa: E731
-        own = moved_by_name(own, last, wider, old["classes"], new["classes"])
-    elif len(own) == 2 and "target_fit" in old.keys() & new.keys() and old["target"] == new["target"]:
+        layer = moved_by_name(layer, last, wider, old["classes"], new["classes"])
+    elif len(layer) == 2 and "target_fit" in old.keys() & new.keys() and old["target"] == new["target"]:
         before, now = old["target_fit"], new["target_fit"]
         factor, shift = before["scale"] / now["scale"], (before["mean"] - now["mean"]) / now["scale"]
-        own = {"weight": own["weight"] * factor, "bias": own["bias"] * factor + shift}
+        layer = {"weight": layer["weight"] * factor, "bias": layer["bias"] * factor + shift}
     rest = {name: value for name, value in weights.items() if not name.startswith(prefix)}
-    return rest | {prefix + name: value for name, value in own.items()}
+    return rest | {prefix + name: value for name, value in layer.items()}

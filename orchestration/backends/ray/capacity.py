@@ -78,7 +78,7 @@ class Needs:
         raise SettingError("resources", f"a trial needs {needs}, which doesn't fit on {cluster}. {fix}")
 
     def __str__(self) -> str:
-        parts = [("worker" + "s" * (self.workers > 1), self.workers, self.cpus, self.gpus)]
+        parts = [("worker" + ("s" if self.workers > 1 else ""), self.workers, self.cpus, self.gpus)]
         for (role, cpus, gpus), count in Counter(self.helpers).items():
             parts.append((role if count > 1 else role.removesuffix("s"), count, cpus, gpus))
         return ", ".join(f"{count} {name} x ({cpus:g} CPU, {gpus:g} GPU)" for name, count, cpus, gpus in parts)
@@ -134,12 +134,12 @@ def _can_place(demands: list[NodeKind], nodes: Nodes) -> bool:
     cores, cards = [kind.cpus for kind in kinds], [[1.0] * int(kind.gpus) for kind in kinds]
     for cpus, gpus in sorted(demands, key=lambda demand: demand[::-1], reverse=True):
         wanted = math.ceil(gpus)
-        for node, own in enumerate(cards):
-            roomy = [card for card, left in enumerate(own) if left + _SLACK > min(1, gpus)][:wanted]
+        for node, room in enumerate(cards):
+            roomy = [card for card, left in enumerate(room) if left + _SLACK > min(1, gpus)][:wanted]
             if cores[node] + _SLACK > cpus and len(roomy) == wanted:
                 cores[node] -= cpus
                 for card in roomy:
-                    own[card] -= min(1, gpus)
+                    room[card] -= min(1, gpus)
                 break
         else:
             return False

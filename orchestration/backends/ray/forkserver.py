@@ -34,7 +34,7 @@ _ALWAYS = (
     "orchestration.backends.ray.broker",
 )
 # Libraries that are known to survive a fork. They are loaded if the driver has needed them.
-_FOR_TRAINING = ("torchmetrics", "torchvision", "trainables.tabular.metrics")
+_FOR_TRAINING = ("torchmetrics", "torchvision", "trainables.common.metrics")
 _FOR_READING_DATA = ("sklearn.model_selection", "sklearn.datasets")
 _CUDA_ERROR_NOT_INITIALIZED = 3
 

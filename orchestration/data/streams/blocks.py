@@ -35,11 +35,11 @@ Columns = Sequence[str] | None  # those to read, where the file has them
 
 
 def blocks_of(location: str, pattern: str | None = None, columns: Columns = None) -> list[Block]:
-    """Of a file, or of the files below a folder in the order of their names. An MDS index stands for its shards."""
+    """The blocks of a file, or of a folder's files in the order of their names. An MDS index gives its shards'."""
     found, seen = [], set[str]()
     for file in _data_files(location, pattern):  # a merged index lists the shards of the indexes below it again
-        found += (own := [block for block in _cut(file, columns) if block.file not in seen])
-        seen |= {block.file for block in own}
+        found += (new_blocks := [block for block in _cut(file, columns) if block.file not in seen])
+        seen |= {block.file for block in new_blocks}
     for block in filter(lambda block: block.nbytes > MOST_BLOCK_BYTES, found):
         limit = f"{MOST_BLOCK_BYTES >> 30} GiB"
         raise InputError(
@@ -67,7 +67,7 @@ def _data_files(location: str, pattern: str | None) -> list[str]:
         if (reader := _reader(plain)) and (plain == name or plain not in chosen):
             by_kind.setdefault(reader, []).append(name)
     if len(by_kind) > 1:
-        examples = " and ".join(own[0] for own in by_kind.values())
+        examples = " and ".join(of_kind[0] for of_kind in by_kind.values())
         raise InputError(
             f"{shown}: has files of several kinds, such as {examples}. Choose with a pattern, such as *.txt."
         )
@@ -129,9 +129,9 @@ def _arrow(file: str, columns: Columns) -> list[Block]:
         return pa.table(batch).select(_chosen(batch.schema.names, columns))
 
     def by_offset(offset: int) -> pa.Table:
-        with files.open_file(file) as own:
-            own.seek(offset)
-            batch = pa.ipc.read_record_batch(pa.ipc.read_message(own), schema)
+        with files.open_file(file) as opened_file:
+            opened_file.seek(offset)
+            batch = pa.ipc.read_record_batch(pa.ipc.read_message(opened_file), schema)
         return pa.table(batch).select(_chosen(schema.names, columns))
 
     source = files.open_file(file)
@@ -168,7 +168,7 @@ def _text(file: str, columns: Columns) -> list[Block]:
     def parse(content: bytes, _: bool) -> pa.Table:
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         ends = np.flatnonzero(np.frombuffer(content, np.uint8)[:-1] == ord("\n")) + 1
-        offsets = np.concatenate([[0], ends, [len(content)] * bool(content)]).astype(np.int32)
+        offsets = np.concatenate([[0], ends, [len(content)] if content else []]).astype(np.int32)
         lines = pa.Array.from_buffers(
             pa.binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(content)]
         )
@@ -178,7 +178,7 @@ def _text(file: str, columns: Columns) -> list[Block]:
 
 
 def _by_lines(file: str, parse: Callable[[bytes, bool], pa.Table]) -> list[Block]:
-    """A block has the lines that begin within its stretch of bytes."""
+    """Cuts a text file by size. A line belongs to the block in which it begins."""
     size = files.info(file).size
 
     def line_start(source: pa.NativeFile, offset: int) -> int:

@@ -66,7 +66,7 @@ class Stream(Batched):
         return gathered(
             rows,
             torch.searchsorted(starts, rows, right=True) - 1,
-            lambda index, own: self.block(index).take(own - starts[index]),
+            lambda index, block_rows: self.block(index).take(block_rows - starts[index]),
         )
 
     def map(self, change: Callable[[Columns], Any], rows: Callable[[int], int] = int) -> Stream:
@@ -95,8 +95,8 @@ class Stream(Batched):
                 ends = ends - taken
             bounds.append(ends)
         earlier = _cuts.get({})
-        own = zip(self.names, np.stack(bounds, 1).tolist(), strict=True)
-        last, test, val = np.array([earlier.setdefault((name, cuts[0]), cuts) for name, cuts in own]).T
+        ranges = zip(self.names, np.stack(bounds, 1).tolist(), strict=True)
+        last, test, val = np.array([earlier.setdefault((name, cuts[0]), cuts) for name, cuts in ranges]).T
         spans = {"test": (test, last), "val": (val, test)}
         drawn = [name for name in spans if isinstance(share := getattr(settings, name), float) and share]
         return {"train": self._between(0 * val, val)} | {name: self._between(*spans[name]) for name in drawn}
@@ -105,7 +105,7 @@ class Stream(Batched):
         """The blocks in a random order, and within each window of them, the rows."""
         blocks = np.random.RandomState(seed).permutation(np.flatnonzero(self.sizes))
         windows = np.array_split(blocks, math.ceil(len(blocks) / self.window))
-        bounds = np.cumsum([0, *(self.sizes[own].sum() for own in windows)])
+        bounds = np.cumsum([0, *(self.sizes[window_blocks].sum() for window_blocks in windows)])
 
         @functools.lru_cache(1)
         def shuffled(index: int) -> torch.Tensor:
@@ -150,7 +150,7 @@ def stream(
     """
     left_out = tuple(place.rstrip("/").removesuffix(f"/{INDEX}") + "/" for place in without)
     blocks = [
-        own for own in blocks_of(os.fspath(location), pattern, columns) if not f"{own.file}/".startswith(left_out)
+        block for block in blocks_of(os.fspath(location), pattern, columns) if not f"{block.file}/".startswith(left_out)
     ]
     fingerprints = {file: fingerprint(file) for file in dict.fromkeys(block.file for block in blocks)}
     contents, places = digest(list(fingerprints.values())), {file: itertools.count() for file in fingerprints}
@@ -176,7 +176,7 @@ def stream(
     counts = [size or 0 for size in sizes]
     if not any(counts):
         raise InputError(
-            f"{files.without_credentials(os.fspath(location))}: has no rows{' but those held out' * bool(without)}."
+            f"{files.without_credentials(os.fspath(location))}: has no rows{' but those held out' if without else ''}."
         )
     window = max(_FEWEST_IN_A_WINDOW, WINDOW_BYTES * len(blocks) // max(1, sum(block.nbytes for block in blocks)))
     return Stream(counts, lambda index: _checked(read(index), counts[index]), window, contents, names)

@@ -33,5 +33,5 @@ class FilesRead:
             new = opened.outside(self.known, self.opened.inputs())
             self.known |= new
             self.opened.read, self.opened.named = set(), set()
-            places = opened.with_their_like(new) if len(new) > _MOST_NAMED_ONE_BY_ONE else new
+            places = opened.widened_to_patterns(new) if len(new) > _MOST_NAMED_ONE_BY_ONE else new
             return opened.digests_of(places, self.source.base, self.storage)

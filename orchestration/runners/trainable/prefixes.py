@@ -63,7 +63,9 @@ class TrainablePrefixes:
         if key in self.rates:
             return self.rates[key]
         chosen, steps = experiment.lr_scheduler, timeline.validation_steps
-        optimizers = [_stand_in(own) for own in (experiment.optimizer, *experiment.optimizers.values()) if chosen]
+        optimizers = [
+            _stand_in(settings) for settings in (experiment.optimizer, *experiment.optimizers.values()) if chosen
+        ]
         schedules = [Schedule(experiment, optimizer, timeline) for optimizer in optimizers]
         if not chosen or schedules[0].metric or names_code(chosen.name) or timeline.total > _MOST_SIMULATED_STEPS:
             follows_the_length = chosen and not schedules[0].metric
@@ -89,5 +91,5 @@ class TrainablePrefixes:
 def _stand_in(chosen: Optimizer) -> torch.optim.Optimizer:
     settings = [{}, *(group.model_extra or {} for group in chosen.groups)]
     return build_optimizer(
-        "optimizer", chosen, [{"params": [torch.nn.Parameter(torch.zeros(2, 2))], **own} for own in settings]
+        "optimizer", chosen, [{"params": [torch.nn.Parameter(torch.zeros(2, 2))], **group} for group in settings]
     )

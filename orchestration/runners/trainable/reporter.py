@@ -96,7 +96,9 @@ class Reporter:
         with files.storage_errors():
             is_saved = name in self.seen_rows_saved or files.exists(files.join(self.job.folder, name))
         self.seen_rows_saved.add(name)
-        return {} if is_saved else {name: encode_seen_rows(united(own.met for own in workload.populations))}
+        return (
+            {} if is_saved else {name: encode_seen_rows(united(population.seen for population in workload.populations))}
+        )
 
     def observations_of(self, cohort: Cohort) -> Files:
         cohort.sync_state()

@@ -13,8 +13,8 @@ def has_evaluator(experiment: Experiment, workload: Workload) -> bool:
 
 def roles_of(experiment: Experiment, workload: Workload) -> tuple[str, ...]:
     """One for each process, as `resources` names them."""
-    actors = ["actors"] * experiment.actors.count + ["server"] * bool(experiment.actors.server)
-    return (*(actors if workload.acts else ()), *["evaluator"] * has_evaluator(experiment, workload))
+    actors = ["actors"] * experiment.actors.count + (["server"] if experiment.actors.server else [])
+    return (*(actors if workload.acts else ()), *(["evaluator"] if has_evaluator(experiment, workload) else []))
 
 
 def require_fit_for_roles(experiment: Experiment, workload: Workload) -> None:

@@ -55,7 +55,9 @@ class CategoryWeights:
             for parameter, held_out in zip(model.parameters(), self.held_out, strict=False)
             if parameter.grad is not None and held_out is not None
         ]
-        products = [torch.stack([own @ other, own @ own, other @ other]).cpu() for own, other in pairs]
+        products = [
+            torch.stack([gradient @ other, gradient @ gradient, other @ other]).cpu() for gradient, other in pairs
+        ]
         both, first, second = sum(products, torch.zeros(3)).tolist()
         if math.isfinite(first * second) and second:
             self.cosines.setdefault(category, []).append(both / math.sqrt(first * second) if first else 0.0)
@@ -79,7 +81,10 @@ class CategoryWeights:
             with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
                 loss = as_output(trainable.loss(model, to_device(experience, self.device))).loss
                 found = dict(zip(trained, torch.autograd.grad(loss, trained, allow_unused=True), strict=True))
-        return [None if (own := found.get(parameter)) is None else own.to_dense() for parameter in model.parameters()]
+        return [
+            None if (gradient := found.get(parameter)) is None else gradient.to_dense()
+            for parameter in model.parameters()
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("logits", "agreement", "cosines", "held_out", "buffer")}

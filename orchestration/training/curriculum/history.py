@@ -51,10 +51,10 @@ def history_of(stages: StagePlan, job: Job, like: Iterable[dict[str, Any]] = ())
 
 def cuts_for(ours: History, theirs: History, step: int) -> dict[int, int]:
     """The first of our stages that ends before the checkpoint's own did, with the step at which it really ends."""
-    for index, (own, other) in enumerate(zip(ours[:-1], theirs, strict=False)):
+    for index, (stage, other) in enumerate(zip(ours[:-1], theirs, strict=False)):
         reached = min(step, other["end"])
         may_be_cut = other["start"] < step <= other["end"] or (other["was_cut"] and other["end"] <= step)
-        if may_be_cut and own["end"] < reached:
+        if may_be_cut and stage["end"] < reached:
             return {index: reached}
     return {}
 
@@ -66,14 +66,14 @@ def require_same_past(ours: History, theirs: History, step: int, has_stages: boo
             raise SettingError(
                 "trainer.resume_from", f"has got to stage {index}. List the stages that it has been through."
             )
-        own, is_past = ours[index], other["end"] < step
+        stage, is_past = ours[index], other["end"] < step
         differences = []
-        if _data(own) != _data(other):
-            differences.append(f"other data, or other splits of it ({_described(other)}; now {_described(own)})")
-        for name in ("batch_size", "sequence_length", *["lr", "end"] * is_past):
-            if own[name] != other[name]:
-                shown = "its end at step" if name == "end" else "trainer." * (not has_stages) + name
-                differences.append(f"{shown} {other[name]} (now {own[name]})")
+        if _data(stage) != _data(other):
+            differences.append(f"other data, or other splits of it ({_described(other)}; now {_described(stage)})")
+        for name in ("batch_size", "sequence_length", *(["lr", "end"] if is_past else [])):
+            if stage[name] != other[name]:
+                shown = "its end at step" if name == "end" else ("trainer." if not has_stages else "") + name
+                differences.append(f"{shown} {other[name]} (now {stage[name]})")
         if differences:
             raise SettingError(key, f"was trained with {' and '.join(differences)}. {_FIX}")
 

@@ -32,7 +32,7 @@ def class_columns(probabilities: Tensor, names: list[Any] | None = None) -> dict
     names = list(range(probabilities.shape[1])) if names is None else names
     predicted = pa.array(names).take(probabilities.argmax(1).cpu().numpy())
     return {"prediction": predicted} | {
-        f"probability_{name}": own for name, own in zip(names, probabilities.T, strict=True)
+        f"probability_{name}": column for name, column in zip(names, probabilities.T, strict=True)
     }
 
 

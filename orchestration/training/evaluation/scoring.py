@@ -41,9 +41,9 @@ def evaluate(
         if run.ranks.size > 1:
             for buffer in model.buffers():  # batch-norm statistics, as the checkpoint has them
                 dist.broadcast(buffer, 0)
-        own = batches_of(source.fetcher(split, run.ranks.device), run.trainable, trainer, run.ranks, most_batches)
+        batches = batches_of(source.fetcher(split, run.ranks.device), run.trainable, trainer, run.ranks, most_batches)
         with evaluation_weights(run.optimizers.values()):
-            scores[name] = score(run.trainable, model, metrics, own, run.ranks, precision(run), kernels)
+            scores[name] = score(run.trainable, model, metrics, batches, run.ranks, precision(run), kernels)
         if LATENCY not in scores[name] and f"{split}/{LATENCY}" in {goal.metric for goal in goals}:
             scores[name][LATENCY] = _latency(run, model, source.fetcher(split, run.ranks.device))
     return named_scores(split, scores)
@@ -58,9 +58,11 @@ def _latency(run: Run, model: nn.Module, fetcher: Fetcher) -> float:
 
 def named_scores(split: str, by_source: dict[str, dict[str, float]]) -> dict[str, float]:
     """`val/loss` is the mean over the sources or tasks that have it, and `val/NAME/loss` is one's own."""
-    each = {f"{source}/{name}": value for source, own in by_source.items() if source for name, value in own.items()}
-    names = dict.fromkeys(name for own in by_source.values() for name in own)
-    values = {name: [own[name] for own in by_source.values() if name in own] for name in names}
+    each = {
+        f"{source}/{name}": value for source, scores in by_source.items() if source for name, value in scores.items()
+    }
+    names = dict.fromkeys(name for scores in by_source.values() for name in scores)
+    values = {name: [scores[name] for scores in by_source.values() if name in scores] for name in names}
     means = {name: sum(values[name]) / len(values[name]) for name in names}
     return {f"{split}/{name}": value for name, value in (means | each).items()}
 
@@ -74,8 +76,8 @@ def batches_of(
     # A capped validation takes a fixed random sample, since the first rows may all be of one class.
     order = Order(len(fetcher.dataset), batch_size, seed=0, shuffle=bool(most), shuffler=shuffler_of(fetcher.dataset))
     draws = order.draws(0, min(order.steps_per_epoch, most or order.steps_per_epoch))
-    own = ([draw] for draw in islice(draws, ranks.rank, None, ranks.size))
-    for [batch] in load(fetcher, own, ranks.device, trainer.loader_workers):
+    of_rank = ([draw] for draw in islice(draws, ranks.rank, None, ranks.size))
+    for [batch] in load(fetcher, of_rank, ranks.device, trainer.loader_workers):
         heartbeat.beat()
         yield batch
 

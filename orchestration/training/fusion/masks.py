@@ -31,13 +31,15 @@ class Masks:
 
     def __init__(self, runs: list[Run], dropouts: list[list[Dropout]]) -> None:
         self.device = runs[0].ranks.device
-        self.is_ever_active = [any(own.rate for own in calls) for calls in zip(*dropouts, strict=True)]
+        self.is_ever_active = [any(call.rate for call in calls) for calls in zip(*dropouts, strict=True)]
         streams: dict[object, _Stream] = {}
         self.of_member = []
-        for run, own in zip(runs, dropouts, strict=True):
+        for run, run_dropouts in zip(runs, dropouts, strict=True):
             state = run.random[self.device.type]
-            if (key := (state.numpy().tobytes(), *own)) not in streams:
-                streams[key] = _Stream(randomness.torch_generator(self.device).clone_state().set_state(state), own)
+            if (key := (state.numpy().tobytes(), *run_dropouts)) not in streams:
+                streams[key] = _Stream(
+                    randomness.torch_generator(self.device).clone_state().set_state(state), run_dropouts
+                )
             self.of_member.append(streams[key])
         self.streams = list(streams.values())
         self.generators = [stream.generator for stream in self.streams] if any(self.is_ever_active) else []

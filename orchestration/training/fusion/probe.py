@@ -67,8 +67,8 @@ class Probe:
         losses, gradients = stepper.gradients({feed: copy.deepcopy(batch) for feed, batch in self.batches.items()})
         tolerance = _TOLERANCE[self.runs[0].experiment.trainer.precision]
         for part, fused in (("loss", {"": losses}), ("gradients", gradients), ("buffers", stepper.buffers)):
-            own = [{"": traced.loss} if part == "loss" else getattr(traced, part) for traced in self.traces]
-            alone = {name: torch.stack([member[name] for member in own]) for name in fused}
+            of_singles = [{"": traced.loss} if part == "loss" else getattr(traced, part) for traced in self.traces]
+            alone = {name: torch.stack([member[name] for member in of_singles]) for name in fused}
             errors = {name: _sizes(fused[name].double() - alone[name].double()) for name in fused}
             sizes = {name: _sizes(alone[name]) for name in fused}
             # A gradient that should be zero, as a bias's is before batch norm, is all rounding error.
@@ -76,7 +76,7 @@ class Probe:
             for name in fused:
                 is_wrong = ~(errors[name] <= tolerance * (sizes[name] + floor)) & torch.as_tensor(floor).isfinite()
                 if is_wrong.any():
-                    raise CannotFuse(f"a fused step gave other {part} than a single one{f' ({name})' * bool(name)}")
+                    raise CannotFuse(f"a fused step gave other {part} than a single one{f' ({name})' if name else ''}")
 
     def measure(self, spare: Run, most: int, seconds: float) -> Fusion:
         """Times copies of the first run. `spare` is another, to use up. A cohort should end within `seconds`."""

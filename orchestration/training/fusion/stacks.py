@@ -25,17 +25,23 @@ class Block:
         self.names = names
         self.optimizers = [run.optimizers["main"] for run in runs]
         groups = [optimizer.param_groups[group] for optimizer in self.optimizers]
-        self.own = [[run.model.get_parameter(name) for name in names] for run in runs]
-        self.sizes = [parameter.numel() for parameter in self.own[0]]
-        self.weights = torch.stack([_flat(parameters) for parameters in self.own])
+        self.parameters = [[run.model.get_parameter(name) for name in names] for run in runs]
+        self.sizes = [parameter.numel() for parameter in self.parameters[0]]
+        self.weights = torch.stack([_flat(parameters) for parameters in self.parameters])
         self.leaves = {
             name: columns.view(len(runs), *parameter.shape).requires_grad_()
-            for name, parameter, columns in zip(names, self.own[0], self.weights.split(self.sizes, 1), strict=True)
+            for name, parameter, columns in zip(
+                names, self.parameters[0], self.weights.split(self.sizes, 1), strict=True
+            )
         }
         saved = [
-            [optimizer.state.get(p, {}) for p in own] for optimizer, own in zip(self.optimizers, self.own, strict=True)
+            [optimizer.state.get(p, {}) for p in member_parameters]
+            for optimizer, member_parameters in zip(self.optimizers, self.parameters, strict=True)
         ]
-        states = [{key: _flat([state[key] for state in own]) for key in own[0] if key != "step"} for own in saved]
+        states = [
+            {key: _flat([state[key] for state in member_state]) for key in member_state[0] if key != "step"}
+            for member_state in saved
+        ]
         kind = RowByRow if self.weights.device == devices.CPU else AllRowsAtOnce
         is_sgd = isinstance(self.optimizers[0], torch.optim.SGD)
         self.optimizer = kind(self.weights, groups, states, int(saved[0][0].get("step", 0)), is_sgd)
@@ -51,17 +57,17 @@ class Block:
         self.optimizer.step(gradients)
 
     def write_back(self) -> None:
-        for own, gradient in zip(self.own, self.gradients, strict=False):
-            for parameter, values in self._unflat(own, gradient):
+        for member_parameters, gradient in zip(self.parameters, self.gradients, strict=False):
+            for parameter, values in self._unflat(member_parameters, gradient):
                 parameter.grad = torch.empty_like(parameter).copy_(values)
         copies: list[tuple[Tensor, Tensor]] = []  # targets and sources, for a few launches on a GPU in place of many
         steps = torch.full((), self.optimizer.steps, dtype=torch.float32, device=self.weights.device)
-        for optimizer, own, row, state in zip(
-            self.optimizers, self.own, self.weights, self.optimizer.states, strict=True
+        for optimizer, member_parameters, row, state in zip(
+            self.optimizers, self.parameters, self.weights, self.optimizer.states, strict=True
         ):
-            copies += [(parameter.detach(), values) for parameter, values in self._unflat(own, row)]
-            pieces = [(key, *piece) for key, flat in state.items() for piece in self._unflat(own, flat)]
-            pieces += [] if self.optimizer.is_sgd else [("step", parameter, steps) for parameter in own]
+            copies += [(parameter.detach(), values) for parameter, values in self._unflat(member_parameters, row)]
+            pieces = [(key, *piece) for key, flat in state.items() for piece in self._unflat(member_parameters, flat)]
+            pieces += [] if self.optimizer.is_sgd else [("step", parameter, steps) for parameter in member_parameters]
             for key, parameter, values in pieces:
                 if key not in (saved := optimizer.state[parameter]):
                     saved[key] = torch.empty_like(steps if key == "step" else parameter)
@@ -69,8 +75,10 @@ class Block:
         targets, sources = zip(*copies, strict=True)
         torch._foreach_copy_(targets, sources)
 
-    def _unflat(self, own: list[torch.nn.Parameter], flat: Tensor) -> Iterator[tuple[torch.nn.Parameter, Tensor]]:
-        return ((p, values.view(p.shape)) for p, values in zip(own, flat.split(self.sizes), strict=True))
+    def _unflat(
+        self, parameters: list[torch.nn.Parameter], flat: Tensor
+    ) -> Iterator[tuple[torch.nn.Parameter, Tensor]]:
+        return ((p, values.view(p.shape)) for p, values in zip(parameters, flat.split(self.sizes), strict=True))
 
 
 def make_blocks(runs: list[Run], trained: set[str]) -> list[Block]:

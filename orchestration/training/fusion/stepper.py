@@ -163,4 +163,4 @@ class FusedStepper:
 
 
 def _stack(members: list[dict[str, Any]]) -> dict[str, Tensor]:
-    return {name: torch.stack([own[name].detach() for own in members]) for name in members[0]}
+    return {name: torch.stack([member[name].detach() for member in members]) for name in members[0]}

@@ -129,7 +129,9 @@ def trace(run: Run, batch: Any) -> Trace:
         raise CannotFuse(f"a step changes the Python attribute '{changed}'")
 
     trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-    has_hooks = any(own._backward_hooks or own._post_accumulate_grad_hooks for own in trained.values())
+    has_hooks = any(
+        parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in trained.values()
+    )
     if has_hooks or any(func is Tensor.register_hook for func, _ in recorder.operations):
         raise CannotFuse("the model has gradient hooks")  # one may have nothing to do in the step that is compared
     gradients = torch.autograd.grad(output.loss, list(trained.values()), allow_unused=True)

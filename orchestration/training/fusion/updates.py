@@ -139,6 +139,6 @@ class AllRowsAtOnce(StackedOptimizer):
         return np.array(list(map(itemgetter(*names), self.groups)), float).T
 
     def _columns(self, **by_member: np.ndarray) -> dict[str, Tensor]:
-        """All in one copy."""
+        """The members' settings as columns on the device, sent in one copy."""
         table = torch.from_numpy(np.stack(list(by_member.values()))[:, :, None]).to(self.weights.dtype)
         return dict(zip(by_member, devices.upload(table, self.weights.device).unbind(), strict=True))

@@ -124,8 +124,8 @@ class _Graph:
             self.graph.capture_end()
 
     def replay(self, batch: Any) -> Any:
-        for own, given in zip(self.inputs, tensors_in(batch), strict=True):
-            own.copy_(given)
+        for static_input, given in zip(self.inputs, tensors_in(batch), strict=True):
+            static_input.copy_(given)
         self.graph.replay()
         self.replays += 1
         return self.results
@@ -150,13 +150,13 @@ def _checked_graph(
             if any(tensor.layout != torch.strided for tensor in results):
                 raise CannotCapture("the model has sparse gradients")
             buffers = [tensor for tensor in dense if not tensor.requires_grad and tensor.dim() < 3]
-            states = [own.get_state() for own in (randomness.torch_generator(device), *generators)]
+            states = [generator.get_state() for generator in (randomness.torch_generator(device), *generators)]
             return [tensor.detach().to(device, copy=True) for tensor in (*results, *buffers)], states
 
     def without_waiting() -> Any:
-        own = copy.deepcopy(batch)
+        batch_copy = copy.deepcopy(batch)
         with _refusing_to_wait():
-            return step(own)
+            return step(batch_copy)
 
     try:
         with _on_side_stream(device), warnings.catch_warnings(action="ignore"):
@@ -193,7 +193,7 @@ def _agree(expected: list[Tensor], found: list[Tensor]) -> bool:
 @contextmanager
 def _undone(device: torch.device, weights: Sequence[Tensor], generators: Sequence[torch.Generator]) -> Iterator[None]:
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in weights}.values()
-    copies, states = [storage.clone() for storage in storages], [own.get_state() for own in generators]
+    copies, states = [storage.clone() for storage in storages], [generator.get_state() for generator in generators]
     try:
         with randomness.preserved(device):
             yield

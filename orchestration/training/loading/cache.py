@@ -20,7 +20,7 @@ from orchestration.data.streams.stream import Stream
 from orchestration.errors import NotOnThisNode, SettingError
 from orchestration.training.actor_learner.checks import require_fit_for_roles
 from orchestration.training.loading.workload import Inheritance, Job, Workload, import_trainable
-from orchestration.training.model.weights import facts_beside
+from orchestration.training.model.weights import saved_facts
 from orchestration.training.multitask.checks import require_fit_for_tasks
 from orchestration.training.trainable import Trainable
 
@@ -88,7 +88,7 @@ def assemble(
 
     loaded, sources = [first], {}
     for name, settings in experiment.sources.items():
-        if not (source := next((own for own in loaded if own.settings == settings), None)):
+        if not (source := next((workload for workload in loaded if workload.settings == settings), None)):
             loaded.append(source := load(f"sources.{name}", settings, loaded))
         sources[name] = source
     parts = {}
@@ -106,7 +106,7 @@ def _inheritance(trainer: Trainer, saved: Inheritance | None) -> Inheritance | N
         return None
     if saved:
         return saved
-    info, seen_rows_file = facts_beside(start)
+    info, seen_rows_file = saved_facts(start)
     folder = files.parent(checkpoints := files.parent(files.parent(start)))
     if files.name_of(checkpoints) != "checkpoints":
         return Inheritance(info, SeenRows())
@@ -128,7 +128,7 @@ def _further_source(trainable: type[Trainable], key: str, settings: DataSettings
         fix = "One model serves all sources. A data() of your own finds the first one's info in self.fitted."
         raise SettingError(key, f"differs from the first source in {', '.join(names)}, in Splits.info. {fix}")
     population = source.population
-    if population and (rows := agreed(population, source.row_keys, [own.row_keys for own in earlier])):
+    if population and (rows := agreed(population, source.row_keys, [before.row_keys for before in earlier])):
         for name, before, after in zip(rows._fields, population.rows, rows, strict=True):
             if len(before) and not len(after):
                 raise _left_without(key, name)

@@ -90,8 +90,8 @@ class Workload:
         self.settings = settings
         self.follows: list[DataSettings] = []  # the sources before it, which decide its preprocessing and its splits
         self._prototype = trainable()
-        inherited, met = inheritance or (None, SeenRows())
-        self.seen_rows: SeenRows = after.seen_rows if after else met
+        inherited, seen = inheritance or (None, SeenRows())
+        self.seen_rows: SeenRows = after.seen_rows if after else seen
         self._prototype.fitted, self._prototype.inherited = after.splits.info if after else None, inherited
         before = dict(vars(self._prototype))
         with (
@@ -122,8 +122,8 @@ class Workload:
         if not isinstance(returned, Tasks):
             self._take(splits[""])
             return
-        tasks = {name: copy.copy(self)._take(own) for name, own in splits.items()}
-        contents = "".join(dict.fromkeys(own.contents for own in splits.values()))
+        tasks = {name: copy.copy(self)._take(task_splits) for name, task_splits in splits.items()}
+        contents = "".join(dict.fromkeys(task_splits.contents for task_splits in splits.values()))
         first = next(iter(splits.values()))
         self._take(Splits(first.train, first.val, first.test, returned.info, contents=contents and digest(contents)))
         self.sources = self.tasks = tasks
@@ -142,18 +142,18 @@ class Workload:
 
     def facts(self) -> dict[str, Any]:
         """What a checkpoint keeps of the data, to rebuild the model without it."""
-        own: dict[str, Any] = {
+        facts: dict[str, Any] = {
             "info": credentials.redacted_facts(self.splits.info),
             "layout": self.layout,
             "class_weights": self.class_weights,
         }
-        own |= {"weighted_loss": self.splits.loss_weights is not None}
-        return own | ({"tasks": {name: task.facts() for name, task in self.tasks.items()}} if self.tasks else {})
+        facts |= {"weighted_loss": self.splits.loss_weights is not None}
+        return facts | ({"tasks": {name: task.facts() for name, task in self.tasks.items()}} if self.tasks else {})
 
     @property
     def seen_rows_file(self) -> str:
         """Where a folder keeps the rows that models on this data have met."""
-        settings = [own.settings.dump() for own in (self, *self.sources.values())]
+        settings = [source.settings.dump() for source in (self, *self.sources.values())]
         return f"{SEEN_ROWS_FOLDER}/{digest(credentials.scrubbed(settings))[:16]}.parquet"
 
     def with_sources(self, sources: dict[str, Workload], parts: dict[tuple[str, int | None], Workload]) -> Workload:
@@ -165,7 +165,9 @@ class Workload:
             pooled = ClassWeights.pooled(list(filter(None, trained)))
             whole.splits = replace(self.splits, class_weights=pooled, loss_weights=pooled.penalty.float())
             whole.class_weights = pooled.as_lists()
-        whole.populations = [own for source in dict.fromkeys([self, *sources.values()]) for own in source.populations]
+        whole.populations = [
+            population for source in dict.fromkeys([self, *sources.values()]) for population in source.populations
+        ]
         return whole
 
     def sources_with(self, split: str) -> dict[str, Workload]:

@@ -48,7 +48,7 @@ def float32_precision(precision: str) -> Iterator[None]:
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
     # torch has an older and a newer set of switches. It refuses to read an older one that the newer contradict.
     switches = (backends, cudnn, matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul)
-    before, cudnn_before = [own.fp32_precision for own in switches], cudnn.conv.fp32_precision == "tf32"
+    before, cudnn_before = [switch.fp32_precision for switch in switches], cudnn.conv.fp32_precision == "tf32"
     matmul_before = "highest"
     with suppress(RuntimeError):
         matmul_before = torch.get_float32_matmul_precision()
@@ -60,8 +60,8 @@ def float32_precision(precision: str) -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(matmul_before)
         cudnn.allow_tf32 = cudnn_before
-        for own, value in zip(switches, before, strict=True):
-            own.fp32_precision = value
+        for switch, value in zip(switches, before, strict=True):
+            switch.fp32_precision = value
 
 
 def autocast(name: str, device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
@@ -76,7 +76,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """
     modes = {module: module.training for module in model.modules()}
     norms = (module for module in modes if isinstance(module, nn.modules.batchnorm._BatchNorm))
-    statistics = [(own, own.clone()) for norm in norms for own in norm.buffers() if not nn.parameter.is_lazy(own)]
+    statistics = [
+        (buffer, buffer.clone()) for norm in norms for buffer in norm.buffers() if not nn.parameter.is_lazy(buffer)
+    ]
     model.eval()
     try:
         with torch.no_grad():
@@ -125,13 +127,13 @@ def for_training(model: nn.Module, chosen: set[nn.Module]) -> nn.Module:
 
 
 def switches_of(model: nn.Module) -> dict[str, bool]:
-    """What a step may turn on or off, and no state_dict holds: modules' modes, and which parameters learn."""
+    """The flags that a step may change and no state_dict holds: modules' modes, and `requires_grad`."""
     modes = {name: module.training for name, module in model.named_modules()}
     return modes | {name: parameter.requires_grad for name, parameter in model.named_parameters()}
 
 
 def switched_since(first: dict[str, bool], model: nn.Module) -> dict[str, bool]:
-    """Only changes are saved, so that a run with other settings keeps its own."""
+    """The flags that have changed. Only these are saved, so that a run with other settings keeps its own."""
     return {name: on for name, on in switches_of(model).items() if on != first.get(name)}
 
 
@@ -142,7 +144,7 @@ def set_switches(model: nn.Module, changes: dict[str, bool]) -> None:
 
 
 def _set_modes(modes: dict[nn.Module, bool]) -> None:
-    """Parents first, and through `train`, which a model may override: to merge adapters, say."""
+    """Sets each module's mode, parents first. It calls `train`, which a model may override to merge adapters."""
     for module, training in modes.items():
         if module.training != training:
             module.train(training)

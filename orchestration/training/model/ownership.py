@@ -9,19 +9,19 @@ from orchestration.errors import InputError
 _taken = WeakIdKeyDictionary()
 
 
-def as_its_own(model: nn.Module) -> nn.Module:
-    """Copies what training changes, since it may be the memory of a tensor from `data()` or from an import."""
+def with_own_memory(model: nn.Module) -> nn.Module:
+    """Gives a model its own copy of what training changes, which may share memory with `data()` or an import."""
     for parameter in (one for one in model.parameters() if one.requires_grad and _is_plain(one)):
         if parameter in _taken:
             raise InputError("model() and head() have to make new modules each time, or trials would share weights.")
         _taken[parameter] = True
     buffers = {}
     for group in _by_memory(model):  # frozen parameters too, since a step may thaw them
-        for tensor, own in zip(group, _copied(group), strict=True):
+        for tensor, duplicate in zip(group, _copied(group), strict=True):
             if isinstance(tensor, nn.Parameter):
-                tensor.data = own
+                tensor.data = duplicate
             else:
-                buffers[tensor] = own
+                buffers[tensor] = duplicate
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffers.get(buffer, buffer))
@@ -54,9 +54,10 @@ def _copied(group: list[torch.Tensor]) -> list[torch.Tensor]:
     if len(group) == 1:
         return [group[0].detach().clone()]
     storage, start = group[0].untyped_storage(), group[0].data_ptr()
-    own = storage[start - storage.data_ptr() : max(map(_end_of, group)) - storage.data_ptr()].clone()
+    shared_copy = storage[start - storage.data_ptr() : max(map(_end_of, group)) - storage.data_ptr()].clone()
     return [
-        one.new_empty(0).set_(own, (one.data_ptr() - start) // one.itemsize, one.shape, one.stride()) for one in group
+        one.new_empty(0).set_(shared_copy, (one.data_ptr() - start) // one.itemsize, one.shape, one.stride())
+        for one in group
     ]
 
 

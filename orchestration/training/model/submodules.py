@@ -23,8 +23,8 @@ def has_cudnn_dropout(model: nn.Module) -> bool:
     return any(isinstance(module, nn.RNNBase) and module.dropout for module in model.modules())
 
 
-def set_apart(module: nn.Module, own: torch.device, main: torch.device) -> None:
-    """Its inputs follow it and its outputs come back, so the code that calls it still knows of one device."""
-    module.to(own)
-    module.register_forward_pre_hook(lambda _, *inputs: to_device(inputs, own), with_kwargs=True)
+def place_on_device(module: nn.Module, device: torch.device, main: torch.device) -> None:
+    """Moves a module to another device. Hooks move its inputs and outputs, so its callers need no change."""
+    module.to(device)
+    module.register_forward_pre_hook(lambda _, *inputs: to_device(inputs, device), with_kwargs=True)
     module.register_forward_hook(lambda _, __, output: to_device(output, main))

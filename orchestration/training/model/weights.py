@@ -56,7 +56,7 @@ def _sources_of_weight(module: nn.Module) -> list[nn.Parameter]:
 
 
 def freeze(model: nn.Module) -> None:
-    """Batch norm's statistics stand still too."""
+    """Stops a module from learning, and its batch norm from updating its statistics."""
     for module in model.requires_grad_(False).modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
@@ -64,61 +64,65 @@ def freeze(model: nn.Module) -> None:
 
 def load_pretrained(model: nn.Module, donor: Donor, trainable: Trainable, info: dict[str, Any]) -> Fit:
     """Loads the tensors whose names and shapes fit."""
-    own = _tensors(model.state_dict())
+    current = _tensors(model.state_dict())
     spellings = [_within(donor.weights, prefix, keep_rest=True) for prefix in ("", *_WRAPPERS)]
-    saved = in_file = max(spellings, key=lambda weights: len(weights.keys() & own.keys()))
+    saved = in_file = max(spellings, key=lambda weights: len(weights.keys() & current.keys()))
     if donor.info is not None:
         with torch.random.fork_rng(devices=[]):
             saved = trainable.adapt(saved, model, donor.info, info)
-    fitting = {name: saved[name] for name in own if name in saved and saved[name].shape == own[name].shape}
+    fitting = {name: saved[name] for name in current if name in saved and saved[name].shape == current[name].shape}
     misfits = {
         "other shape": [
-            f"{name} {list(saved[name].shape)}, not {list(own[name].shape)}"
-            for name in own
+            f"{name} {list(saved[name].shape)}, not {list(current[name].shape)}"
+            for name in current
             if name in saved and name not in fitting
         ],
-        "for other classes or inputs": [name for name in own if name in in_file and name not in saved],
-        "not in the file": [name for name in own if name not in in_file and name not in saved],
-        "not in the model": [name for name in saved if name not in own],
+        "for other classes or inputs": [name for name in current if name in in_file and name not in saved],
+        "not in the file": [name for name in current if name not in in_file and name not in saved],
+        "not in the model": [name for name in saved if name not in current],
     }
     model.load_state_dict(fitting, strict=False)
-    return Fit(list(fitting), len(own), "".join(f"\n  {why}: {some(names)}" for why, names in misfits.items() if names))
+    return Fit(
+        list(fitting), len(current), "".join(f"\n  {why}: {some(names)}" for why, names in misfits.items() if names)
+    )
 
 
 def load_whole_model(model: nn.Module, location: str, trainable: Trainable, info: dict[str, Any]) -> str:
-    """Or the part that tasks share. Returns an account of what did and didn't fit."""
+    """Loads weights into the model, or into the part that tasks share. Returns a line on what fitted."""
     weights, facts = _read(location)
     weights = {name: value for name, value in weights.items() if not (facts.get("tasks") and name.startswith("heads."))}
-    fit, own = load_pretrained(model, Donor(weights, facts.get("info")), trainable, info), model.state_dict()
-    if not any(own[name].is_floating_point() for name in fit.loaded):
+    fit, current = load_pretrained(model, Donor(weights, facts.get("info")), trainable, info), model.state_dict()
+    if not any(current[name].is_floating_point() for name in fit.loaded):
         raise SettingError(_KEY, f"none of its {len(weights)} tensors fits the model.{fit.misfits}")
     return f"Pretrained weights fit {fit}"
 
 
 def head_donors(location: str) -> dict[str, Callable[[], Donor]]:
-    """By task. Each is read when it is needed, since there may be many."""
+    """The pretrained model's heads, by task. Each is read when it is needed, since there may be many."""
     weights, facts = _read(location)
     beside = (facts.get("heads") or {}).get("files")
 
     def donor(task: str) -> Donor:
-        own = checkpoints.load_head(location, beside[task])["model"] if beside else _within(weights, f"heads.{task}.")
-        return Donor(_tensors(own), facts["tasks"][task]["info"])
+        head_weights = (
+            checkpoints.load_head(location, beside[task])["model"] if beside else _within(weights, f"heads.{task}.")
+        )
+        return Donor(_tensors(head_weights), facts["tasks"][task]["info"])
 
     return {task: functools.partial(donor, task) for task in facts.get("tasks", ())}
 
 
-def facts_beside(location: str) -> tuple[dict[str, Any] | None, str | None]:
-    """The `Splits.info` that weights were trained with, and their exposure's file, if we saved them."""
+def saved_facts(location: str) -> tuple[dict[str, Any] | None, str | None]:
+    """The `Splits.info` that weights were trained with, and the file of rows they have seen, if we saved them."""
     facts = _metadata(location) if files.name_of(location).endswith(".safetensors") else _read(location)[1]
     return facts.get("info"), facts.get("exposure")
 
 
 def some(names: list[str], most: int = 40) -> str:
-    return "; ".join(names[:most]) + f"; and {len(names) - most} more" * (len(names) > most)
+    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")
 
 
 def _read(location: str) -> tuple[Weights, dict[str, Any]]:
-    """With what else we saved there."""
+    """The weights in a file, and any facts that we saved with them."""
     if files.name_of(location).endswith(".safetensors"):
         import safetensors.torch
 

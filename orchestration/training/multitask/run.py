@@ -18,7 +18,7 @@ from orchestration.training.distributed import synchronise_batch_norm
 from orchestration.training.loading.workload import Job
 from orchestration.training.model import weights
 from orchestration.training.model.modes import for_training, noting_eval_calls
-from orchestration.training.model.ownership import as_its_own, is_tied_to
+from orchestration.training.model.ownership import is_tied_to, with_own_memory
 from orchestration.training.multitask.heads import Heads
 from orchestration.training.multitask.model import Multitask
 from orchestration.training.multitask.optimizers import build_part_optimizer, check_part_optimizers
@@ -153,7 +153,7 @@ class MultitaskRun(Run):
             raise InputError(
                 "A head can't hold weights of the shared module, since it comes and goes. Use them in loss()."
             )
-        head = for_training(as_its_own(head), chosen)
+        head = for_training(with_own_memory(head), chosen)
         if self.experiment.trainer.init:
             weights.initialise(head, self.experiment.trainer.init)
         if self.ranks.size > 1:

@@ -62,8 +62,10 @@ class TaskOrder:
         return sum(order.samples_by(steps) for order, steps in zip(self.orders, self.steps_of_each(step), strict=True))
 
     def draws(self, start: int, stop: int) -> Iterator[Draw]:
-        own = zip(self.names, self.orders, self.steps_of_each(start), strict=True)
-        feeds = {name: (place * ENDLESS, order.draws(done, ENDLESS)) for place, (name, order, done) in enumerate(own)}
+        per_task = zip(self.names, self.orders, self.steps_of_each(start), strict=True)
+        feeds = {
+            name: (place * ENDLESS, order.draws(done, ENDLESS)) for place, (name, order, done) in enumerate(per_task)
+        }
         while start < stop:
             name, end = self.turn(start)
             first_row, draws = feeds[name]

@@ -27,7 +27,7 @@ def find_class(key: str, name: str, module: ModuleType, base: type, ours: Mappin
 
 
 def keywords(factory: Any) -> dict[str, inspect.Parameter]:
-    """A factory's parameters after the first, which is ours to give."""
+    """A class's keyword parameters. The first is left out, since we pass it ourselves."""
     return dict(list(inspect.signature(factory).parameters.items())[1:])
 
 
@@ -45,7 +45,7 @@ def check_arguments(key: str, factory: Any, given: Mapping[str, Any], own_keys: 
 
 
 def _suits(value: Any, annotation: str) -> bool:
-    """Where torch wants numbers. It would fail on anything else only in the middle of some arithmetic."""
+    """Whether a value is numeric where torch wants that. Torch would fail only later, in some arithmetic."""
     kinds = set(re.findall(r"\w+", annotation.lower()))
     if not kinds & {"int", "float"} or kinds & {"str", "callable", "literal"}:
         return True

@@ -15,7 +15,12 @@ def has_modes(optimizer: Any) -> bool:
 def evaluation_weights(optimizers: Iterable[Any]) -> Iterator[None]:
     """Swapping back rounds, so the training weights return from a copy: looking at a run doesn't change it."""
     modal = list(filter(has_modes, optimizers))
-    kept = [(own, own.detach().clone()) for one in modal for group in one.param_groups for own in group["params"]]
+    kept = [
+        (parameter, parameter.detach().clone())
+        for one in modal
+        for group in one.param_groups
+        for parameter in group["params"]
+    ]
     for optimizer in modal:
         optimizer.eval()
     try:

@@ -36,18 +36,18 @@ def build_optimizers(
         raise SettingError(f"optimizers.{name}", problem)
     names = {parameter: name for name, parameter in model.named_parameters()}
     optimizers = {}
-    for name, own in parameters.items():
+    for name, trained in parameters.items():
         key = f"optimizers.{name}" if name in experiment.optimizers else "optimizer"
         chosen = experiment.optimizers.get(name, experiment.optimizer)
-        own = list(own)
-        if any(parameter not in names for parameter in own):
+        trained = list(trained)
+        if any(parameter not in names for parameter in trained):
             raise ValueError(f"Optimizer '{name}' has a parameter outside the model, which would not be saved.")
         if are_shared := len(parameters) > 1 and chosen.groups == experiment.optimizer.groups:
             parameter_groups(
                 "optimizer", chosen, dict(model.named_parameters())
             )  # a group may be for another optimizer
-        groups = parameter_groups(key, chosen, {names[parameter]: parameter for parameter in own}, are_shared)
-        optimizers[name] = build_optimizer(key, chosen, groups, has_fusable_update(model, own))
+        groups = parameter_groups(key, chosen, {names[parameter]: parameter for parameter in trained}, are_shared)
+        optimizers[name] = build_optimizer(key, chosen, groups, has_fusable_update(model, trained))
     return optimizers
 
 
@@ -88,26 +88,26 @@ def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any], keeps_its_
         state = state | {"param_groups": groups}
     optimizer.load_state_dict(state)
     # Fused kernels assume, without checking, that state is laid out in memory as its parameter is.
-    for parameter, own in optimizer.state.items():
-        for name, value in own.items():
+    for parameter, parameter_state in optimizer.state.items():
+        for name, value in parameter_state.items():
             if (
                 isinstance(value, torch.Tensor)
                 and value.shape == parameter.shape
                 and value.dim() > 1
                 and not value.is_sparse
             ):
-                own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                parameter_state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def move_state(optimizer: Optimizer) -> None:
-    """To where its parameters now are. Unless it is fused, torch keeps the count of steps on the CPU."""
+    """Moves an optimizer's state to its parameters' device. Unless it is fused, step counts stay on the CPU."""
     for group in optimizer.param_groups:
         stays = "" if group.get("fused") or group.get("capturable") else "step"
         for parameter in group["params"]:
-            own = optimizer.state.get(parameter, {})
-            own |= {
+            parameter_state = optimizer.state.get(parameter, {})
+            parameter_state |= {
                 name: value.to(parameter.device)
-                for name, value in own.items()
+                for name, value in parameter_state.items()
                 if torch.is_tensor(value) and name != stays
             }
 

@@ -96,10 +96,13 @@ class Schedule:
             self.move(metrics[self.metric])
 
     def move(self, score: float) -> None:
-        self.scheduler.step(*[score] * (self.metric is not None))
+        self.scheduler.step(*([score] if self.metric is not None else []))
 
     def replay(self, steps: int, scores: dict[int, float], only_when_scored: bool = False) -> None:
-        """As if it had applied from the start. `scores` are those of the validations, by step."""
+        """Brings the schedule to a step, as if it had applied from the start.
+
+        `scores` are the validations', by step.
+        """
         with warnings.catch_warnings(action="ignore"):  # torch expects optimizer steps between these
             if self.metric or (only_when_scored and self.interval == "validation"):
                 for score in scores.values():
@@ -144,18 +147,20 @@ def _rates_by_group(factory: Any, experiment: Experiment, optimizer: Optimizer) 
     assert experiment.lr_scheduler
     given, rates = experiment.lr_scheduler.arguments, [group["lr"] for group in optimizer.param_groups]
     every = [experiment.optimizer, *experiment.optimizers.values()]
-    own = {chosen.arguments.get("lr") for chosen in every} - {experiment.optimizer.arguments.get("lr")}
-    own |= {(group.model_extra or {}).get("lr") for chosen in every for group in chosen.groups}
-    if any(rate in own and rate < given.get("eta_min", 0) for rate in rates):
+    other_rates = {chosen.arguments.get("lr") for chosen in every} - {experiment.optimizer.arguments.get("lr")}
+    other_rates |= {(group.model_extra or {}).get("lr") for chosen in every for group in chosen.groups}
+    if any(rate in other_rates and rate < given.get("eta_min", 0) for rate in rates):
         fix = "Lower it, or use the schedule 'cosine', whose 'final' is a share of each group's rate."
         raise SettingError(f"{_KEY}.eta_min", f"is above a group's own rate, and would raise that. {fix}")
     peak = given.get("max_lr", given.get("swa_lr"))
     if not isinstance(peak, int | float) or not peak:
         return {"max_lr": rates} if peak is None and _is(factory, lr_scheduler.OneCycleLR) else {}
-    if not (own & set(rates) and factory.__module__.startswith("torch.")):  # others may not take lists
+    if not (other_rates & set(rates) and factory.__module__.startswith("torch.")):  # others may not take lists
         return {}
     single = [name for name in ("max_lr", "swa_lr", "base_lr") if isinstance(given.get(name), int | float)]
-    return {name: [given[name] / peak * rate if rate in own else given[name] for rate in rates] for name in single}
+    return {
+        name: [given[name] / peak * rate if rate in other_rates else given[name] for rate in rates] for name in single
+    }
 
 
 def _is(factory: Any, *kinds: type) -> bool:

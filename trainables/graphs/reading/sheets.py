@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestration import InputError, SettingError, files, find_column, read_table, suggest
+from trainables.common.columns import as_text
 from trainables.graphs.collection import SPLITS, Collection
 from trainables.graphs.settings import FileSettings
-from trainables.tabular.columns import as_text
 
 USUAL_NAMES = {
     "id": ("id", "node_id", "node"),
@@ -44,8 +44,10 @@ class Sheet:
         return name
 
     def having(self, *names: str | None) -> str | None:
-        own = {name.casefold(): name for name in self.table.column_names}
-        return next((own[name.casefold()] for name in names if name and name.casefold() in own), None)
+        by_lower_case = {name.casefold(): name for name in self.table.column_names}
+        return next(
+            (by_lower_case[name.casefold()] for name in names if name and name.casefold() in by_lower_case), None
+        )
 
     def ids(self, name: str) -> pa.Array:
         """As text. A spreadsheet or pandas may have written 7 as 7.0."""

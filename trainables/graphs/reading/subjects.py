@@ -35,12 +35,12 @@ def read_subjects(settings: FileSettings, labelled: bool, is_new: bool) -> Colle
                 raise InputError(f"{shown}: {scan.name} has {count} like '{pattern.removeprefix('*/')}'. {fix}")
 
     grids = [[read_grid(location) for [location] in scan.matches] for scan in scans]
-    for own, scan in zip(grids, scans, strict=True) if settings.timeseries else ():
-        own[-1] = _correlations(own[-1], scan.matches[-1][0])
+    for scan_grids, scan in zip(grids, scans, strict=True) if settings.timeseries else ():
+        scan_grids[-1] = _correlations(scan_grids[-1], scan.matches[-1][0])
     size = settings.nodes or _usual_size(scans, grids)
     stacked = np.empty((len(scans), len(patterns), size, size), np.float32)
-    for scan, own, matrices in zip(scans, grids, stacked, strict=True):
-        for [location], grid, matrix in zip(scan.matches, own, matrices, strict=True):
+    for scan, scan_grids, matrices in zip(scans, grids, stacked, strict=True):
+        for [location], grid, matrix in zip(scan.matches, scan_grids, matrices, strict=True):
             matrix[:] = _as_matrix(grid, size, location, scan.name, settings.directed)
     if settings.timeseries and channels:
         found.numbers, stacked = stacked[:, -1].reshape(-1, size), stacked[:, :-1]
@@ -71,7 +71,7 @@ def _labelled(found: Collection, scans: list[Scan], settings: FileSettings, is_n
     wanted = {} if is_new else {key: names[row] for key, row in rows.items() if has_label[row]}
     if settings.train:  # the lists choose the subjects
         lists = (getattr(settings, name) for name in SPLITS)
-        wanted = {subject_key(name): name for own in lists if isinstance(own, str) for name in read_ids(own)}
+        wanted = {subject_key(name): name for listed in lists if isinstance(listed, str) for name in read_ids(listed)}
         scans = [scan for scan in scans if subject_of(scan.name, rows.keys() | wanted.keys()) in wanted]
     subjects = {scan.name: subject_of(scan.name, rows) or "" for scan in scans}
     unlabelled = [name for name, key in subjects.items() if not (key and has_label[rows[key]])]
@@ -113,8 +113,8 @@ def _is_edge_list(grid: np.ndarray, location: str) -> bool:
 def _usual_size(scans: list[Scan], grids: list[list[np.ndarray]]) -> int:
     """That of most matrices. Edge lists that mostly agree decide too; others get as many nodes as any needs."""
     sizes, needs = Counter[int](), []
-    for scan, own in zip(scans, grids, strict=True):
-        for [location], grid in zip(scan.matches, own, strict=True):
+    for scan, scan_grids in zip(scans, grids, strict=True):
+        for [location], grid in zip(scan.matches, scan_grids, strict=True):
             if _is_edge_list(grid, location):
                 needs.append((int(grid[:, :2].max()) + 1, scan.name))
             else:

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestration import InputError, SettingError, digest, files, is_table
+from trainables.common import columns
 from trainables.graphs.collection import Collection, Level, some
 from trainables.graphs.reading.sheets import USUAL_NAMES, Sheet
 from trainables.graphs.settings import FileSettings
-from trainables.tabular import columns
 
 _MOST_CATEGORIES = 1000
 
@@ -47,11 +47,13 @@ def read_tables(location: str, settings: FileSettings, labelled: bool, level: Le
         _split_from_nodes(found, nodes, order[found.sizes.cumsum() - 1] if level == "graph" else order)
     elif labelled:
         nodes.describe(found, order)
-    unused += [nodes.having(found.reader.get("target") or settings.target)] * (level == "node")
+    unused += [nodes.having(found.reader.get("target") or settings.target)] if level == "node" else []
     unused += [nodes.find("drop", column) if labelled else nodes.having(column) for column in settings.drop]
     features = [column for column in nodes.table.column_names if column not in unused]
     _take_features(found, nodes, features, order)
-    for column in {nodes.having(own) for own in (found.reader.get("target"), *USUAL_NAMES["target"])} & {*features}:
+    for column in {nodes.having(candidate) for candidate in (found.reader.get("target"), *USUAL_NAMES["target"])} & {
+        *features
+    }:
         if labelled and _repeats_the_labels(found, nodes.table[column].take(order)):
             raise InputError(f"{nodes.shown}, column '{column}': repeats the labels. Name it in data.drop.")
     return found
@@ -65,11 +67,11 @@ def _repeats_the_labels(found: Collection, column: pa.ChunkedArray) -> bool:
 
 
 def _split_from_nodes(found: Collection, nodes: Sheet, rows: np.ndarray) -> None:
-    if (own := nodes.split_of(rows)) is None:
+    if (split_names := nodes.split_of(rows)) is None:
         return
-    if found.split is not None and ((found.split != own) & (found.split != "")).any():
+    if found.split is not None and ((found.split != split_names) & (found.split != "")).any():
         raise InputError(f"{nodes.shown}: its column 'split' differs from that of the labels. Keep one.")
-    found.split = own
+    found.split = split_names
 
 
 def _join(found: Collection, owners: pa.Array | None, edges: Sheet, settings: FileSettings) -> None:

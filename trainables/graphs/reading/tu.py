@@ -39,7 +39,7 @@ def read_tu(folder: str, prefix: str, settings: FileSettings, labelled: bool) ->
     found = Collection(shown.rstrip("_"), "graph", sizes, part("node_attributes", len(owners), "nodes"), edges=edges)
     found.ids = pa.array(np.arange(len(sizes)) + 1)
     if (kinds := part("node_labels", len(owners), "nodes")) is not None:
-        found.categories = {f"node_label_{n}": pa.chunked_array([own]) for n, own in enumerate(kinds.T)}
+        found.categories = {f"node_label_{n}": pa.chunked_array([column]) for n, column in enumerate(kinds.T)}
     if settings.channels == ["edge_attributes"]:
         found.weights = part("edge_attributes", len(ends), "edges", needed=True)
     elif settings.channels:

@@ -207,6 +207,6 @@ class RayActorPool:
         if version not in self.stored:
             weights, prefix = self.queue.weights[version], f"{self.queue.settings.server}."
             served = {name: one for name, one in weights.items() if self.server and name.startswith(prefix)}
-            own = {name: one for name, one in weights.items() if name not in served}
-            self.stored = {version: [ray.put(own), *([ray.put(served)] if self.server else [])]}
+            local = {name: one for name, one in weights.items() if name not in served}
+            self.stored = {version: [ray.put(local), *([ray.put(served)] if self.server else [])]}
         return self.stored[version]

@@ -80,7 +80,7 @@ class ServerRole(Role):
     def _run(self, requests: list[Request]) -> list[Any]:
         rows = [request.rows for request in requests]
         columns = zip(*(request.leaves for request in requests), strict=True)
-        joined = [torch.cat(own) if isinstance(own[0], Tensor) else own[0] for own in columns]
+        joined = [torch.cat(column) if isinstance(column[0], Tensor) else column[0] for column in columns]
         arguments, keywords = to_device(tree_unflatten(joined, requests[0].structure), self.device)
         with torch.no_grad(), self.policy.precision():
             output = self.module(*arguments, **keywords)

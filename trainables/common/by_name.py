@@ -27,11 +27,13 @@ def moved_by_name(
     }
     # Where an inner width follows the number of inputs, only the layer that has both goes by the names.
     most = max(map(len, axes.values()), default=0)
-    for name, [*_, axis] in ((name, own) for name, own in axes.items() if own and len(own) == most):
-        own, saved = state[name].cpu().clone().movedim(axis, 0), weights[name].movedim(axis, 0)
-        if len(pairs) and (len(own), saved.shape) == (len(new), (len(old), *own.shape[1:])):
-            own[pairs[:, 0]] = saved[pairs[:, 1]].to(own.dtype)
-            moved[name] = own.movedim(0, axis)
-        elif saved.shape == own.shape:
+    for name, [*_, axis] in (
+        (name, differing) for name, differing in axes.items() if differing and len(differing) == most
+    ):
+        fresh, saved = state[name].cpu().clone().movedim(axis, 0), weights[name].movedim(axis, 0)
+        if len(pairs) and (len(fresh), saved.shape) == (len(new), (len(old), *fresh.shape[1:])):
+            fresh[pairs[:, 0]] = saved[pairs[:, 1]].to(fresh.dtype)
+            moved[name] = fresh.movedim(0, axis)
+        elif saved.shape == fresh.shape:
             del moved[name]
     return moved

@@ -76,7 +76,7 @@ def require_categories(column: pa.ChunkedArray, where: str, is_target: bool = Fa
         fix = "Write every one as 2024-01-31, or name the column in data.drop or data.categorical."
         raise InputError(f"{where}: holds dates, such as '{distinct[0]}', in a form that is ambiguous or mixed. {fix}")
     is_measured = len(distinct) > _MOST_LEVELS or mostly(r"\d[.,]\d")
-    if mostly(f"{_NUMBER}|{_FORMATTED_NUMBER}" + f"|{_MEASURE}" * is_measured):
+    if mostly(f"{_NUMBER}|{_FORMATTED_NUMBER}" + (f"|{_MEASURE}" if is_measured else "")):
         raise not_a_number(cells, where)
     if not is_target and (twins := spelt_twice(distinct.to_pylist())):
         fix = "Spell each in one way, or if they differ, name the column in data.categorical."

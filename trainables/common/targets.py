@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from orchestration import DataSettings, SettingError
-from trainables.tabular import columns
+from trainables.common import columns
 
 _MOST_INFERRED_CLASSES = 20
 
