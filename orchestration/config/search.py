@@ -110,7 +110,8 @@ class Search(Settings):
         if name in ALGORITHMS and value in (name, {"name": name}):
             return name
         if not names_code(name):
-            raise ValueError(f"should be grid, random or tpe, which take no options, or a dotted path, but is {value}")
+            names = f"{', '.join(ALGORITHMS[:-1])} or {ALGORITHMS[-1]}"
+            raise ValueError(f"should be {names}, which take no options, or a dotted path, but is {value}")
         return value
 
     @field_validator("fuse", mode="before")

@@ -84,7 +84,10 @@ class Range(Settings):
         return all(key in params and meets(params[key], wanted) for key, wanted in (self.when or {}).items())
 
     def draw(self, generator: Any) -> Any:
-        share = generator.random()
+        return self.at(generator.random())
+
+    def at(self, share: float) -> Any:
+        """The value that lies so far along the range, from 0 up to but not including 1."""
         if self.choice is not None:
             return self.choice[int(share * len(self.choice))]
         low, high = self.bounds

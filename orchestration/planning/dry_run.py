@@ -34,7 +34,7 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
     if experiment.inference or {*goals, scheduler and scheduler.metric} - certain - {None}:
         dry_run(experiment, workload, job)
     elif (
-        not run_type(experiment, workload).is_plain
+        not run_type(experiment, workload).has_static_step
         or experiment.resources.auxiliary
         or scheduler
         or experiment.optimizer.groups

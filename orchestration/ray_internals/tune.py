@@ -15,9 +15,14 @@ from ray.train._internal.session import _TrainingResult
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import TrialScheduler
-from ray.tune.search import SearchAlgorithm
+from ray.tune.search import SearchAlgorithm, Searcher
 
 _RESOURCES = tune.PlacementGroupFactory([{"CPU": 1}])  # never reserved; the worker pool holds the real resources
+
+
+def minimise_cost(searcher: Searcher) -> None:
+    """For a searcher that doesn't implement `set_search_properties`."""
+    searcher._metric, searcher._mode = "cost", "min"
 
 
 class TrialCheckpoint(tune.Checkpoint):
@@ -66,7 +71,10 @@ class TuneTrial(Trial):
         self._is_reconfigured = True
 
     def take_donor(self) -> int | None:
-        """If the scheduler has changed this trial's config, the trial whose checkpoint it should go on from."""
+        """If the scheduler has changed this trial's config, the trial whose checkpoint it should go on from.
+
+        That may be this trial itself. Each change is returned once.
+        """
         was_changed, self._is_reconfigured = self._is_reconfigured, False
         return getattr(self.checkpoint, "trial", self.number) if was_changed else None
 
@@ -138,7 +146,7 @@ class Controller(TuneController):
 
     def start(self, trial: TuneTrial) -> None:
         """Tells the callbacks that a trial has begun or resumed, unless they know."""
-        if not trial.is_on_worker and self._callbacks:
+        if not trial.is_on_worker and self._callbacks.are_listening:
             trial.has_started = trial.is_on_worker = True
             trial.init_local_path()
             self._callbacks.on_trial_start(iteration=self._iteration, trial=trial)

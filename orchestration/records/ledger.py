@@ -165,7 +165,8 @@ class Ledger:
             self._rewind(replicate)
         elif replicate.worker_spans:
             replicate.worker_spans[-1] = WorkerSpan(*replicate.worker_spans[-1][:2], now)
-        replicate.rows += [Row(*row) for row in run_report.get("rows", ())]
+        for row in run_report.get("rows", ()):
+            self._add_row(replicate, Row(*row))
         replicate.artifacts += run_report.get("artifacts", ())
         replicate.halvings += "out_of_memory" in run_report
         if checkpoint := run_report.get("checkpoint"):
@@ -175,9 +176,7 @@ class Ledger:
             if run_report.get("numbered"):
                 replicate.numbered.add(checkpoint)
         if "validation" in run_report:
-            wanted = [goal.metric for goal in self.objective.goals]
-            logged = replicate.rows[-1].metrics
-            metrics = {name: logged[name] for name in logged if not name.startswith("train/") or name in wanted}
+            metrics = self._validation_metrics(replicate.rows[-1])
             self._add_validation(
                 replicate, Validation(run_report["validation"], replicate.step, metrics, checkpoint or "")
             )
@@ -187,6 +186,19 @@ class Ledger:
                 run_report.get("error"),
                 "diverged" in run_report,
             )
+
+    def _add_row(self, replicate: RunRecord, row: Row) -> None:
+        """One step's metrics may come in several reports, some of them after its validation."""
+        if not (replicate.rows and replicate.rows[-1].step == row.step):
+            replicate.rows.append(row)
+            return
+        replicate.rows[-1] = row._replace(metrics=replicate.rows[-1].metrics | row.metrics)
+        if replicate.validations and replicate.validations[-1].step == row.step:
+            replicate.validations[-1].metrics.update(self._validation_metrics(row))
+
+    def _validation_metrics(self, row: Row) -> dict[str, float]:
+        wanted = [goal.metric for goal in self.objective.goals]
+        return {name: value for name, value in row.metrics.items() if not name.startswith("train/") or name in wanted}
 
     def _branch(self, replicate: RunRecord, donor: RunRecord, step: int, copies: dict[str, str]) -> None:
         replicate.step = replicate.shared_steps = step

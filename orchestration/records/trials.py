@@ -164,10 +164,11 @@ class Trial:
         return [later.number for later in validations[bisect_right(validations, number, key=lambda v: v.number) :]]
 
     def row_at(self, number: int) -> Row | None:
-        """A validation's metrics, as means over the replicates."""
+        """A validation's metrics, as means over the replicates. One that ended sooner counts with its last."""
         steps = [(run.rows, run.validation_at(number).step) for run in self.replicates if run.validations]
         found = [rows[bisect_right(rows, step, key=lambda row: row.step) - 1] for rows, step in steps if rows]
-        return found[0]._replace(metrics=mean_metrics([row.metrics for row in found])) if found else None
+        furthest = max(found, key=lambda row: row.step, default=None)
+        return furthest and furthest._replace(metrics=mean_metrics([row.metrics for row in found]))
 
     def checkpoint_at(self, number: int) -> str | None:
         """A checkpoint of that validation, if it is the slowest run's latest. Older ones may have been deleted."""

@@ -24,14 +24,16 @@ class Callbacks:
         self.trials: list[Any] = []
         self.is_muted = False
         self.iteration = 0
-        self._early_calls: list[tuple[str, dict[str, Any]]] | None = []  # until Ray is up, which callbacks may use
+        # A callback may use Ray, so calls wait here until the backend is ready.
+        self._early_calls: list[tuple[str, dict[str, Any]]] | None = []
         self._failed: set[tuple[int, str]] = set()
         self._location = folder / LOG_FOLDER
         # Loggers write local files only.
         self._scratch = tempfile.TemporaryDirectory(prefix="orchestration-") if is_uri(self._location) else None
         self.local_folder = self._scratch.name if self._scratch else self._location
 
-    def __bool__(self) -> bool:
+    @property
+    def are_listening(self) -> bool:
         return bool(self.callbacks) and not self.is_muted
 
     def __getattr__(self, method: str) -> Callable[..., None]:
@@ -64,7 +66,7 @@ class Callbacks:
         # Loggers finish their files, and their uploads, only for a trial that has ended.
         for trial in self.trials:
             if trial.has_started and not trial.is_finished():
-                self.on_trial_complete(trial=trial)
+                self.on_trial_complete(trial=trial, interrupted=True)
         self.on_experiment_end()
         if self._scratch:
             filesystem, path = files.locate(self._location)
@@ -73,7 +75,7 @@ class Callbacks:
 
     def _call(self, method: str, arguments: dict[str, Any]) -> None:
         """A callback that raises costs no training. Its first error in each method is shown."""
-        if not self:
+        if not self.are_listening:
             return
         if self._early_calls is not None:
             self._early_calls.append((method, arguments))
@@ -85,7 +87,7 @@ class Callbacks:
             try:
                 with contextlib.redirect_stdout(self.progress.out):  # on Ray, the driver's own output goes to a log
                     getattr(callback, method)(**arguments)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 if (index, method) not in self._failed:
                     self._failed.add((index, method))
                     self.progress.warn(

@@ -22,7 +22,7 @@ from orchestration.search.run_queue import RunQueue, Waiting
 from orchestration.search.scheduling import choose_scheduling
 from orchestration.search.shared_prefixes import SharedPrefixes, can_share
 from orchestration.search.signals import StopSignal
-from orchestration.trial.messages import Assignment, Report, RunId, RunReport, RunSpec
+from orchestration.trial.messages import Assignment, Report, RunId, RunReport, RunSpec, Task
 
 
 class Coordinator:
@@ -101,17 +101,17 @@ class Coordinator:
                 assert replicate.best
                 params = self.ledger.trials[replicate.id.trial].params_at(replicate.best.step)
                 member = RunSpec(replicate.id, self._settings(replicate, params), (replicate.best.checkpoint,))
-                return self._issue(Assignment(next(self.numbers), (member,), task))
+                return self._issue((member,), task)
             running = [self.ledger[run] for run in self._assigned() if not self.ledger[run].has_ended]
             cohort, measure = self.queue.take(slots, len(running), sum(1 - run.share_done for run in running))
             if not cohort and self.active:
                 return None
             if members := tuple(filter(None, map(self._spec_for, cohort))):
                 if self.final.has_begun:
-                    return self._issue(Assignment(next(self.numbers), members, "confirm", measure_up_to=measure))
+                    return self._issue(members, "confirm", measure_up_to=measure)
                 within = (self.time_budget or math.inf) / 4  # a cohort should leave most of the time for others
                 return self._issue(
-                    Assignment(next(self.numbers), members, "train", self.scheduling.rungs, measure, within)
+                    members, "train", rungs=self.scheduling.rungs, measure_up_to=measure, measure_within=within
                 )
         return None
 
@@ -180,7 +180,8 @@ class Coordinator:
         self._requeue({run.trial for run, _ in lost})
         return bool(self.queue)
 
-    def _issue(self, assignment: Assignment) -> Assignment:
+    def _issue(self, members: tuple[RunSpec, ...], task: Task, **details: Any) -> Assignment:
+        assignment = Assignment(next(self.numbers), members, self.ledger.objective.metric, task, **details)
         self.active[assignment.number] = assignment
         with files.storage_errors():
             self.recorder.journal.flush()

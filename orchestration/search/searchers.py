@@ -17,16 +17,19 @@ class Exhausted(Exception):
 
 
 class Searcher:
-    """Proposes nothing to vary, as `run` does."""
+    """The base class of searchers. By itself it serves `run`, whose one trial has no searched values."""
 
     is_adaptive = False
 
     def propose(self, number: int, is_new: IsNew) -> Params | None:
-        """None if it has to see more results first."""
+        """Values for which `is_new` is true. None if it has to see more results first. May raise Exhausted."""
         return {}
 
     def accept(self, number: int, params: Params) -> None:
-        """Takes in a trial that it hasn't just proposed. Those of an earlier sweep have negative numbers."""
+        """Takes in a trial that it didn't propose: a starting point, or one from before a resume.
+
+        Those of an earlier sweep have negative numbers.
+        """
 
     def observe(self, number: int, result: dict[str, Any]) -> None:
         """Takes in one validation of a trial that is still running."""

@@ -17,14 +17,14 @@ class Suggestions:
         self.ledger, self.trial_id = ledger, trial_id
         self.searcher = make_searcher(plan, trial_id)
         search = plan.experiment.search
-        # With promotion most trials stay paused until the end, so all are compared at the first rung.
+        # With promotion most trials stay paused until the end, so the searcher learns each one's first rung.
         self.learns_at = search.scheduler.grace_period if search and search.scheduler.promote else None
         self.seen = {point_key(trial.first_params) for trial in ledger.trials.values()}
-        self.told: set[int] = set()
+        self.told: set[int] = set()  # the trials whose final score the searcher has had
 
         priors = ledger.priors or []
         given = [*(search.start if search else ()), *(params for params, _ in priors[:1])]
-        filler = Random(plan.space, plan.experiment.seed)
+        filler = Random(plan.space, plan.experiment.seed)  # for the keys that a starting point leaves out
         self.starts = [filler.draw(index, given=point) for index, point in enumerate(given)]
         for index, (params, costs) in enumerate(priors, start=1):
             self.searcher.accept(-index, params)

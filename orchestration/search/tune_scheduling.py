@@ -35,7 +35,7 @@ _DECISIONS = {TuneTrial.PAUSED: "paused", TuneTrial.TERMINATED: "pruned"}
 
 
 @contextlib.contextmanager
-def _ending_the_experiment() -> Iterator[None]:
+def _errors_are_fatal() -> Iterator[None]:
     """With `--local`, a searcher or scheduler is called from within a trial. Its errors are not that trial's."""
     try:
         yield
@@ -97,6 +97,8 @@ class TuneScheduling(Scheduling):
         if (search := plan.experiment.search) and search.scheduler.name != "none":
             self.rungs = rungs_of(search.scheduler)
             self._restore_scheduler(budget)
+        if plan.callbacks:
+            self._restore_last_results()
 
     def tune_trial(self, number: int) -> TuneTrial:
         if number not in self.tune_trials:
@@ -104,19 +106,19 @@ class TuneScheduling(Scheduling):
             self.search.numbers[trial.trial_id] = number
         return self.tune_trials[number]
 
-    @_ending_the_experiment()
+    @_errors_are_fatal()
     def suggest(self, number: int) -> Params | None:
         self.search.next_number = number
         trial = self.unscheduled.ask_searcher()
         return dict(trial.config) if trial else None
 
-    @_ending_the_experiment()
+    @_errors_are_fatal()
     def start(self, trial: Trial) -> None:
         controller = self._controller_for(trial)
         self._set_params(self.tune_trials[trial.number], trial.params)
         controller.start(self.tune_trials[trial.number])
 
-    @_ending_the_experiment()
+    @_errors_are_fatal()
     def review(self, trial: Trial) -> set[int]:
         known = self.tune_trials.get(trial.number)
         if trial.has_ended and (trial.origin or (known and known.is_finished())):
@@ -124,9 +126,12 @@ class TuneScheduling(Scheduling):
         controller, changed = self._controller_for(trial), set()
         tune_trial, latest = self.tune_trials[trial.number], trial.validated
         # A finished trial's score helps to judge others, but a population has to go on without it.
-        is_heard = trial.state != "failed" and not (trial.has_ended and self.has_population)
+        is_for_scheduler = trial.state != "failed" and not (trial.has_ended and self.has_population)
         is_at_rung = (
-            controller is not self.unscheduled and is_heard and latest in self.rungs and latest > trial.last_rung
+            controller is not self.unscheduled
+            and is_for_scheduler
+            and latest in self.rungs
+            and latest > trial.last_rung
         )
         for validation in trial.validations_after(self.reported.get(trial.number, 0)):
             if not (is_at_rung and validation == latest):
@@ -138,7 +143,7 @@ class TuneScheduling(Scheduling):
             cost = self.ledger.cost_at(trial, latest)
             changed = self._call("result", trial.number, latest, cost, trial.params, round(trial.seconds, 3))
         elif controller is self.unscheduled:
-            self._let_pass(trial)
+            self._release_from_rungs(trial)
         if trial.has_ended and not tune_trial.is_finished():
             if controller is self.unscheduled:
                 controller.end(tune_trial, trial.error)
@@ -146,7 +151,7 @@ class TuneScheduling(Scheduling):
                 changed |= self._call("end", trial.number, trial.state == "failed")
         return changed
 
-    @_ending_the_experiment()
+    @_errors_are_fatal()
     def break_stall(self) -> set[int]:
         stalled = [index for index, controller in enumerate(self.scheduled) if controller.has_paused_trials]
         return set().union(*(self._call("stall", index) for index in stalled))
@@ -162,7 +167,7 @@ class TuneScheduling(Scheduling):
     def close(self) -> None:
         self.callbacks.close()
 
-    @_ending_the_experiment()
+    @_errors_are_fatal()
     def _restore_scheduler(self, budget: int) -> None:
         self.has_population = needs_whole_population(scheduler := make_scheduler(self.plan))
         self.scheduled.append(Controller(self.search, scheduler, self.callbacks))
@@ -177,16 +182,31 @@ class TuneScheduling(Scheduling):
             if budget > self.population_end:
                 self._call("population", self.population_end, budget)
 
+    def _restore_last_results(self) -> None:
+        """Callbacks are given all trials, also those that an earlier command has trained."""
+        for number, trial in self.ledger.trials.items():
+            if number not in self.controller_of and not trial.has_ended:
+                continue
+            tune_trial = self.tune_trial(number)
+            if number not in self.controller_of:
+                tune_trial.status = TuneTrial.ERROR if trial.state == "failed" else TuneTrial.TERMINATED
+                self.callbacks.trials.append(tune_trial)
+            self._set_params(tune_trial, trial.params)
+            if latest := trial.validated:
+                tune_trial.update_last_result(
+                    self._result(trial, latest, self.ledger.cost_at(trial, latest), trial.seconds)
+                )
+
     def _controller_for(self, trial: Trial) -> Controller:
         """A trial that is trained again, after a failure or a lost checkpoint, trains to its end unscheduled."""
         number = trial.number
-        is_again = number in self.controller_of and self.tune_trials[number].is_finished()
-        if number in self.controller_of and not is_again:
+        is_retrained = number in self.tune_trials and self.tune_trials[number].is_finished()
+        if number in self.controller_of and not is_retrained:
             return self.controller_of[number]
-        if self.scheduled and not (is_again or trial.origin):
+        if self.scheduled and not (is_retrained or trial.origin):
             self._call("add", number)
         else:
-            if is_again:
+            if is_retrained:
                 self.callbacks.trials.remove(self.tune_trials.pop(number))
                 self.reported[number] = trial.validated
             self._admit(self.unscheduled, number, trial.params)
@@ -199,13 +219,14 @@ class TuneScheduling(Scheduling):
         self.callbacks.trials.append(trial)
         controller.admit(trial)
 
-    def _let_pass(self, trial: Trial) -> None:
+    def _release_from_rungs(self, trial: Trial) -> None:
         """The runs of an unscheduled trial don't wait at rungs."""
         furthest = max(run.validated for run in trial.replicates)
         if self.scheduled and not trial.has_ended and (furthest > trial.last_rung or trial.decision == "paused"):
             self._record_decision(trial, "continue", furthest)
 
     def _record_decision(self, trial: Trial, decision: str, rung: int) -> None:
+        """Stored journals call a decision a verdict."""
         self.recorder.record("verdict", trial=trial.number, verdict=decision, validation=rung)
 
     def _call(self, *call: Any) -> set[int]:
@@ -221,6 +242,14 @@ class TuneScheduling(Scheduling):
         return {trial.number for trial in changed}
 
     def _make_call(self, kind: str, number: int, *details: Any) -> list[TuneTrial]:
+        """Returns the trials that the call may have changed. These are the calls:
+
+        "add", trial
+        "population", its first trial, the trial after its last
+        "result", trial, validation, cost, params, seconds
+        "end", trial, whether it failed
+        "stall", the index of a controller in `scheduled`
+        """
         self.calls += 1
         with _seeded(derive_seed("scheduler", self.plan.experiment.seed, self.calls)):
             if kind == "add":
@@ -247,22 +276,24 @@ class TuneScheduling(Scheduling):
     def _report(
         self, number: int, validation: int, cost: float, params: Params, seconds: float = 0.0, is_at_rung: bool = True
     ) -> None:
-        """Metrics are means over the trial's replicates."""
         trial, tune_trial = self.ledger.trials[number], self.tune_trials[number]
         self._set_params(tune_trial, params)
-        row, name = trial.row_at(validation), trial.checkpoint_at(validation)
-        result = (row.metrics | {"step": row.step, "epoch": row.epoch} if row else {}) | {
+        folder, name = files.locate(self.recorder.folder / checkpoint_folder(number)), trial.checkpoint_at(validation)
+        checkpoint = TrialCheckpoint(number, *folder, name and files.name_of(name))
+        result = self._result(trial, validation, cost, seconds)
+        self.controller_of[number].report(tune_trial, result, checkpoint, is_at_rung)
+
+    def _result(self, trial: Trial, validation: int, cost: float, seconds: float) -> dict[str, Any]:
+        row = trial.row_at(validation)
+        return ({"step": row.step, "epoch": row.epoch} | row.metrics if row else {}) | {
             "cost": cost,
             "validation": validation,
             "training_iteration": validation,
             "time_total_s": seconds,
             "timestamp": int(time.time()),
-            "config": tune_trial.config,
+            "config": dict(self.tune_trials[trial.number].config),
             "done": False,
         }
-        folder = files.locate(self.recorder.folder / checkpoint_folder(number))
-        checkpoint = TrialCheckpoint(number, *folder, name and files.name_of(name))
-        self.controller_of[number].report(tune_trial, result, checkpoint, is_at_rung)
 
     def _set_params(self, trial: TuneTrial, params: Params) -> None:
         """PBT mutates every key, also those that a condition leaves out. They are dropped again afterwards."""

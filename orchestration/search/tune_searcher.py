@@ -11,6 +11,7 @@ from orchestration.config.source import resolve
 from orchestration.config.space import Range, Space, applicable, in_order
 from orchestration.config.values import Named
 from orchestration.errors import SettingError
+from orchestration.ray_internals.tune import minimise_cost
 from orchestration.search.searchers import Exhausted, IsNew, Params, Random, Searcher
 
 _KEY = "search.algorithm"
@@ -81,11 +82,14 @@ class TuneSearcher(Searcher):
         takes_points = points and "points_to_evaluate" in inspect.signature(self.factory).parameters
         try:
             searcher = self.factory(**self.arguments | ({"points_to_evaluate": points} if takes_points else {}))
+            if searcher.metric not in (None, "cost") or searcher.mode not in (None, "min"):
+                raise SettingError(_KEY, "sets metric or mode, which follow from the objective. Take them out.")
             searcher.set_search_properties(
                 "cost", "min", {key: _domain(self.space[key]) for key in in_order(self.space)}
             )
         except (TypeError, ValueError, AssertionError, ImportError) as error:
             raise SettingError(_KEY, f"{self.factory.__name__} can't be used: {error}") from None
+        minimise_cost(searcher)
         return searcher
 
     def _complete(self, name: str, config: dict[str, Any], cost: float | None) -> None:

@@ -55,7 +55,9 @@ class Run:
     """Plain training on batches of the data. Other kinds subclass it, to add state and a source of batches."""
 
     stage_plan: ClassVar[type[StagePlan]] = StagePlan
-    is_plain: ClassVar[bool] = True  # each step runs the same modules on a batch of the data, as CUDA graphs need
+    has_static_step: ClassVar[bool] = (
+        True  # each step runs the same modules on a batch of the data, as CUDA graphs need
+    )
     has_fixed_parameters: ClassVar[bool] = True  # as DDP needs
     weight_keys: ClassVar[tuple[str, ...]] = ("model", "extra", "evaluation_model")  # what `load_weights` reads
     can_halve_batches: ClassVar[bool] = True  # after running out of memory
@@ -95,9 +97,9 @@ class Run:
         self.has_batch_norm = has_batch_norm(self.model)
         self.stages = self.stage_plan(experiment, workload, self.has_batch_norm)
         self.order = self.stages.planned[0].order
-        self.feed = workload, self.order  # fused runs with the same feed get the same batches
+        self.batch_key = workload, self.order  # fused runs with the same key get the same batches
         self.timeline = self.stages.timeline
-        self.clocked = time.perf_counter(), 0  # the time and the step at which speed was last measured
+        self.speed_measured_at = time.perf_counter(), 0  # the time and the step at which speed was last measured
         if experiment.inference and not self.timeline.predictions:
             self.notes.append(
                 f"No predictions are written: inference starts after the last step, {self.timeline.total}."
@@ -167,7 +169,7 @@ class Run:
         trainer, device = self.experiment.trainer, self.ranks.device
         model = build_model(self.trainable, self.experiment.model, self.workload.splits, device)
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            if not self.is_plain:
+            if not self.has_static_step:
                 raise SettingError("trainable", "has Tasks or actors, so its modules need sizes and can't be lazy.")
             first = next(Order(len(self.workload.splits.train), 2, 0, shuffle=False).draws(0, 1))
             [(batch, _)] = next(load(self.workload.fetcher("train", device), [[first]], device))
@@ -191,7 +193,7 @@ class Run:
         for name, optimizer in self._logged_optimizers().items():
             if (rate := optimizer.param_groups[0].get("lr")) is not None:
                 metrics["lr" if name == "main" else f"{name}_lr"] = float(rate) * self.rate_factor(self.progress.step)
-        since, step = self.clocked
+        since, step = self.speed_measured_at
         metrics |= self._progress_metrics(step, time.perf_counter() - since)
         return {f"train/{name}": value for name, value in metrics.items()}
 
@@ -204,7 +206,7 @@ class Run:
         return {"tokens": tokens, "tokens_per_second": (tokens - (self.stages.tokens_by(since_step) or 0)) / seconds}
 
     def restart_clock(self) -> None:
-        self.clocked = time.perf_counter(), self.progress.step
+        self.speed_measured_at = time.perf_counter(), self.progress.step
 
     def log(self, metrics: dict[str, float]) -> None:
         step = self.progress.step
@@ -279,18 +281,18 @@ class Run:
         if "evaluation_model" in state:
             self.trainable.evaluation_model(self.model).load_state_dict(state["evaluation_model"])
 
-    def load(self, state: dict[str, Any], location: str, under_own_rates: bool = False) -> None:
-        """With `under_own_rates`, the checkpoint is another run's, and this run's optimizer settings replace its."""
+    def load(self, state: dict[str, Any], location: str, from_other_run: bool = False) -> None:
+        """With `from_other_run`, this run's optimizer settings and schedule replace those in the checkpoint."""
         self.progress = progress = Progress(**state["progress"])
         self.load_weights(state | {"model": state.get("training_model", state["model"])})
         set_switches(self.core, state.get("switched", {}))
         for name, schedule in self.schedules.items():
-            if under_own_rates:
+            if from_other_run:
                 schedule.replay(progress.step, dict(progress.plateau_history))
             else:
                 schedule.load_state_dict(state["schedules"][name])
         for name, optimizer in self.optimizers.items():
-            load_optimizer_state(optimizer, state["optimizers"][name], under_own_rates)
+            load_optimizer_state(optimizer, state["optimizers"][name], from_other_run)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         for name, iterable in self.workload.iterables.items():

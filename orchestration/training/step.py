@@ -66,9 +66,9 @@ class SingleStepper:
         if self.trainer.compile:
             self.forward = torch.compile(self.forward)
         # A step of the trainable's own may change anything between two updates.
-        is_plain = run.is_plain and not overrides(run.trainable, "step")
+        is_static = run.has_static_step and not overrides(run.trainable, "step")
         is_one_pass = run.ranks.size == self.trainer.micro_batches == 1
-        self.graphs = StepGraphs(run) if is_plain and is_one_pass and may_use_graphs(run) else None
+        self.graphs = StepGraphs(run) if is_static and is_one_pass and may_use_graphs(run) else None
         self.is_on_gpu = run.ranks.device != devices.CPU
         self.reseeds_cudnn = self.is_on_gpu and self.trainer.deterministic and has_cudnn_dropout(run.model)
         self.shapes_seen: set[Any] = set()

@@ -54,6 +54,7 @@ class Assignment:
 
     number: int
     members: tuple[RunSpec, ...]
+    objective: str  # the metric that makes a report a validation
     task: Task = "train"
     rungs: range | frozenset[int] = frozenset()  # the validations after which to wait for the scheduler
     measure_up_to: int = 0  # if set, time cohorts of up to this width, to find the best

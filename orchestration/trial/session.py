@@ -1,27 +1,28 @@
 """A runner's line to the driver, for the length of one assignment."""
 
-import io
+import math
 import os
-import re
 import socket
-import tempfile
 import time
-import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsBytes
 
 from orchestration.data import files
-from orchestration.errors import describe
+from orchestration.errors import describe, suggest
+from orchestration.trial import archives
+from orchestration.trial.archives import Position
+from orchestration.trial.heartbeat import heartbeat
 from orchestration.trial.messages import Assignment, Report, Row, RunId, RunReport
 
 Files = dict[str, SupportsBytes]  # by their names in the experiment folder
 
+_SECONDS_BETWEEN_SENDS = 1.0  # for metrics that nothing waits for
+
 
 def process_facts() -> dict[str, Any]:
-    """The least that `RunReport.started` holds."""
+    """Every `RunReport.started` has to hold these."""
     return {"host": socket.gethostname(), "process": os.getpid()}
 
 
@@ -32,44 +33,67 @@ class Session(ABC):
         self.assignment = assignment
         self.folder = folder
         self.has_ended = False
-        self._first = assignment.members[0]
-        self._step = 0
-        self._was_dropped = False
+        self.validations = 0
+        self._run = assignment.members[0].run
+        self._has_started = self._was_dropped = False
+        self._restored: archives.Restored | None = None
+        self._pending = RunReport(self._run)
+        self._names_in_step: set[str] | None = None  # None once the step is closed
+        self._names: dict[str, None] = {}
+        self._epoch = 0  # the number of the validation that the step leads up to
+        self._sent_at = 0.0
 
-    @cached_property
+    @property
     def checkpoint(self) -> Path | None:
-        """A local copy of the folder that was last given to `report`. None if the run starts from its beginning."""
-        restored, notes = None, []
-        for name in self._first.checkpoints:
-            self._scratch = tempfile.TemporaryDirectory(prefix="orchestration-checkpoint-")
-            try:
-                with files.open_file(files.join(self.folder, name)) as file, zipfile.ZipFile(file) as archive:
-                    archive.extractall(self._scratch.name)
-            except FileNotFoundError, zipfile.BadZipFile:
-                notes.append(f"{name} is missing or damaged. Trial {self._first.run} goes back to before it.")
-                continue
-            restored, self._step = Path(self._scratch.name), int(re.findall(r"step-(\d+)", name)[-1])
-            break
-        self.send(Report([RunReport(self._first.run, self._step, started=process_facts())], notes))
-        return restored
+        """A local copy of the folder that was last given to `report`, or None.
 
-    def report(self, metrics: Mapping[str, float], checkpoint: str | os.PathLike[str] | None = None) -> None:
-        """Records a validation, and waits if the scheduler may act on it. `checkpoint` is a folder to resume from."""
-        if "checkpoint" not in vars(self):  # a runner that didn't ask for it has started from the beginning
-            self.checkpoint = None
-            self.send(Report([RunReport(self._first.run, started=process_facts())]))
-        self._step = step = self._step + 1
-        row = Row(step, step, time.time(), {name: float(value) for name, value in metrics.items()})
-        report, saved = RunReport(self._first.run, step, rows=[row], validation=step), Files()
+        Reading this before the first `report` is what makes the run resume. Otherwise it starts from its beginning.
+        """
+        if not self._has_started:
+            self._restored, notes = archives.restore_newest(self.folder, self.assignment.members[0].checkpoints)
+            self.start(notes)
+        return self._restored.path if self._restored else None
+
+    def start(self, notes: list[str] | None = None) -> None:
+        """Tells the driver that the run has begun. `checkpoint` and `report` do so if need be."""
+        if not self._has_started:
+            self._has_started = True
+            self._pending.step, self.validations = self._restored.position if self._restored else (0, 0)
+            self.send(Report([RunReport(self._run, self._pending.step, started=process_facts())], notes or []))
+
+    def report(
+        self, metrics: Mapping[str, float], checkpoint: str | os.PathLike[str] | None = None, is_last: bool = False
+    ) -> None:
+        """Records metrics. With the objective among them it is a validation, and waits if the scheduler may act.
+
+        Reports share a step until a name comes again, or until one has a `checkpoint`, a folder to resume from.
+        """
+        self.start()
+        heartbeat.beat()
+        if self._was_dropped or self.has_ended:
+            return
+        pending, saved = self._pending, Files()
+        self._add_row({name: float(value) for name, value in metrics.items()})
+        if (score := metrics.get(objective := self.assignment.objective)) is not None:
+            if not math.isfinite(score):
+                pending.ended, pending.diverged = "failed", True
+                pending.error = f"{objective} is {score} at step {pending.step}."
+                self._send_pending(last=True)
+                return
+            pending.validation = self.validations = self.validations + 1
         if checkpoint is not None:
-            report.checkpoint = self._first.run.checkpoint(step, ".zip")
-            saved[report.checkpoint] = _zipped(Path(checkpoint))
-        if self.send(Report([report], awaits_decision=step in self.assignment.rungs), saved):
-            self._was_dropped = True
+            pending.checkpoint, self._names_in_step = self._run.checkpoint(pending.step, ".zip"), None
+            position = Position(pending.step, self.validations)
+            saved = archives.save(Path(checkpoint), position, self.folder, pending.checkpoint)
+        if is_last:
+            self.finish(has_completed=True, saved=saved)
+        elif pending.validation or pending.checkpoint or time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
+            is_at_rung = bool(pending.validation) and pending.validation in self.assignment.rungs
+            self._was_dropped = bool(self._send_pending(saved, awaits_decision=is_at_rung))
 
     def should_stop(self) -> bool:
-        """The runner should return: the scheduler has stopped or paused its run, or the command is ending."""
-        return self._was_dropped or self._is_told_to_stop()
+        """The runner should return: its run has been stopped or paused, or the command is ending."""
+        return self._was_dropped or self.has_ended or self._is_told_to_stop()
 
     def send(self, report: Report, saved: Files | None = None) -> list[RunId]:
         """Stores the files, and only then delivers the report. If it awaits a decision, returns the runs to drop."""
@@ -78,14 +102,37 @@ class Session(ABC):
         self.has_ended = report.last
         return self._deliver(report, saved or {})
 
-    def finish(self, error: BaseException | None = None) -> None:
-        """The backend calls this once the runner has returned or raised. It sends the last report, if that is due."""
-        ending = RunReport(self._first.run, self._step)
+    def finish(
+        self, error: BaseException | None = None, has_completed: bool = False, saved: Files | None = None
+    ) -> None:
+        """Sends the last report, unless the runner has. The backend calls this once the runner returns or raises."""
+        pending = self._pending
         if error:
-            ending.ended, ending.error = "failed", describe(error)
-        elif not self.should_stop():
-            ending.ended = "finished"
-        self.send(Report([ending], last=True))
+            pending.ended, pending.error = "failed", describe(error)
+        elif not self._was_dropped and (has_completed or not self.should_stop()):
+            pending.ended = "finished" if self.validations else "failed"
+            pending.error = None if self.validations else self._why_never_validated()
+        self._send_pending(saved, last=True)
+
+    def _add_row(self, metrics: dict[str, float]) -> None:
+        if self._names_in_step is None or not self._names_in_step.isdisjoint(metrics):
+            self._pending.step, self._epoch, self._names_in_step = self._pending.step + 1, self.validations + 1, set()
+        self._names_in_step |= metrics.keys()
+        self._names |= dict.fromkeys(metrics)
+        self._pending.rows.append(Row(self._pending.step, self._epoch, time.time(), metrics))
+
+    def _send_pending(self, saved: Files | None = None, **flags: bool) -> list[RunId]:
+        pending, self._pending = self._pending, RunReport(self._run, self._pending.step)
+        self._sent_at = time.monotonic()
+        return self.send(Report([pending], **flags), saved)  # type: ignore[arg-type]
+
+    def _why_never_validated(self) -> str:
+        objective = self.assignment.objective
+        if not self._names:
+            return f"It reported no metric, and so not '{objective}', which objective.metric names."
+        hint = hint if "Did you mean" in (hint := suggest(objective, self._names)) else ""
+        names = ", ".join(list(self._names)[:30])
+        return f"It never reported '{objective}', which objective.metric names. It reported: {names}. {hint}".strip()
 
     def _store(self, saved: Files) -> None:
         with files.storage_errors():
@@ -97,13 +144,3 @@ class Session(ABC):
 
     @abstractmethod
     def _is_told_to_stop(self) -> bool: ...
-
-
-def _zipped(folder: Path) -> bytes:
-    """One file is written whole or not at all, and has checksums."""
-    if not folder.is_dir():
-        raise NotADirectoryError(f"A checkpoint is a folder, and {folder} isn't one.")
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", strict_timestamps=False) as archive:
-        for path in sorted(folder.rglob("*")):
-            archive.write(path, path.relative_to(folder))
-    return buffer.getvalue()

@@ -49,7 +49,7 @@ def test_on_ray_tunes_controller_calls_the_searcher_the_scheduler_and_the_callba
     assert [event["what"] for event in of_trial[first]] == ["suggest", "start", *validation * 3, "learn", "complete"]
     assert [event["what"] for event in of_trial[pruned]][2:] == ["judge", "result", "checkpoint", "learn", "complete"]
     assert {event["by_tune"] for event in heard() if event["what"] in ("suggest", "judge", "result", "learn")} == {True}
-    assert [event["step"] for event in of_trial[first] if "step" in event] == [1, 2, 3]
+    assert [event["step"] for event in of_trial[first] if "step" in event] == [1, 1, 2, 2, 3, 3]
     assert all(event["config"] == {"model.free.offset": 1} for event in of_trial[first] if "config" in event)
     assert all(event["has_checkpoint"] and event["seconds"] >= 0 for event in heard("judge"))
     assert [event["statuses"] for event in heard("end")] == [["TERMINATED"] * 3]
@@ -81,6 +81,15 @@ def test_after_a_kill_each_result_has_been_logged_once(toy, strike, scheduler):
     with open(f"{result.folder}/tune/trial-0000/progress.csv") as file:
         assert [float(row["val/loss"]) for row in csv.DictReader(file)] == losses_recorded(result)[0]
     assert len({event["id"] for event in heard("start")}) == 3
+    assert [event.get("interrupted") for event in heard("complete")][::-1].index(True) == 3
+
+
+@pytest.mark.parametrize("scheduler", ["none", "asha"])
+def test_after_a_resume_callbacks_get_the_earlier_trials_with_their_last_results(toy, scheduler):
+    overrides = scripted([3, 2, 1, 0], [2, 1, 0], scheduler=scheduler) | LISTENER
+    sweep(toy, overrides | {"search.trials": 2, "search.algorithm": "grid"})
+    sweep(toy, overrides | {"search.trials": 3, "search.algorithm": "grid"})
+    assert (heard("end")[-1]["statuses"], heard("end")[-1]["last"]) == (["TERMINATED"] * 3, [2, 1, 0])
 
 
 def test_a_failed_trial_is_an_error_and_its_retry_is_heard(toy):

@@ -189,6 +189,7 @@ def test_tunes_own_classes_by_dotted_path(toy):
         ({"scheduler": "pbt", "space": RATES | {"trainer.batch_size": [2, 4]}}, "keep in step"),
         ({"scheduler": "torch.nn.Linear"}, "should be a subclass"),
         ({"scheduler": {"name": "ray.tune.schedulers.ASHAScheduler", "rungs": 2}}, "unexpected keyword"),
+        ({"algorithm": {"name": "ray.tune.search.optuna.OptunaSearch", "mode": "max"}}, "follow from the objective"),
         ({"algorithm": "bayes"}, "should be grid, random or tpe"),
     ],
 )

@@ -92,7 +92,7 @@ def _gains_from_channels_last(run: Run) -> bool:
     pays = run.ranks.device.type == "cpu" or run.experiment.trainer.precision != "fp32"
     return (
         pays
-        and run.is_plain
+        and run.has_static_step
         and any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in run.model.modules())
         and not has_tied_memory(run.model)
         and not (run.ranks.device.type == "cpu" and any(map(_crashes_in_channels_last, run.model.modules())))

@@ -10,7 +10,7 @@ from orchestration.training.run import Run
 
 
 class LearnerRun(Run):
-    is_plain = can_halve_batches = False
+    has_static_step = can_halve_batches = False
     weight_keys = (*Run.weight_keys, "acting_at")
 
     def __init__(self, *arguments: Any) -> None:
@@ -35,8 +35,8 @@ class LearnerRun(Run):
         super().load_weights(state)
         self.trainable.acting_at = state["acting_at"]
 
-    def load(self, state: dict[str, Any], location: str, under_own_rates: bool = False) -> None:
-        super().load(state, location, under_own_rates)
+    def load(self, state: dict[str, Any], location: str, from_other_run: bool = False) -> None:
+        super().load(state, location, from_other_run)
         self.queue.load_state_dict(state["actors"])
 
     def _progress_metrics(self, since_step: int, seconds: float) -> dict[str, float]:

@@ -64,7 +64,7 @@ def start(run: Run, job: Job, own_checkpoints: tuple[str, ...]) -> None:
         try:
             with files.storage_errors():
                 location = files.join(job.folder, name)
-                run.load(checkpoints.load_ours(location), location, under_own_rates=COPIED in name)
+                run.load(checkpoints.load_ours(location), location, from_other_run=COPIED in name)
             return
         except checkpoints.DamagedCheckpoint as error:
             fallback = "the checkpoint before it" if name != own_checkpoints[-1] else "its start"
@@ -103,7 +103,7 @@ def _continue_other_run(run: Run, job: Job, location: str) -> None:
         raise SettingError(_KEY, f"has made {step} steps, and this run ends at {run.timeline.total}. {more}")
 
     try:
-        run.load(state, location, under_own_rates=True)
+        run.load(state, location, from_other_run=True)
     except (RuntimeError, ValueError, KeyError) as error:
         raise SettingError(_KEY, f"doesn't fit this run: {error} {fix}") from None
     if not (same_objective := is_scored_alike(state, run.experiment, run.workload, job)):

@@ -42,7 +42,7 @@ class Probe:
             raise CannotFuse("only SGD, Adam and AdamW can be fused")
         if has_tied_memory(first.model):
             raise CannotFuse("some of the model's tensors are views of others")
-        self.batches = {first.feed: next_batch(first)}
+        self.batches = {first.batch_key: next_batch(first)}
         self.runs, self.traces = [first], [self._trace(first)]
         self.trained = set(self.traces[0].gradients)
 
@@ -64,7 +64,9 @@ class Probe:
     def verify(self) -> None:
         """One fused step has to give every member the loss, gradients and buffers that it gets alone."""
         stepper = FusedStepper(self.runs, [traced.dropouts for traced in self.traces], self.trained)
-        losses, gradients = stepper.gradients({feed: copy.deepcopy(batch) for feed, batch in self.batches.items()})
+        losses, gradients = stepper.gradients(
+            {batch_key: copy.deepcopy(batch) for batch_key, batch in self.batches.items()}
+        )
         tolerance = _TOLERANCE[self.runs[0].experiment.trainer.precision]
         for part, fused in (("loss", {"": losses}), ("gradients", gradients), ("buffers", stepper.buffers)):
             of_singles = [{"": traced.loss} if part == "loss" else getattr(traced, part) for traced in self.traces]
@@ -82,7 +84,7 @@ class Probe:
         """Times copies of the first run. `spare` is another, to use up. A cohort should end within `seconds`."""
         first = self.runs[0]
         single = SingleStepper(spare)
-        single.micro_batches = [(self.batches[first.feed], 1.0)]
+        single.micro_batches = [(self.batches[first.batch_key], 1.0)]
         alone = self._time(lambda: single(spare.trainable.loss))
         steps = first.timeline.total - first.progress.step
         most = min(most, self.fitting_in_memory())
@@ -119,9 +121,9 @@ class Probe:
         return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * weights + 3 * self.traces[0].activation_bytes)))
 
     def _trace(self, run: Run) -> Trace:
-        if run.feed not in self.batches:
-            self.batches[run.feed] = next_batch(run)
-        return trace(run, copy.deepcopy(self.batches[run.feed][0]))
+        if run.batch_key not in self.batches:
+            self.batches[run.batch_key] = next_batch(run)
+        return trace(run, copy.deepcopy(self.batches[run.batch_key][0]))
 
     def _time(self, step: Callable[[], Any]) -> float:
         with warnings.catch_warnings(action="ignore"):

@@ -60,16 +60,16 @@ class FusedStepper:
                 device,
                 workers,
             )
-            for workload, order in dict.fromkeys(run.feed for run in runs)
+            for workload, order in dict.fromkeys(run.batch_key for run in runs)
         }
 
     def take_step(self) -> None:
-        batches = {feed: next(batches)[0] for feed, batches in self.batches.items()}
+        batches = {batch_key: next(batches)[0] for batch_key, batches in self.batches.items()}
         stopwatch.lap("data")
         self.learn_from(batches)
 
     def learn_from(self, batches: dict[Any, tuple[Any, int]]) -> None:
-        """Takes a batch and its size for each feed."""
+        """Takes a batch and its size for each of the members' batch keys."""
         batch, samples = self._joined(batches)
         logged, gradients = self.graphs(self._eager_step, batch) if self.graphs else self._replayed_step(batch, samples)
         for block, gradient in zip(self.blocks, gradients, strict=True):
@@ -110,7 +110,7 @@ class FusedStepper:
 
     def _joined(self, batches: dict[Any, tuple[Any, int]]) -> tuple[Any, int]:
         batch, samples = next(iter(batches.values()))
-        return default_collate([batches[run.feed][0] for run in self.runs]) if len(batches) > 1 else batch, samples
+        return default_collate([batches[run.batch_key][0] for run in self.runs]) if len(batches) > 1 else batch, samples
 
     def _backward(
         self, tensors: dict[str, Tensor], batch: Any, masks: list[Tensor] | None

@@ -52,16 +52,16 @@ class Head:
         }
         return checkpoints.encode(state | {"steps": self.steps, "validations": self.validations})
 
-    def load(self, state: dict[str, Any], under_own_rates: bool = False) -> None:
+    def load(self, state: dict[str, Any], from_other_run: bool = False) -> None:
         self.module.load_state_dict(state["model"])
         set_switches(self.module, state["switched"])
         self.steps, self.validations = state["steps"], state["validations"]
-        if self.schedule and under_own_rates:
+        if self.schedule and from_other_run:
             self.schedule.replay(self.steps, dict(self.validations), only_when_scored=True)
         elif self.schedule:
             self.schedule.load_state_dict(state["schedule"])
         if self.optimizer:
-            load_optimizer_state(self.optimizer, state["optimizer"], under_own_rates)
+            load_optimizer_state(self.optimizer, state["optimizer"], from_other_run)
 
     def move(self, device: torch.device) -> None:
         self.module.to(device)  # in place, so the optimizer still has its parameters
@@ -148,14 +148,14 @@ class Heads:
     def state_dict(self) -> dict[str, Any]:
         return {"files": dict(self.saved_as), "unvalidated": sorted(self.unvalidated)}
 
-    def load(self, state: dict[str, Any], location: str, under_own_rates: bool) -> None:
+    def load(self, state: dict[str, Any], location: str, from_other_run: bool) -> None:
         """From the files beside a checkpoint."""
         for name in self.names:
             self.select(name)
-            self.current.load(checkpoints.load_head(location, state["files"][name]), under_own_rates)
+            self.current.load(checkpoints.load_head(location, state["files"][name]), from_other_run)
             self._mark_changed()
         self.unvalidated = set(state["unvalidated"])
-        self.saved_as = {} if under_own_rates else dict(state["files"])
+        self.saved_as = {} if from_other_run else dict(state["files"])
 
     def _attach(self, name: str) -> None:
         self.model.set_task(name, self.current.module)

@@ -48,7 +48,7 @@ class TaskPlan(StagePlan):
 
 class MultitaskRun(Run):
     stage_plan = TaskPlan
-    is_plain = has_fixed_parameters = False
+    has_static_step = has_fixed_parameters = False
     model: Multitask
     stages: TaskPlan
 
@@ -106,14 +106,14 @@ class MultitaskRun(Run):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"heads": self.heads.state_dict()}
 
-    def load(self, state: dict[str, Any], location: str, under_own_rates: bool = False) -> None:
+    def load(self, state: dict[str, Any], location: str, from_other_run: bool = False) -> None:
         """The heads come first, so that a damaged one leaves the run as it was."""
         try:
-            self.heads.load(state["heads"], location, under_own_rates)
+            self.heads.load(state["heads"], location, from_other_run)
         except DamagedCheckpoint:
             self.heads = self._new_heads()
             raise
-        super().load(state, location, under_own_rates)
+        super().load(state, location, from_other_run)
 
     def _wrap(self, core: nn.Module) -> Multitask:
         model = Multitask(core)

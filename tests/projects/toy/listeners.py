@@ -36,7 +36,13 @@ class Listener(tune.Callback):
         note("start", **about(trial))
 
     def on_trial_result(self, iteration, trials, trial, result, **info):
-        note("result", **about(trial), validation=result["training_iteration"], loss=result["val/loss"])
+        note(
+            "result",
+            **about(trial),
+            validation=result["training_iteration"],
+            loss=result["val/loss"],
+            step=result["step"],
+        )
 
     def on_checkpoint(self, iteration, trials, trial, checkpoint, **info):
         with checkpoint.as_directory() as folder:
@@ -44,13 +50,13 @@ class Listener(tune.Callback):
         note("checkpoint", **about(trial), step=state["progress"]["step"])
 
     def on_trial_complete(self, iteration, trials, trial, **info):
-        note("complete", **about(trial))
+        note("complete", **about(trial), **info)
 
     def on_trial_error(self, iteration, trials, trial, **info):
         note("error", **about(trial), error=trial.get_error())
 
     def on_experiment_end(self, trials, **info):
-        note("end", statuses=[trial.status for trial in trials])
+        note("end", statuses=[trial.status for trial in trials], last=[t.last_result.get("val/loss") for t in trials])
 
 
 class Broken(tune.Callback):
