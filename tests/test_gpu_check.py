@@ -17,6 +17,7 @@ def gpu_check(*arguments):
     return subprocess.run(program, capture_output=True, text=True, env=os.environ | HIDDEN)
 
 
+@pytest.mark.slow
 def test_every_part_runs_on_the_cpu():
     done = gpu_check("--cpu")
     assert done.returncode == 0, done.stderr + done.stdout
@@ -25,6 +26,7 @@ def test_every_part_runs_on_the_cpu():
     assert [line.split(" | ")[1] for line in table.splitlines()[4:]] == ["passed"] * 7 + ["ran"] * 8
 
 
+@pytest.mark.slow
 def test_a_failed_part_stops_no_other(monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "--no-such-option")
     done = gpu_check("--cpu", "resume", "memory")
@@ -35,6 +37,7 @@ def test_a_failed_part_stops_no_other(monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_without_a_gpu_the_check_says_so():
     done = gpu_check()
     assert (done.returncode, done.stdout) == (1, "")
@@ -42,6 +45,7 @@ def test_without_a_gpu_the_check_says_so():
 
 
 @pytest.mark.parametrize("flags", [["--local"], []])
+@pytest.mark.slow
 def test_a_gpu_that_torch_cannot_use_is_an_error_with_its_cause(toy, flags):
     done = command("run", toy, "resources.gpus=1", *flags, status=1, env=os.environ | HIDDEN)
     assert f"The GPU can't be used here: torch {torch.__version__} says \"" in done.stdout + done.stderr
@@ -56,6 +60,7 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_with_its_cause(toy, flags):
         "torch.backends.cuda.matmul.allow_tf32 = True",
     ],
 )
+@pytest.mark.slow
 def test_code_that_turns_on_tf32_itself_keeps_it(toy, line):
     checking = """
 class Checking(Toy):

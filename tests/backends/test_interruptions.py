@@ -17,6 +17,8 @@ DIES_AGAIN_AND_AGAIN = """
 import os, pathlib, time
 import toy
 
+pytestmark = pytest.mark.slow
+
 class Unlucky(toy.Toy):
     def step(self, model, update):
         if update.step in (25, 45) and not (marker := pathlib.Path(f"died-{update.step}")).exists():

@@ -9,6 +9,8 @@ from clusters import Head
 from support import REPOSITORY, assert_same_training, journal, result_of, run, wait_until
 from tracking import assert_mirrored, runs_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def head(offline_environment):

@@ -20,6 +20,8 @@ from support import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 OVERRIDES = search({"seed": [0, 1]}) | {"model.dropout": 0.2, "data.augment": True}
 
 

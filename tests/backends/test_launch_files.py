@@ -8,6 +8,7 @@ from importlib.resources import files
 
 import boto3
 import jsonschema
+import pytest
 from moto import mock_aws
 from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
@@ -50,6 +51,7 @@ def test_every_node_gets_our_python_and_every_extra():
 
 
 @mock_aws
+@pytest.mark.slow
 def test_ray_starts_the_launcher_files_instances_in_a_mock_of_aws(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))  # for the SSH key that Ray makes
     ec2, iam = boto3.client("ec2", "us-west-2"), boto3.client("iam")

@@ -19,6 +19,8 @@ from orchestration import InputError
 from orchestration.backends.ray.capacity import Needs, NodeKind
 from orchestration.config.experiment import Resources
 
+pytestmark = pytest.mark.slow
+
 
 def running_at_once():
     most, running = 0, set()

@@ -91,6 +91,7 @@ def test_a_sweep_on_warm_workers_equals_one_in_process_and_stays_private(toy, tm
     assert not any(chatter in log for chatter in ("INFO", "WARNING", "pid=", "\x1b"))
 
 
+@pytest.mark.slow
 def test_several_workers_match_one_and_count_each_row_once(toy):
     """The last batch has one row and one validation set has one, so some ranks get none."""
     overrides = {
@@ -107,6 +108,7 @@ def test_several_workers_match_one_and_count_each_row_once(toy):
     assert 1 not in last_state(three)["model"]["rare"]
 
 
+@pytest.mark.slow
 def test_two_workers_from_python_match_one_on_several_files_and_on_two_optimizers(toy, sequences):
     assert_same_training(run(sequences, TWO_WORKERS, local=False), run(sequences, fresh=True), 1e-5)
     gan = {"trainable": "project/toy.py:Gan"}
@@ -118,12 +120,14 @@ def test_two_workers_from_python_match_one_on_several_files_and_on_two_optimizer
     assert list(filter(is_alive, psutil.Process().children())) == []
 
 
+@pytest.mark.slow
 def test_two_workers_share_batch_norm_under_checkpointing_and_with_a_parameter_that_one_uses(toy):
     overrides = {"trainable": "project/routed.py:RoutedWithNorm", "optimizer.name": "SGD", "trainer.epochs": 1}
     two = run(toy, overrides | TWO_WORKERS | {"resources.retries": 0}, local=False)
     assert_same_training(two, run(toy, overrides, fresh=True), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_the_result_is_bit_for_bit_the_same(toy, strike):
     arguments = as_arguments(NOISY | TWO_WORKERS | {"checkpoint.every": "7 steps", "trainer.loader_workers": 1})
     unbroken = result_of("run", toy, *arguments, "storage=unbroken")
@@ -133,6 +137,7 @@ def test_a_killed_worker_is_replaced_and_the_result_is_bit_for_bit_the_same(toy,
     assert (first, second > 0) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_dying_fails_its_trial_once_retries_run_out(toy, strike):
     strike(3, "always-SIGKILL")
     result = result_of("run", toy, "resources.retries=1", "mlflow.enabled=true", status=1)
@@ -140,6 +145,7 @@ def test_a_worker_that_keeps_dying_fails_its_trial_once_retries_run_out(toy, str
     assert runs_of(result)[1].info.status == "FAILED"
 
 
+@pytest.mark.slow
 def test_trials_that_each_need_every_core_take_turns_and_an_error_fails_only_its_own(toy):
     space = {"model.fail_at": [25, 96, 97, 98], "optimizer.lr": [1e-2, 1e-6]}
     overrides = {
@@ -153,6 +159,7 @@ def test_trials_that_each_need_every_core_take_turns_and_an_error_fails_only_its
     assert 'raise ValueError("the user\'s own mistake")' in done.stderr
 
 
+@pytest.mark.slow
 def test_stops_and_kills_of_the_driver_lose_nothing_and_leave_nothing(toy):
     overrides = NOISY | SIX_TRIALS | {"model.pause": 0.02}
     expected = sweep(toy, overrides | {"storage": "local"})
@@ -170,12 +177,14 @@ def test_stops_and_kills_of_the_driver_lose_nothing_and_leave_nothing(toy):
     assert_mirrored(result)
 
 
+@pytest.mark.slow
 def test_an_impossible_request_fails_with_the_arithmetic(toy):
     error = command("run", toy, "resources.workers=3", "resources.cpus=1000", "resources.gpus=0", status=2).stderr
     assert "3 workers x (1000 CPU, 0 GPU), or 3000 CPU" in error
     assert "holds 0" in error
 
 
+@pytest.mark.slow
 def test_extra_packages_reach_the_driver_and_the_workers(toy):
     with zipfile.ZipFile(toy.parent / "toy_extra-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("toy_extra.py", "WIDTH = 5")
@@ -197,6 +206,7 @@ def test_extra_packages_reach_the_driver_and_the_workers(toy):
     assert subprocess.run([python, "-c", "import toy_extra"], capture_output=True).returncode == 1
 
 
+@pytest.mark.slow
 def test_htru2_with_tpe_and_asha(htru2):
     result = result_of("sweep", "htru2", f"data.path={htru2}", "search.trials=24")
     assert result.best.metrics["val/accuracy"] >= 0.977

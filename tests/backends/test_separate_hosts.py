@@ -15,6 +15,8 @@ from stores import s3_server
 from support import as_arguments, free_port, history, journal, result_of, run, search, start, sweep, wait_until
 from tracking import assert_mirrored, mlflow_server
 
+pytestmark = pytest.mark.slow
+
 HEAD = "192.0.2.1"  # a range for examples, in a network that leads nowhere else
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 

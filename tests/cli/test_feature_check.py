@@ -12,6 +12,8 @@ from support import REPOSITORY, command
 
 import orchestration
 
+pytestmark = pytest.mark.slow
+
 
 def table(**targets):
     generator = np.random.default_rng(0)

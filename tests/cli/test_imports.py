@@ -20,6 +20,8 @@ assert type(bert.AutoModel.from_pretrained("tiny")) is transformers.BertModel
 """
 DRIVER = """
 import sys, orchestration
+
+pytestmark = pytest.mark.slow
 assert orchestration.sweep("digits", {"search.trials": 2, "trainer.epochs": 1}).state == "finished"
 assert not {"mlflow", "torch._dynamo", "transformers"} & set(sys.modules)
 """

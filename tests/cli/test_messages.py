@@ -31,6 +31,7 @@ def test_controls_are_spelt_out_and_json_stays_the_same():
     assert json.loads(printable(json.dumps(LABEL, ensure_ascii=False))) == LABEL
 
 
+@pytest.mark.slow
 def test_no_label_or_error_sends_controls_to_the_terminal(toy, capsys):
     Path("table.csv").write_text("a,kind\n" + "".join(f"{row}.5,{LABEL if row % 3 else 'b'}\n" for row in range(30)))
     Path("table.yaml").write_text("trainable: tabular\ndata: {path: table.csv, target: kind}\nmlflow: {enabled: false}")
@@ -116,6 +117,7 @@ def test_a_long_message_is_cut_between_words():
     assert shortened("alpha beta", 24) == "alpha beta"
 
 
+@pytest.mark.slow
 def test_a_workers_segfault_is_named(toy):
     crashing = add_class(toy, "class Own(Toy):\n    def loss(self, *_):\n        __import__('ctypes').string_at(0)\n")
     result = run(toy, crashing | {"resources.retries": 0}, local=False)
@@ -129,6 +131,7 @@ def test_a_workers_segfault_is_named(toy):
         ("y if y.sum() > 0 else -y", r"(?s)data-dependent.*In toy\.py, line \d+: .*if y\.sum\(\) > 0"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_onnx_export_gives_its_cause(toy, capfd, forward, cause):
     code = f"""
 class Odd(torch.nn.Module):

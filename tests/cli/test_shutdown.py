@@ -11,6 +11,8 @@ UNTIDY = """
 import atexit, gzip, os, zipfile
 import toy
 
+pytestmark = pytest.mark.slow
+
 class Untidy(toy.Toy):
     def model(self, *arguments):
         global plain, packed

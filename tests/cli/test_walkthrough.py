@@ -7,8 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from clusters import BIN
 from support import REPOSITORY, answers, end, free_port, result_of, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def test_from_init_to_a_served_model():

@@ -56,6 +56,7 @@ def telling(*folders):
     return found
 
 
+@pytest.mark.slow
 def test_secrets_reach_the_code_and_nothing_else(capsys, monkeypatch):
     search = {"space": {"model.fails": [False, True]}}
     result = sweep(experiment(CHECKING, **SETTINGS, search=search, mlflow={}))

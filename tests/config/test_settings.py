@@ -51,6 +51,7 @@ SEARCH = "search:\n  trials: 2\n  space:\n"
         ("search: {space: {seed: {int: [0, 9999]}, model.width: {int: [1, 9999]}}}", ["the limit is"]),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named_with_its_line_and_a_fix_and_nothing_is_written(toy, text, expected):
     toy.write_text(f"trainable: toy.py:Steered\n{text}\n")
     with pytest.raises(InputError) as raised:
@@ -115,6 +116,7 @@ def test_a_path_is_relative_to_its_file_and_an_override_to_the_current_folder(se
         (["list"], 0, ["torch", "ray", "mlflow"]),
     ],
 )
+@pytest.mark.slow
 def test_quick_answers_load_no_heavy_library(arguments, status, unloaded):
     program = [sys.executable, "-X", "importtime", "-m", "orchestration", *arguments]
     done = subprocess.run(program, capture_output=True, text=True)
@@ -124,6 +126,7 @@ def test_quick_answers_load_no_heavy_library(arguments, status, unloaded):
     assert imported.isdisjoint(unloaded)
 
 
+@pytest.mark.slow
 def test_bad_input_has_status_2_and_no_traceback():
     Path("table.csv").write_text("a,label\n1,0\n2,1\n")
     done = command("sweep", "htru2", "data.path=table.csv", "data.target=lable", status=2)

@@ -19,6 +19,7 @@ def points(result, *keys):
 
 
 @pytest.mark.parametrize("algorithm", ["grid", "random", "tpe"])
+@pytest.mark.slow
 def test_a_conditional_space_is_covered_and_nothing_is_trained_twice(toy, algorithm, capsys):
     overrides = QUICK | search(MOMENTUM | {"model.width": [2, 3, 4, 4.0]}, algorithm=algorithm)
     sweep(toy, overrides | {"search.trials": 12})
@@ -65,6 +66,7 @@ def test_unsound_searches_are_refused(toy, settings, expected):
 
 
 @pytest.mark.parametrize("algorithm", ["random", "tpe"])
+@pytest.mark.slow
 def test_several_objectives_give_a_front_whose_checkpoints_are_kept(toy, algorithm):
     overrides = scripted([0], {"uniform": [0, 1]}, trials=24, algorithm=algorithm)
     overrides |= {"search.space.model.width": {"int": [1, 30]}, "objective": ["val/loss", "parameter_count"]}

@@ -67,6 +67,7 @@ def test_weights_come_from_training_rows_and_are_saved_and_logged(skewed):
     assert rescored["data/loss"] == pytest.approx(result.best.metrics["val/loss"])
 
 
+@pytest.mark.slow
 def test_check_prints_the_rows_and_classes_of_each_split(skewed):
     said = command("check", skewed).stdout
     for line in ("400 train, 200 val", "train classes: 0: 360, 1: 40", "val classes: 0: 100, 1: 100"):
@@ -84,6 +85,7 @@ def test_the_switches_are_separate_in_a_users_own_trainable():
         assert last_state(result)["class_weights"]["counts"] == [1520, 80]
 
 
+@pytest.mark.slow
 def test_each_switch_raises_the_rare_classes_recall(skewed):
     plain, *others = (run(skewed, keys).best.metrics["val/recall"] for keys in [{}, *({key: True} for key in BOTH)])
     assert min(others) > plain + 0.2

@@ -121,6 +121,7 @@ def test_a_photo_is_turned_as_its_tag_says(ending):
     np.testing.assert_allclose(read_image(Source(str(path), fs.LocalFileSystem())).voxels[0], upright, atol=1)
 
 
+@pytest.mark.slow
 def test_an_export_takes_the_training_file_as_pandas_reads_it(flowers):
     flowers.assign(
         plot=[11, 12, None, 13] * 10,

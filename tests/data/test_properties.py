@@ -55,6 +55,7 @@ def test_settings_come_back_from_yaml_as_they_were():
         assert repr(yaml_text.parse(yaml_text.dump(settings), "")[0]) == repr(settings)
 
 
+@pytest.mark.slow
 def test_any_value_at_any_key_is_taken_and_saved_faithfully_or_refused_with_its_place():
     known, taken = dotted_keys(Experiment), 0
     for draw in cases(400):

@@ -230,6 +230,7 @@ def test_documents_train_alike_from_any_format(book):
     assert_same_training(run(book, {"data.path": "whole.parquet"}), run(book, {"data.path": written("a.jsonl")}))
 
 
+@pytest.mark.slow
 def test_a_model_with_a_hugging_face_tokenizer_is_used_and_exported_without_its_files(book):
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(LINES, vocab_size=280, special_tokens=["<|endoftext|>"], show_progress=False)

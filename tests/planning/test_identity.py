@@ -92,6 +92,7 @@ def test_a_package_that_an_installed_one_imports_counts(capsys):
     assert "the code (inner_package)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_rebuilt_wheel_of_the_same_version_is_installed_again(monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     wheel, losses = "rebuilt-1.0-py3-none-any.whl", []
@@ -106,6 +107,7 @@ def test_a_rebuilt_wheel_of_the_same_version_is_installed_again(monkeypatch):
     assert losses[1] == pytest.approx(5 * losses[0])
 
 
+@pytest.mark.slow
 def test_a_notebooks_class_is_known_by_its_code_and_the_globals_that_it_uses():
     experiment(trainable="__main__.Own", **FROZEN)
     cells = """
@@ -212,6 +214,7 @@ def save_item(row, value):
 
 
 @pytest.mark.parametrize("kind", DATA_SETS)
+@pytest.mark.slow
 def test_a_change_to_any_one_item_gets_a_new_folder(kind, either_way):
     for row in range(200):
         save_item(row, row / 200)
@@ -246,6 +249,7 @@ READERS = {
 
 @pytest.mark.parametrize("where", ["import", "data", "model", "loss"])
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+@pytest.mark.slow
 def test_a_file_that_the_code_reads_counts_and_one_that_it_writes_does_not(where, reader):
     code = f"""
         import pyarrow as pa, pyarrow.parquet as pq
@@ -327,6 +331,7 @@ def test_a_data_set_that_changes_its_tensor_in_place_is_told_so(capsys):
     assert ("values) in place" in said, "random generator" in said) == (True, False)
 
 
+@pytest.mark.slow
 def test_files_that_collate_reads_count_and_an_unreadable_item_fails_only_the_trial(either_way):
     code = """
         class Own(Classifier):

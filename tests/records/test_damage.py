@@ -46,6 +46,7 @@ JOURNAL_DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", JOURNAL_DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_journal_is_named_and_made_up_for(damage, monkeypatch, capsys):
     monkeypatch.setattr(journal, "_SEGMENT_BYTES", 500)
     whole = sweep(experiment(search=SEARCH))
@@ -63,6 +64,7 @@ def test_a_damaged_journal_is_named_and_made_up_for(damage, monkeypatch, capsys)
 
 @pytest.mark.parametrize("search", [{}, {"scheduler": "asha"}, {"time": "1h"}])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-99])])
+@pytest.mark.slow
 def test_a_winner_without_its_checkpoint_is_named_and_trained_again(damage, search):
     whole = sweep(experiment(search=SEARCH | search))
     weights, before = torch.load(whole.best.checkpoint)["model"], len(starts())

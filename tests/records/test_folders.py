@@ -88,6 +88,7 @@ def test_fresh_starts_again_and_is_then_the_one_to_carry_on(toy):
     assert_same_training(first, again)
 
 
+@pytest.mark.slow
 def test_resume_carries_on_after_a_fix_to_the_code_but_not_to_the_settings(toy, capsys):
     failed = run(toy, {"model.fail_at": 45})
     assert (failed.state, failed.error) == ("failed", "ValueError: the user's own mistake")
@@ -140,6 +141,7 @@ def test_status_and_list_read_a_copy_of_the_folder(toy):
     assert "Did you mean 'toy'" in command("status", "toys", "--storage", "copy", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_second_command_is_told_who_holds_the_folder(toy):
     slow = ["model.pause=0.02", "trainer.epochs=1000"]
     with start("run", toy, "--local", *slow) as holder:
@@ -159,6 +161,7 @@ def test_a_folder_from_a_newer_release_is_refused(toy):
         run(toy)
 
 
+@pytest.mark.slow
 def test_debug_stops_at_a_breakpoint_and_leaves_nothing(toy):
     code = toy.with_suffix(".py")
     code.write_text(code.read_text().replace("strike(update.step)", "update.step or breakpoint()"))
@@ -168,6 +171,7 @@ def test_debug_stops_at_a_breakpoint_and_leaves_nothing(toy):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_init_gives_a_project_that_checks_and_trains():
     command("init")
     assert "already here" in command("init", "own_model", status=2).stderr
@@ -177,6 +181,7 @@ def test_init_gives_a_project_that_checks_and_trains():
     assert run("own_model.yaml", {"mlflow.enabled": False}).best.metrics["val/accuracy"] > 0.94
 
 
+@pytest.mark.slow
 def test_check_names_what_a_job_would_lack_or_choke_on(sequences):
     project = sequences.parent
     (project / ".gitignore").write_text("*.txt")

@@ -34,6 +34,7 @@ from orchestration.records.tracking import tracking_uri
 ON = {"mlflow.enabled": True}
 
 
+@pytest.mark.slow
 def test_a_sweep_is_a_parent_with_a_child_for_each_trial(toy):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-C", toy.parent]
     for step in (["init"], ["add", "."], ["commit", "-m", "Start"]):
@@ -62,6 +63,7 @@ def test_a_sweep_is_a_parent_with_a_child_for_each_trial(toy):
     assert not Path("mlruns").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_shows_as_killed_and_its_resume_adds_each_point_once(toy, strike):
     overrides = ["mlflow.enabled=true", "trainer.log_every=1 step", "model.pause=0.07", "trainer.steps=40"]
     strike(39, "SIGKILL")
@@ -72,6 +74,7 @@ def test_a_killed_run_shows_as_killed_and_its_resume_adds_each_point_once(toy, s
     assert_mirrored(run(toy, overrides))
 
 
+@pytest.mark.slow
 def test_training_outlasts_a_tracking_outage_and_sync_catches_up(toy, capsys, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://someone:hunter2@127.0.0.1:{port}")
@@ -105,6 +108,7 @@ def test_the_store_is_beside_the_results_unless_one_is_named(toy, monkeypatch, v
     assert expected.exists()
 
 
+@pytest.mark.slow
 def test_a_new_store_appears_whole_so_that_a_kill_cannot_leave_half_of_one(toy):
     def tables():
         return (
@@ -121,6 +125,7 @@ def test_a_new_store_appears_whole_so_that_a_kill_cannot_leave_half_of_one(toy):
     assert ("metrics",) in at_first
 
 
+@pytest.mark.slow
 def test_status_corrects_runs_whose_command_died_with_its_mirror(toy):
     running = start("run", toy, "--local", "mlflow.enabled=true", "model.pause=1")
     wait_until(lambda: any('"is_live": true' in link.read_text() for link in Path("runs").glob("*/*/mlflow.json")))
@@ -128,6 +133,7 @@ def test_status_corrects_runs_whose_command_died_with_its_mirror(toy):
     assert runs_of(result_of("status", "toy"))[1].info.status == "KILLED"
 
 
+@pytest.mark.slow
 def test_artifacts_from_a_worker_reach_that_trials_run_and_no_other_store(toy):
     result = result_of(
         "sweep",
@@ -146,6 +152,7 @@ def test_artifacts_from_a_worker_reach_that_trials_run_and_no_other_store(toy):
     assert sorted(path.name for path in Path().iterdir()) == ["project", "runs"]
 
 
+@pytest.mark.slow
 def test_any_name_and_value_is_recorded_while_a_reader_polls_the_store(toy):
     code = toy.with_suffix(".py")
     names = ["top-1 %", "top-1 $", "../up", "é" * 300]

@@ -107,6 +107,7 @@ def test_a_store_with_other_tables_is_left_to_mlflows_client(toy):
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.slow
 def test_the_parent_has_the_winners_settings_also_after_another_has_won(toy, request, is_remote):
     uri = request.getfixturevalue("proxy").uri if is_remote else None
     overrides = scripted([0], [3, 1], algorithm="grid") | {"name": "winners", "model.free.offset": 7}
@@ -171,6 +172,7 @@ def test_any_tensors_survive_the_removal_of_the_optimizers_state():
     assert len(smaller.getvalue()) < 10**4
 
 
+@pytest.mark.slow
 def test_what_a_server_refuses_holds_up_nothing_else_and_is_sent_later(toy, proxy):
     def refuse(method, path, body):
         if method == "PUT" and "theirs.txt" in path:
@@ -197,6 +199,7 @@ def test_what_a_server_refuses_holds_up_nothing_else_and_is_sent_later(toy, prox
     assert [path for method, path in proxy.requests if method != "GET" and "search" not in path] == []
 
 
+@pytest.mark.slow
 def test_an_upload_may_outlast_the_timeout_and_its_run_has_ended_before_it(toy, proxy, server_port, monkeypatch):
     def stall(method, path, body):
         if method == "PUT" and path.endswith("best.pt"):
@@ -220,6 +223,7 @@ def test_an_upload_may_outlast_the_timeout_and_its_run_has_ended_before_it(toy, 
         ((403, b"{}"), "/Teams/vision/x", "/Teams/vision/x"),
     ],
 )
+@pytest.mark.slow
 def test_on_databricks_the_experiment_is_a_path(toy, proxy, monkeypatch, me, chosen, expected):
     result = run(toy, {"trainer.steps": 1, "mlflow.experiment": chosen})
     proxy.rule = lambda method, path, body: path.endswith("/scim/v2/Me") and me

@@ -21,6 +21,8 @@ from orchestration.errors import ExperimentError
 from orchestration.records import lock
 from orchestration.records.folder import Folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def store(offline_environment):

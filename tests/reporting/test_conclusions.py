@@ -69,6 +69,7 @@ def test_trials_with_exactly_the_best_score_are_named_as_a_tie(toy, capsys):
         ({"search.space.seed": [0, 1]}, []),
     ],
 )
+@pytest.mark.slow
 def test_the_report_gives_only_advice_that_works(toy, more, advised):
     overrides = search({"optimizer.lr": {"uniform": [0.01, 0.1]}}, trials=2, algorithm="random") | more
     warnings, _ = report_of(sweep(toy, overrides | {"trainer.steps": 2}))
@@ -128,6 +129,7 @@ class Inline(Blind):
 """
 
 
+@pytest.mark.slow
 def test_compare_gives_a_verdict_between_two_trainables_and_says_what_it_rests_on():
     points = np.random.default_rng(0).normal(size=(300, 2))
     for name, sign in (("rows.csv", 1), ("other.csv", -1)):

@@ -65,6 +65,7 @@ def texts(browser, selector):
     )
 
 
+@pytest.mark.slow
 def test_the_report_shows_what_the_sweep_found_and_its_command_reproduces_the_winner(toy, browser):
     overrides = scripted(
         [2, 1],
@@ -102,6 +103,7 @@ def test_the_report_shows_what_the_sweep_found_and_its_command_reproduces_the_wi
     assert history(again, 0, 1) == history(result, best.trial, 1)
 
 
+@pytest.mark.slow
 def test_the_link_that_ui_prints_shows_the_runs(toy, browser):
     result, port = run(toy, {"trainer.steps": 1}), free_port()
     server = start("ui", "toy", "--port", port)
@@ -117,6 +119,7 @@ def test_the_link_that_ui_prints_shows_the_runs(toy, browser):
         end(server)
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(browser):
     Path("table.csv").write_text("a,kind\n" + "".join(f'{row},"{NASTY if row % 2 else "b"}"\n' for row in range(40)))
     Path("nasty.yaml").write_text("trainable: tabular\ndata: {path: table.csv, target: kind}\nmlflow: {enabled: false}")
@@ -131,6 +134,7 @@ def test_users_text_stays_text(browser):
     assert sum(map(sum, charts["Confusion matrix"][0]["z"])) == 8
 
 
+@pytest.mark.slow
 def test_other_kinds_of_experiment_have_their_charts(toy, browser):
     rates = {"optimizer.lr": {"loguniform": [1e-4, 1e-1]}, "model.width": [2, 8]}
     overrides = search(rates, trials=4, scheduler="pbt") | {"objective": ["val/loss", "parameter_count"]}
@@ -142,6 +146,7 @@ def test_other_kinds_of_experiment_have_their_charts(toy, browser):
     assert "No trial has been validated yet." in texts(browser, ".warning")
 
 
+@pytest.mark.slow
 def test_the_report_works_during_a_sweep_and_reading_a_folder_runs_none_of_its_code(toy, browser):
     with start("sweep", toy, "--local", "model.pause=0.02", "search.space.seed={int: [0, 999]}") as sweeping:
         wait_until(lambda: any("ended" in event for event in journal()))

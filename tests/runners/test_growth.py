@@ -18,6 +18,7 @@ class InACycle(Steered):
 
 
 @pytest.mark.parametrize("changes", [{"model.width": 2**19}, {"model.fail_at": 0}], ids=["large", "failing"])
+@pytest.mark.slow
 def test_a_model_in_a_reference_cycle_is_freed_before_the_next_trial(toy, models_alive, changes):
     toy.with_name("cyclic.py").write_text(IN_A_CYCLE)
     overrides = {"trainable": "project/cyclic.py:InACycle", "trainer.steps": 1, "data.val_rows": 1}

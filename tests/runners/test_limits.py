@@ -18,6 +18,7 @@ def proof(experiment, overrides):
 
 
 @pytest.mark.parametrize("flags", [["--local"], []])
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_the_last_good_state_resumes(toy, flags):
     overrides = {"model.width": 1500, "model.dropout": 0.2, "checkpoint.numbered": "7 steps"}
     expected = run(toy, overrides | {"storage": "unbroken"})
@@ -49,12 +50,14 @@ def test_out_of_memory_splits_the_batch_where_that_gives_the_same_result(toy, ca
         ({"trainable": "project/toy.py:Splittable"}, 0, "One sample at a time doesn't fit"),
     ],
 )
+@pytest.mark.slow
 def test_otherwise_the_trial_fails_alone_and_says_what_to_change(toy, overrides, rows, advice):
     result = sweep(toy, overrides | search({"model.free.rows": [rows, 8, 9]}))
     assert [trial["state"] for trial in trials(result)] == ["failed", "finished", "finished"]
     assert advice in trials(result)[0]["error"]
 
 
+@pytest.mark.slow
 def test_check_proves_exact_resume(toy, sequences):
     noisy = {"data.augment": True, "model.dropout": 0.3, "model.batch_norm": True, "lr_scheduler": "cosine"}
     assert "bit-identical" in command("check", toy, "--resume", *as_arguments(noisy)).stdout

@@ -31,6 +31,7 @@ def losses_recorded(result):
     return {trial["trial"]: list(series(result, "val/loss", trial["trial"]).values()) for trial in trials(result)}
 
 
+@pytest.mark.slow
 def test_on_ray_tunes_controller_calls_the_searcher_the_scheduler_and_the_callbacks(toy):
     plug_ins = {
         "algorithm": "project/listeners.py:Counting",
@@ -69,6 +70,7 @@ def test_a_result_is_the_mean_over_replicates(toy):
 
 
 @pytest.mark.parametrize("scheduler", ["none", "pbt"])
+@pytest.mark.slow
 def test_after_a_kill_each_result_has_been_logged_once(toy, strike, scheduler):
     loggers = {"callbacks": [*LISTENER["callbacks"], "ray.tune.logger.CSVLoggerCallback"]}
     overrides = RATES | loggers | {"search.scheduler": scheduler}
@@ -92,6 +94,7 @@ def test_after_a_resume_callbacks_get_the_earlier_trials_with_their_last_results
     assert (heard("end")[-1]["statuses"], heard("end")[-1]["last"]) == (["TERMINATED"] * 3, [2, 1, 0])
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_an_error_and_its_retry_is_heard(toy):
     overrides = search({"model.fail_at": [25, 98, 99]}, scheduler="asha") | LISTENER
     sweep(toy, overrides)
@@ -127,6 +130,7 @@ def test_rays_tensorboard_logger(toy):
 
 
 @pytest.mark.parametrize("flags", [[], ["--local"]])
+@pytest.mark.slow
 def test_rays_weights_and_biases_logger_offline(toy, flags):
     pytest.importorskip("wandb")
     logger = {"name": "ray.air.integrations.wandb.WandbLoggerCallback", "project": "toy", "mode": "offline"}

@@ -39,6 +39,7 @@ def best_losses(result, trial, replicates):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.slow
 def test_each_seed_is_the_run_with_that_seed_and_the_result_is_their_mean(toy, fuse):
     plain = {"trainable": "project/toy.py:Toy", "model.dropout": 0.2, "data.test_rows": 9}
     result = run(toy, plain | {"seed": 5, "replicates": {"seeds": 8, "fuse": fuse}})
@@ -130,6 +131,7 @@ def test_folds_of_one_size_are_fused(patients):
         torch.testing.assert_close(history(fused, replicate=fold), history(single, replicate=fold), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_outer_fold_picks_its_own_winner_before_its_test_rows_are_scored(patients):
     nested = {"replicates": {"folds": 2, "test_folds": 4}, "checkpoint.keep": 1, "optimizer.lr": 0.5}
     result = sweep(patients, nested | search({"seed": {"int": [0, 4]}}))
@@ -207,6 +209,7 @@ def test_an_equal_is_seldom_called_worse_than_a_lucky_winner_and_a_clear_loser_i
     assert right / 2000 > 0.95
 
 
+@pytest.mark.slow
 def test_replicates_on_ray_equal_those_in_process_and_are_one_mlflow_run(toy):
     """Two slots, so replicates of one trial wait for each other across workers."""
     overrides = search({"optimizer.lr": [0.03, 1e-5, 1e-6]}, scheduler="hyperband", confirm=2, confirm_top=1)

@@ -82,6 +82,7 @@ def test_pbt_mutates_under_a_schedule_and_clones_take_their_donors_shape(toy):
             assert ("optimizer.momentum" in clone["params"]) == (clone["params"]["optimizer.name"] == "SGD")
 
 
+@pytest.mark.slow
 def test_pbt_that_keeps_one_trial_survives_twenty_exploits_and_a_kill(toy, strike):
     overrides = POPULATION | {"trainer.epochs": 21, "checkpoint.keep": 1, "replicates.seeds": 2}
     unbroken = sweep(toy, overrides | {"storage": "unbroken"})
@@ -98,6 +99,7 @@ def test_pbt_that_keeps_one_trial_survives_twenty_exploits_and_a_kill(toy, strik
     assert len(rates) > 1
 
 
+@pytest.mark.slow
 def test_pbt_goes_on_when_a_member_fails_and_can_be_extended(toy):
     overrides = POPULATION | {"search.space": RATES | {"model.fail_at": [99, 3]}, "search.algorithm": "grid"}
     overrides["search.space"] |= {"optimizer.lr": [0.1, 0.01, 0.001, 0.0001]}
@@ -107,6 +109,7 @@ def test_pbt_goes_on_when_a_member_fails_and_can_be_extended(toy):
     assert (sweep(toy, POPULATION | {"search.trials": 8}).folder, steps(first)) == (first.folder, [10] * 8)
 
 
+@pytest.mark.slow
 def test_pbt_on_ray_equals_pbt_in_process_and_mlflow_has_the_lineage(toy):
     expected = sweep(toy, POPULATION | {"storage": "local"})
     result = result_of("sweep", toy, *as_arguments(POPULATION), "mlflow.enabled=true")

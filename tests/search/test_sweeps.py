@@ -93,6 +93,7 @@ def test_the_median_rule_prunes_what_is_below_the_median(toy):
 
 
 @pytest.mark.parametrize("scheduler", ["asha", "median"])
+@pytest.mark.slow
 def test_an_interrupted_tpe_sweep_decides_as_an_unbroken_one(toy, strike, scheduler):
     space = RATES | {"trainer.batch_size": [16, 8], "model.width": [4, 8]}
     overrides = search(space, trials=16, scheduler=scheduler) | {"trainer.epochs": 4}
@@ -124,6 +125,7 @@ def test_a_diverged_model_does_not_win_on_accuracy(toy):
     assert "val/loss is nan" in trials(result)[0]["error"]
 
 
+@pytest.mark.slow
 def test_one_bad_trial_does_not_end_the_sweep_and_can_be_retried(toy):
     overrides = search({"model.fail_at": [25, *range(100, 107)]})
     assert sweep(toy, overrides).trials.model_dump() == {"finished": 7, "pruned": 0, "failed": 1}
@@ -131,11 +133,13 @@ def test_one_bad_trial_does_not_end_the_sweep_and_can_be_retried(toy):
     assert [event.get("step", 0) for event in journal() if "started" in event and event["trial"] == 0] == [0, 20]
 
 
+@pytest.mark.slow
 def test_one_bad_value_at_the_start_of_a_grid_does_not_end_it(toy):
     result = sweep(toy, search({"model.fail_at": [0, 98, 99], "seed": {"int": [0, 5]}}) | {"trainer.steps": 1})
     assert result.trials.model_dump() == {"finished": 12, "pruned": 0, "failed": 6}
 
 
+@pytest.mark.slow
 def test_when_all_fail_the_sweep_stops_early_with_one_traceback(toy):
     arguments = ["model.fail_at=0", "search={trials: 50, algorithm: random, space: {seed: {int: [0, 999]}}}"]
     done = command("sweep", toy, "--local", *arguments, status=1)
@@ -165,6 +169,7 @@ def test_test_data_is_scored_for_the_winner_only_at_its_best_checkpoint(toy):
     assert result.best.metrics == {"val/loss": 1.0, "test/loss": 1.0}
 
 
+@pytest.mark.slow
 def test_a_time_budget_ends_the_sweep_and_is_not_spent_twice(toy):
     overrides = search(RATES, time="1s", algorithm="random") | {"model.pause": 0.001, "trainer.epochs": 1}
     result = sweep(toy, overrides)

@@ -233,6 +233,7 @@ def test_no_trial_inherits_anothers_weights_or_validates_in_other_batches(table)
         sweep("e.yaml", {"search.space": {"data.weighted_loss": [False, True]}})
 
 
+@pytest.mark.slow
 def test_a_file_that_only_the_code_names_is_found_on_ray_and_by_evaluate_and_an_edit_to_it_is_noticed(table):
     Path("own.yaml").write_text("{trainable: own.py:Beside, trainer: {epochs: 1}, mlflow: {enabled: false}}")
     first = run("own.yaml", local=False)

@@ -95,6 +95,7 @@ def predicted(folder, data, **options):
     return pd.read_parquet("out.parquet")
 
 
+@pytest.mark.slow
 def test_evaluate_reproduces_the_leaderboard_for_a_peak_in_mid_run_and_over_replicates(table_project):
     overrides = search({"optimizer.lr": [0.3, 1e-4]}, fuse=4) | {"replicates.folds": 2, "trainer.epochs": 30}
     result = sweep(table_project, overrides)
@@ -108,6 +109,7 @@ def test_evaluate_reproduces_the_leaderboard_for_a_peak_in_mid_run_and_over_repl
     assert orchestration.evaluate("flowers", trial=1).metrics["val/accuracy"] < val.metrics["val/accuracy"]
 
 
+@pytest.mark.slow
 def test_evaluate_is_told_where_the_data_went_and_refuses_other_data(table_project):
     result = run(table_project)
     shutil.move("flowers.csv", "moved.csv")
@@ -135,6 +137,7 @@ def test_predictions_have_the_original_labels_and_agree_with_evaluate(colleague)
     pd.testing.assert_frame_equal(predicted(colleague, "unlabelled.parquet")[probabilities.columns], probabilities)
 
 
+@pytest.mark.slow
 def test_a_csv_of_predictions_runs_nothing_in_a_spreadsheet_and_replaces_nothing(colleague):
     flowers(50, 1).to_csv("new.csv", index=False)
     command("predict", colleague, "--data", "new.csv", "--out", "out.csv")
@@ -145,6 +148,7 @@ def test_a_csv_of_predictions_runs_nothing_in_a_spreadsheet_and_replaces_nothing
             orchestration.predict(colleague, "new.csv", out, overwrite=out == "new.csv")
 
 
+@pytest.mark.slow
 def test_a_large_file_is_predicted_in_pieces_and_a_late_error_leaves_no_output(colleague):
     new = pd.concat([flowers(1000, 1)] * 250)
     new.to_csv("new.csv", index=False)
@@ -169,6 +173,7 @@ def test_numeric_labels_and_regression_come_back_on_their_own_scale(table_projec
     assert rmse < 5
 
 
+@pytest.mark.slow
 def test_every_export_of_a_table_model_predicts_as_predict_does(colleague):
     new = flowers(40, 1).assign(soil=lambda frame: frame["soil"].where(frame.index % 9 > 0))
     new.to_parquet("new.parquet")
@@ -194,6 +199,7 @@ def test_every_export_of_a_table_model_predicts_as_predict_does(colleague):
     np.testing.assert_allclose(probabilities, expected.iloc[:, 1:], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_served_table_model_takes_json_with_gaps_and_fractions(colleague):
     new = flowers(20, 1).assign(petals=lambda frame: frame["petals"] + 0.5)
     new.to_parquet("new.parquet")
@@ -216,6 +222,7 @@ def test_a_served_table_model_takes_json_with_gaps_and_fractions(colleague):
     pd.testing.assert_frame_equal(served, expected, check_dtype=False, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_users_own_model_is_used_and_exported_with_the_project_deleted(starter):
     digits = load_digits()
     np.save("images.npy", digits.images[:300])

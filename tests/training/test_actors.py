@@ -42,6 +42,7 @@ def trained(result):
     return untimed, state["model"], state["actors"]["buffers"], state["actors"]["cache"]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_with_its_buffers_cache_and_waiting_tickets(toy, strike):
     overrides = ACTING | {"trainer.micro_batches": 2}
     unbroken = run(toy, overrides | {"storage": "unbroken"})
@@ -162,6 +163,7 @@ def test_a_whole_group_is_fitted_to_the_cluster(nodes, resources, cpus, slots):
         Needs.on(Resources(gpus=0, actors={"gpus": 0.6}), nodes, roles=("actors",) * 5)
 
 
+@pytest.mark.slow
 def test_policy_gradient_learns_to_balance_and_its_model_is_scored_again():
     result = run("balance", {"trainer.steps": 80})
 
@@ -169,6 +171,7 @@ def test_policy_gradient_learns_to_balance_and_its_model_is_scored_again():
     assert orchestration.evaluate("balance").metrics == pytest.approx(result.best.metrics)
 
 
+@pytest.mark.slow
 def test_a_pruned_sweep_with_ray_actors_equals_one_in_a_single_process(toy):
     search = {"space": {"optimizer.lr": [1e-2, 1e-7, 3e-2]}, "scheduler": "asha"}
     overrides = ACTING | {"actors.count": 2, "search": search, "trainer.epochs": 9}
@@ -185,6 +188,7 @@ def test_a_pruned_sweep_with_ray_actors_equals_one_in_a_single_process(toy):
     assert len({event["started"]["process"] for event in starts()}) == 1
 
 
+@pytest.mark.slow
 def test_a_dead_actor_is_replaced_with_its_buffer_while_the_learner_goes_on(toy, tmp_path):
     free = {"dies_at": 21, "marker": f"{tmp_path}/died"}
     result = on_ray("run", toy, ACTING | {"model.free": free, "model.pause": 0.04, "trainer.epochs": 20})
@@ -195,6 +199,7 @@ def test_a_dead_actor_is_replaced_with_its_buffer_while_the_learner_goes_on(toy,
         assert any(versions[0] < 21 and versions[-1] > 300 for versions in buffer.values())
 
 
+@pytest.mark.slow
 def test_a_mistake_in_act_and_an_actor_that_keeps_dying_each_fail_their_trial_with_the_reason(toy):
     space = {"model.free": {"choice": [{"mistake": 1}, {"always_dies": 1}, {"slow": 0.02}]}}
     overrides = ACTING | {"actors.count": 1, "trainer.evaluator": False, "resources.retries": 1, "actors.max_lag": 0}
@@ -207,6 +212,7 @@ def test_a_mistake_in_act_and_an_actor_that_keeps_dying_each_fail_their_trial_wi
     assert set(series(result, "train/lag", trial=2).values()) == {0}
 
 
+@pytest.mark.slow
 def test_a_server_batches_the_actors_requests_and_is_replaced_when_it_dies(toy, tmp_path):
     overrides = ACTING | {"trainable": "project/acting.py:Served", "actors.server": "0", "trainer.evaluator": False}
     space = {"model.free": {"choice": [{}, {"server_marker": f"{tmp_path}/died"}]}}
@@ -219,6 +225,7 @@ def test_a_server_batches_the_actors_requests_and_is_replaced_when_it_dies(toy, 
     assert result.trials.finished == 2
 
 
+@pytest.mark.slow
 def test_any_experience_reaches_the_learner_as_it_was_and_patience_ends_the_run_where_it_would_locally(toy):
     overrides = {"trainable": "project/acting.py:Unusual", "actors": {"count": 1, "server": "0"}, "optimizer.lr": 0.3}
     overrides |= {"trainer": {"patience": 2, "validate_every": "2 steps", "batch_size": 8}}
@@ -230,6 +237,7 @@ def test_any_experience_reaches_the_learner_as_it_was_and_patience_ends_the_run_
     assert "names a module that act() may only call" in trials(result)[1]["error"]
 
 
+@pytest.mark.slow
 def test_an_evaluator_scores_ordinary_training_late_and_outlives_its_own_death(toy, tmp_path):
     overrides = {"trainable": "project/acting.py:SlowlyScored", "trainer.epochs": 12, "model.pause": 0.02}
     blocking = run(toy, overrides | {"storage": "blocking", "model.pause": 0})
@@ -246,6 +254,7 @@ def test_an_evaluator_scores_ordinary_training_late_and_outlives_its_own_death(t
     assert scorer != starts()[0]["started"]["process"]
 
 
+@pytest.mark.slow
 def test_a_long_validation_by_the_evaluator_is_not_taken_for_a_hang(toy):
     overrides = {"trainable": "project/acting.py:SlowlyScored", "trainer.epochs": 1, "model.free.slow": 0.8}
     result = on_ray("run", toy, overrides | {"trainer.evaluator": True, "resources.timeout": "8s"})
@@ -253,6 +262,7 @@ def test_a_long_validation_by_the_evaluator_is_not_taken_for_a_hang(toy):
     assert (result.state, len(starts())) == ("finished", 1)
 
 
+@pytest.mark.slow
 def test_with_an_evaluator_two_workers_keep_the_best_across_a_kill(toy, strike):
     overrides = scripted([0.5, *[0.9] * 59], [0]) | {"search": None, "trainer.evaluator": True, "model.pause": 0.03}
     overrides |= {"resources": {"workers": 2, "cpus": 0.5}, "checkpoint.numbered": "20 steps"}

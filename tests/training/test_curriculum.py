@@ -88,6 +88,7 @@ def test_a_stages_rate_is_the_one_that_the_optimizer_uses(toy):
 
 
 @pytest.mark.parametrize("step", [3, 6, 12, 19])
+@pytest.mark.slow
 def test_a_stop_in_any_stage_resumes_bit_for_bit(toy, strike, step):
     unbroken = run(toy, PLANNED | {"storage": "unbroken"})
     strike(step, "SIGINT")
@@ -96,6 +97,7 @@ def test_a_stop_in_any_stage_resumes_bit_for_bit(toy, strike, step):
     assert_same_training(run(toy, PLANNED), unbroken)
 
 
+@pytest.mark.slow
 def test_two_workers_see_the_stages_mixtures_and_iterables_that_one_does(toy):
     overrides = PLANNED | {"model.dropout": 0, "trainer.log_every": "1 step", "sources.a.iterable": "resumable"}
     overrides |= {"trainer.val_batch_size": 8}
@@ -104,6 +106,7 @@ def test_two_workers_see_the_stages_mixtures_and_iterables_that_one_does(toy):
 
 
 @pytest.mark.parametrize("duration", ["7 steps", "1 step"])
+@pytest.mark.slow
 def test_a_stage_added_at_a_resume_trains_as_if_it_had_been_planned(toy, capsys, duration):
     """The first run had no curriculum, and stopped in mid-epoch. A shorter duration means: up to here."""
     first = run(toy, SAME_RATES | {"sources": {}, "data.rows": 40, "trainer.steps": 7})
@@ -214,6 +217,7 @@ def test_iterable_data_resumes_exactly_and_seeks_if_it_can(toy, strike, capsys, 
         ({}, {"trainer.epochs": [2, 1, 3]}, 60),
     ],
 )
+@pytest.mark.slow
 def test_a_shared_beginning_is_trained_once_with_the_same_bits_as_alone(toy, changes, space, trained):
     overrides = changes | search(space) | {"model.dropout": 0.2, "checkpoint.keep": 2}
     result = sweep(toy, overrides)
@@ -222,6 +226,7 @@ def test_a_shared_beginning_is_trained_once_with_the_same_bits_as_alone(toy, cha
     assert len({path.parent for path in Path(result.folder).rglob("*.pt")}) == 2
 
 
+@pytest.mark.slow
 def test_sharing_works_under_tpe_with_replicates_and_across_a_kill(toy, strike):
     overrides = PLANNED | search({"curriculum.2.data.b": {"uniform": [0, 5]}}, trials=12, scheduler="asha")
     overrides |= {"replicates.seeds": 2, "checkpoint.keep": 1, "search.scheduler": {"name": "asha", "grace_period": 5}}
@@ -234,6 +239,7 @@ def test_sharing_works_under_tpe_with_replicates_and_across_a_kill(toy, strike):
     assert_each_as_alone(toy, overrides, result)
 
 
+@pytest.mark.slow
 def test_sharing_on_ray(toy):
     overrides = PLANNED | search({"curriculum.2.lr": [0.1, 0.2, 0.3, 0.4]})
     result = result_of("sweep", toy, *as_arguments(overrides))

@@ -49,6 +49,7 @@ def assert_equal_within_rounding(first, second):
 
 @pytest.mark.parametrize("kind", ["mlp", "convolution", "attention", "wide", "viewed"])
 @pytest.mark.parametrize("steps", [15, 160])  # the longer ones are recorded and replayed
+@pytest.mark.slow
 def test_members_train_as_they_would_alone(toy, kind, steps):
     overrides = {"model.kind": kind, "trainer": {"steps": steps, "batch_size": 16, "validate_every": "40 steps"}}
     assert_fused_equals_single(toy, settings() | overrides | {"optimizer": {"name": "SGD", "momentum": 0.5}}, [4] * 4)
@@ -70,16 +71,19 @@ def test_members_train_as_they_would_alone(toy, kind, steps):
         ),
     ],
 )
+@pytest.mark.slow
 def test_members_may_differ_in_their_optimizers_settings(toy, optimizer, space):
     assert_fused_equals_single(toy, settings(MEMBERS | space, 6, 6) | {"optimizer": optimizer}, [6] * 6)
 
 
+@pytest.mark.slow
 def test_a_long_cohort_replays_its_step_without_the_users_python(toy, capsys):
     sweep(toy, settings() | {"model.quirk": "talkative", "trainer": {"steps": 200, "batch_size": 17}})
     assert capsys.readouterr().out.count("a step in Python") < 10
 
 
 @pytest.mark.parametrize("quirk", ["masked", "listed"])
+@pytest.mark.slow
 def test_a_step_that_depends_on_the_batchs_values_is_not_replayed(toy, quirk):
     overrides = settings({"optimizer.lr": MEMBERS["optimizer.lr"]}) | {"model.quirk": quirk, "optimizer.name": "SGD"}
     assert_fused_equals_single(toy, overrides | {"trainer.epochs": 32}, [4] * 4)
@@ -109,6 +113,7 @@ def test_a_setting_that_is_more_than_a_dropout_rate_keeps_trials_apart(toy, caps
         ({"trainer.micro_batches": 2}, "trainer.micro_batches"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_fused_runs_singly_and_one_line_says_why(toy, capsys, change, why):
     assert_fused_equals_single(toy, settings() | change, [1] * 4)
     [line] = [line for line in capsys.readouterr().out.splitlines() if "one at a time" in line]
@@ -120,6 +125,7 @@ def test_the_probe_notices_a_gradient_that_only_the_single_model_changes(toy, ca
     assert "other gradients than a single one" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_cohorts_shrink_when_memory_runs_out(toy):
     assert_fused_equals_single(toy, settings(MEMBERS, 8, 8) | {"model.quirk": "cramped"}, [2] * 8)
 
@@ -130,6 +136,7 @@ def test_nan_in_one_member_reaches_no_other(toy):
     assert [trial["state"] for trial in trials(fused)] == ["finished", "failed", "finished"]
 
 
+@pytest.mark.slow
 def test_members_are_pruned_and_stop_early_one_by_one(toy):
     overrides = settings(MEMBERS | {"trainer.patience": [1, 9]}, 12, 12, scheduler="asha") | {"trainer.epochs": 8}
     fused = assert_fused_equals_single(toy, overrides, [12] * 12)
@@ -152,6 +159,7 @@ def test_tpe_keeps_an_eighth_of_its_budget_in_flight(toy):
     assert set(widths(result)) == {6}
 
 
+@pytest.mark.slow
 def test_a_fused_sweep_on_ray_survives_a_kill_and_equals_single_runs(toy):
     overrides = settings(MEMBERS, 4, 8) | {"optimizer.name": "SGD", "trainer.epochs": 60}
     code = toy.with_name("fusable.py")
@@ -170,6 +178,7 @@ def test_a_fused_sweep_on_ray_survives_a_kill_and_equals_single_runs(toy):
     assert_mirrored(fused)
 
 
+@pytest.mark.slow
 def test_profile_accounts_for_the_time_and_saves_a_trace(toy):
     output = command("sweep", toy, "--local", "--profile", *as_arguments(settings())).stdout
     shares = {

@@ -48,6 +48,7 @@ def served(result):
 
 
 @pytest.mark.parametrize("name", ["FrozenNorm", "Adapted", "Transposed"])
+@pytest.mark.slow
 def test_own_modes_and_tied_views_train_as_in_a_plain_loop_alone_and_in_a_fused_sweep(toy, name):
     result = run(toy, habit(name))
     swept = sweep(toy, habit(name) | search({"optimizer.lr": [0.1, 0.2]}, fuse=2))
@@ -67,6 +68,7 @@ def test_own_modes_and_tied_views_train_as_in_a_plain_loop_alone_and_in_a_fused_
         habit("Thawing") | {"lr_scheduler": "project/habits.py:numpy_schedule"},
     ],
 )
+@pytest.mark.slow
 def test_a_resume_keeps_what_a_step_has_thawed_sparse_momentum_and_numpys_rates(toy, strike, overrides):
     unbroken = run(toy, overrides | {"storage": "unbroken"})
     strike(14, "SIGINT")
@@ -121,6 +123,7 @@ def test_a_model_that_samples_can_be_exported(toy):
     assert len(served(run(toy, habit("Sampling"))).predict(np.zeros((3, 6), np.float32))) == 3
 
 
+@pytest.mark.slow
 def test_padded_and_packed_sequences_may_have_any_length(toy):
     tokens = np.arange(33).reshape(3, 11) % 9
     result = run(toy, habit("Padded"))

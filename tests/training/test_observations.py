@@ -85,6 +85,7 @@ def test_they_hold_what_the_model_of_that_step_gives(toy):
 
 
 @pytest.mark.parametrize(("action", "status"), [("SIGKILL", -signal.SIGKILL), ("SIGTERM", 143)])
+@pytest.mark.slow
 def test_a_resumed_run_has_the_files_of_an_unbroken_one(toy, strike, action, status):
     unbroken = run(toy, NOISY | OBSERVED | {"storage": "unbroken"})
     strike(28 if action == "SIGTERM" else 32, action)

@@ -30,6 +30,7 @@ def starting_steps(storage="runs"):
 
 
 @pytest.mark.parametrize(("step", "loader_workers"), [(7, 0), (19, 0), (20, 0), (47, 0), (47, 2)])
+@pytest.mark.slow
 def test_a_stop_in_mid_epoch_resumes_bit_for_bit(toy, strike, step, loader_workers):
     unbroken = run(toy, NOISY | {"storage": "unbroken"})
     strike(step, "SIGINT")
@@ -38,6 +39,7 @@ def test_a_stop_in_mid_epoch_resumes_bit_for_bit(toy, strike, step, loader_worke
     assert starting_steps() == [0, step + 1]
 
 
+@pytest.mark.slow
 def test_a_kill_between_checkpoints_repeats_no_point(toy, strike):
     overrides = NOISY | {"checkpoint.every": "10 steps"}
     unbroken = run(toy, overrides | {"storage": "unbroken"})
@@ -60,6 +62,7 @@ def test_a_kill_in_the_middle_of_saving_leaves_nothing_that_is_used_or_kept(toy,
     assert not list(Path("runs").rglob("*.draft"))
 
 
+@pytest.mark.slow
 def test_sigterm_checkpoints_and_exits_with_143(toy, strike):
     strike(25, "SIGTERM")
     assert "The same command carries on" in command("run", toy, "--local", status=143).stdout
@@ -97,6 +100,7 @@ def test_two_optimizers_resume_bit_for_bit(toy, strike):
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(toy, strike, capsys, damage):
     unbroken = run(toy, NOISY | {"storage": "unbroken"})
     strike(45, "interrupt")

@@ -61,6 +61,7 @@ def assert_same_tasks(first, second, tolerance=0.0):
         ({"order": "temperature", "temperature": 2}, [4, 8, math.sqrt(24)]),
     ],
 )
+@pytest.mark.slow
 def test_tasks_are_drawn_in_their_shares_and_each_goes_through_its_own_epochs(toy, batches, tasks, shares):
     run(toy, HEADED | {"tasks": tasks, "trainer.steps": 1500, "trainer.validate_every": "1500 steps"})
     seen = batches()[-1500:]
@@ -103,6 +104,7 @@ def test_an_idle_head_does_not_move_and_is_not_written_again(toy):
 
 @pytest.mark.parametrize("scheduler", ["cosine", {"name": "plateau", "patience": 0, "threshold": 0.5}])
 @pytest.mark.parametrize(("step", "action"), [(4, "SIGINT"), (25, "interrupt")])
+@pytest.mark.slow
 def test_every_head_resumes_bit_for_bit_also_from_disk(toy, strike, scheduler, step, action):
     overrides = SCHEDULED | {"lr_scheduler": scheduler}
     unbroken = run(toy, overrides | {"storage": "unbroken"})
@@ -130,6 +132,7 @@ def test_a_damaged_head_sends_the_run_back_to_the_checkpoint_before(toy, strike,
     assert "goes back to the checkpoint before it" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_memory_holds_only_the_budgets_worth_of_a_hundred_heads(toy, monkeypatch):
     held, select = [], Heads.select
     monkeypatch.setattr(Heads, "select", lambda self, name: (select(self, name), held.append(len(self.in_memory))))
@@ -141,6 +144,7 @@ def test_memory_holds_only_the_budgets_worth_of_a_hundred_heads(toy, monkeypatch
     assert max(held) == 100
 
 
+@pytest.mark.slow
 def test_two_workers_take_the_same_task_and_match_one(toy):
     """Task c's last batch has one row, so one rank has none."""
     overrides = SCHEDULED | {
@@ -197,6 +201,7 @@ def test_adaptation_freezes_one_part_and_scores_before_and_after(toy, frozen):
     assert unchanged == [frozen == "shared", frozen == "heads"]
 
 
+@pytest.mark.slow
 def test_heads_go_along_with_resume_from_and_pbt_and_take_the_new_rate(toy):
     first = run(toy, HEADED | {"trainer.steps": 13})
     longer = run(toy, HEADED | {"trainer.resume_from": first.folder})
@@ -228,6 +233,7 @@ def test_unsound_tasks_are_refused(toy, overrides, expected):
         run(toy, overrides)
 
 
+@pytest.mark.slow
 def test_a_table_with_several_targets_and_most_labels_missing():
     generator = np.random.default_rng(0)
     table = pd.DataFrame(generator.normal(size=(1000, 3)), columns=["x", "y", "z"])

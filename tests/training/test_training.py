@@ -137,6 +137,7 @@ def test_reduced_precision_is_close_to_full_and_not_the_same(toy, precision):
     assert reduced.best.metrics["val/loss"] == pytest.approx(full.best.metrics["val/loss"], abs=0.02)
 
 
+@pytest.mark.slow
 def test_compiled_and_deterministic_training_match_the_default(toy):
     short = {"trainer.steps": 4}
     assert_same_training(run(toy, short), run(toy, short | {"trainer.deterministic": True}))

@@ -89,6 +89,7 @@ def held_out(result, split="val"):
 
 
 @pytest.mark.parametrize("trainable", DATA)
+@pytest.mark.slow
 def test_data_that_has_grown_is_scored_on_what_the_model_has_not_met(table, trainable):
     first = trained(table[:400], None, trainable, data__test=0.2)
     second = trained(table, first, trainable, data__test=0.2)

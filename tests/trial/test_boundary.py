@@ -28,7 +28,7 @@ from orchestration.search.signals import StopSignal
 def sweep_with(runner, values, scheduler="none", storage="runs", on_ray=False, mlflow_uri=None):
     search = {"space": {"model.start": values}, "scheduler": scheduler}
     experiment = Experiment(name="countdown", trainable="countdown", search=search)
-    folder = Folder(os.path.abspath(f"{storage}/countdown/sweep"))
+    folder = Folder(os.path.abspath(f"{storage}/countdown/sweep-0"))
     facts = {"data_fingerprint": "", "file": ""}
     describe_experiment(folder, experiment, Identity("sweep", {}, {}, "", {}), Source(), Path(), facts)
     recorder = Recorder(folder, keep=5, require_lock=lambda: None)

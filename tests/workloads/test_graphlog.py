@@ -178,6 +178,7 @@ def test_a_supervised_run_answers_chains_that_it_has_not_seen():
 
 @pytest.mark.parametrize("per_world", ["composition", "representation", "nothing"])
 @pytest.mark.parametrize("order", ["rotation", "sequence"])
+@pytest.mark.slow
 def test_each_mode_keeps_its_part_for_each_world(per_world, order):
     overrides = {"model.per_world": per_world, "tasks.order": order, "trainer.epochs": None, "trainer.steps": 10}
     result = run("graphlog", SMALL | overrides | {"model.representation": "gcn", "data.weighted_loss": True})
@@ -200,6 +201,7 @@ def test_files_train_as_the_generator_does_and_a_new_world_adapts(root, trained)
     assert all(map(torch.equal, last_state(adapted)["model"].values(), last_state(trained)["model"].values()))
 
 
+@pytest.mark.slow
 def test_evaluate_predict_and_every_export_agree(root, trained):
     file, recorded = root / "train/rule_2/test.jsonl", trained.best.metrics
     assert orchestration.evaluate(trained.folder, split="test").metrics.items() <= recorded.items()

@@ -120,6 +120,7 @@ def test_the_connectome_model_follows_its_formula():
 
 @pytest.mark.parametrize("network", ["gcn", "gat", "gin", "sage", "appnp"])
 @pytest.mark.parametrize("data", ["nodes", "subjects"])
+@pytest.mark.slow
 def test_every_network_learns(data, network):
     settings = {"model": {"network": network, "hidden": [16], "dropout": 0}, "objective": "train/loss"}
     result = train(WRITERS[data](), settings | {"trainer.epochs": 30, "trainer.validate_every": "10 epochs"})
@@ -130,6 +131,7 @@ def test_every_network_learns(data, network):
     ("data", "model"),
     [("nodes", {"input_dropout": 0.2}), ("molecules", {"network": "gin"}), ("subjects", {"network": "sage"})],
 )
+@pytest.mark.slow
 def test_fused_trials_equal_single_ones(data, model):
     path = experiment(WRITERS[data]())
     space = {"optimizer.lr": [0.01, 0.02]} | ({} if data == "molecules" else {"seed": [0, 1]})
@@ -141,6 +143,7 @@ def test_fused_trials_equal_single_ones(data, model):
     assert_equal_within_rounding(fused, single)
 
 
+@pytest.mark.slow
 def test_two_workers_train_on_batches_of_graphs_as_one_does():
     settings = {"model": {"network": "gin", "dropout": 0}, "data.weighted_loss": True, "trainer.batch_size": 7}
     settings |= {"optimizer.name": "SGD", "data.test": 0.1, "inference.embeddings": "embedding"}
@@ -228,6 +231,7 @@ def in_onnx(folder, **inputs):
 
 
 @pytest.mark.parametrize("network", ["gcn", "gat"])
+@pytest.mark.slow
 def test_a_node_model_predicts_scores_and_serves_another_graph(network):
     result, new = train(write_npz(), {"model.network": network}), citations(45, seed=1)
     assert orchestration.evaluate(result.folder).metrics["val/loss"] == pytest.approx(result.best.metrics["val/loss"])
@@ -246,6 +250,7 @@ def test_a_node_model_predicts_scores_and_serves_another_graph(network):
         predicted(result.folder, write_npz("narrow.npz", x=citations()["x"][:, 1:]))
 
 
+@pytest.mark.slow
 def test_a_regression_on_molecules_keeps_its_scale_and_its_atoms_meaning_everywhere():
     settings = {"data.target": "graph_attributes", "model": {"network": "gin", "pool": "sum", "dropout": 0}}
     result = train(write_tu(), settings | {"trainer.epochs": 80, "optimizer.lr": 0.003, "objective": "val/mae"})
@@ -269,6 +274,7 @@ def test_a_regression_on_molecules_keeps_its_scale_and_its_atoms_meaning_everywh
     np.testing.assert_allclose(in_onnx(result.folder, **inputs, sizes=sizes), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_connectome_model_predicts_a_lone_new_subject_and_exports():
     result = train(write_subjects(), {"model": {"network": "connectome"}, "data.weights": "shift"})
     everyone = predicted(result.folder, "subjects").set_index("id")
@@ -300,6 +306,7 @@ def test_the_example_needs_no_download_and_its_edges_help():
     ("name", "folder", "least"),
     [("cora", "cora", 0.75), ("mutag", "mutag", 0.7), ("connectomes", "mouse_connectomes", 0.5)],
 )
+@pytest.mark.slow
 def test_the_shipped_files_read_their_data(name, folder, least):
     path = Path(os.environ.get("ORCHESTRATION_TEST_DATA", "absent"), folder)
     if not path.is_absolute() or not path.exists():

@@ -45,6 +45,7 @@ def info_for(task, patch, classes=3):
     return {"task": task, "classes": names, "members": np.eye(classes, dtype=bool).tolist(), **sizes}
 
 
+@pytest.mark.slow
 def test_predicted_masks_keep_the_inputs_geometry_and_labels_and_give_the_logged_scores():
     options = {"affine": OBLIQUE, "labels": (1, 4)}
     segmentation_set(count=8, **options)
@@ -82,6 +83,7 @@ def test_predicted_masks_keep_the_inputs_geometry_and_labels_and_give_the_logged
     assert [bool(np.ptp(panel, axis=2).any()) for panel in panels] == [False, True, True]
 
 
+@pytest.mark.slow
 def test_overlapping_classes_come_back_as_labels_from_every_export():
     import mlflow
 
@@ -142,6 +144,7 @@ def test_an_interrupted_run_equals_an_unbroken_one_with_any_loader_workers(monke
     assert_same_training(run(file, keys | {"trainer.loader_workers": 2}), unbroken)
 
 
+@pytest.mark.slow
 def test_two_workers_equal_one_with_both_imbalance_switches():
     segmentation_set()
     value_set([0] * 19 + [1] * 4, "classes")
@@ -179,6 +182,7 @@ def test_losses_equal_monais_and_the_weighted_dice_formula():
 
 @pytest.mark.parametrize("patch", [[17, 9], [17, 16, 3]])
 @pytest.mark.parametrize("name", ["unet", "resunet", "attention_unet", "segresnet", "unetr", "resnet18", "densenet121"])
+@pytest.mark.slow
 def test_each_network_trains_on_one_patch_and_scores_images_of_any_size_each_on_its_own(name, patch):
     segments = "net1" not in name
     small = {"network_args": {"hidden_size": 24, "mlp_dim": 8}} if name == "unetr" else {}
@@ -217,10 +221,12 @@ def test_a_misspelt_name_is_refused_before_any_training(key, typed, meant):
 
 
 @pytest.mark.parametrize(("name", "metric"), [("phantoms", "val/dice"), ("digit_images", "val/accuracy")])
+@pytest.mark.slow
 def test_the_examples_learn_with_no_download(name, metric):
     assert run(name, {"trainer.epochs": 1, "mlflow.enabled": False}).best.metrics[metric] > 0.7
 
 
+@pytest.mark.slow
 def test_the_default_batch_suits_the_patches_and_is_recorded():
     segmentation_set(count=3)
     path, _ = experiment()

@@ -186,6 +186,7 @@ def test_patch_centres_follow_the_sampler_and_not_the_loss_switch():
 
 
 @pytest.mark.parametrize("shape", [(24, 24), (12, 12, 12)])
+@pytest.mark.slow
 def test_every_augmentation_changes_the_image_repeatably_and_keeps_the_mask_on_it(shape):
     segmentation_set(count=1, shape=shape)
     keys = {"val": 0, "patch_size": list(shape), "normalise": "none"}

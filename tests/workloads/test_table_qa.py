@@ -81,6 +81,7 @@ def trained(root, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_programs_are_learned_from_answers_and_no_development_question_is_trained_on(root, trained):
     scores, clipped = trained.best.metrics, series(trained, "train/clip_frac")
     assert 0.8 < scores["val/accuracy"] < scores["val/oracle_accuracy"]
@@ -89,6 +90,7 @@ def test_programs_are_learned_from_answers_and_no_development_question_is_traine
     assert sorted([*first, *second]) == sorted(pd.read_csv(root / TRAIN, sep="\t")["id"])
 
 
+@pytest.mark.slow
 def test_evaluate_predict_and_the_exports_agree(root, trained):
     recorded, asked = trained.best.metrics, pd.read_csv(root / DEV, sep="\t", dtype=str)
     assert orchestration.evaluate(trained.folder).metrics == recorded
@@ -120,6 +122,7 @@ def test_a_new_questions_own_table_comes_before_one_of_the_same_name_in_the_trai
     assert (found["answer"], found["program"]) == (r"Kon\pTiki", "(argmax all_rows [votes:number]) (hop v0 [ship])")
 
 
+@pytest.mark.slow
 def test_on_ray_with_an_encoder_server_equals_one_process():
     local = run("table_questions", BRIEF | GUIDED)
     served = result_of("run", "table_questions", *as_arguments(BRIEF | GUIDED | {"actors.server": "encoder"}))
@@ -129,11 +132,13 @@ def test_on_ray_with_an_encoder_server_equals_one_process():
     assert last_state(served)["actors"]["buffers"] == last_state(local)["actors"]["buffers"]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one():
     overrides = BRIEF | GUIDED | {"model.parser": "sketch_first"}
     assert "bit-identical" in command("check", "table_questions", *as_arguments(overrides), "--resume").stdout
 
 
+@pytest.mark.slow
 def test_each_option_changes_what_is_learned():
     options = [{}, {"model.method": "mml"}, {"model.explore_by": "beam"}, *({key: own} for key, own in GUIDED.items())]
     results = [run("table_questions", BRIEF | {"trainer.steps": 16} | option) for option in options]
@@ -240,6 +245,7 @@ def test_the_warm_start_is_kept_until_a_training_table_changes(tmp_path, monkeyp
     assert any(before.programs.values()) and not any(load(settings)[1].programs.values())
 
 
+@pytest.mark.slow
 def test_a_hugging_face_encoder_is_frozen_until_its_step():
     import transformers  # slow to import
 

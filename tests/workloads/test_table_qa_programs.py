@@ -203,6 +203,7 @@ def test_samples_follow_the_policy():
 
 
 @pytest.mark.parametrize("at_random", [True, False])
+@pytest.mark.slow
 def test_exploration_tries_everything_exactly_once(at_random):
     parser, question = new_parser(), ask("which a is x", TINY)
     encoded, entry, tried = parser.encode(parser.inputs([question])), Replay([]).packed(), []

@@ -101,6 +101,7 @@ def as_csv(table):
     return sink.getvalue().to_pybytes()
 
 
+@pytest.mark.slow
 def test_every_format_trains_the_same():
     table = sample()
     expected = history(train(as_csv(table)))
