@@ -74,9 +74,9 @@ class TableQa(Trainable):
     def evaluate(self, model: Parser, batch: list[Question]) -> Output:
         """The loss is the probability that the policy doesn't give to right programs of the beam."""
         beams = self._beams(model, batch)
-        right = [[found for found in beam if found.cursor.hypotheses] for beam in beams]
+        right = [[found for found in beam if found.cursor.is_right] for beam in beams]
         chance = sum(math.exp(found.log_probability) for hypotheses in right for found in hypotheses) / len(batch)
-        accuracy = sum(bool(beam) and beam[0].cursor.hypotheses for beam in beams) / len(batch)
+        accuracy = sum(bool(beam) and beam[0].cursor.is_right for beam in beams) / len(batch)
         log = {"accuracy": accuracy, "oracle_accuracy": sum(map(bool, right)) / len(batch)}
         return Output(torch.tensor(1 - chance), log=log)
 
