@@ -13,11 +13,11 @@ from support import as_arguments, command, history, journal, result_of, run, sta
 
 from orchestration.backends.ray import spot
 
+pytestmark = pytest.mark.slow
+
 DIES_AGAIN_AND_AGAIN = """
 import os, pathlib, time
 import toy
-
-pytestmark = pytest.mark.slow
 
 class Unlucky(toy.Toy):
     def step(self, model, update):

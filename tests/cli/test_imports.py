@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 BERT_SCORE = """
 import sys
 from orchestration.lazy_imports import defer_transformers_in_torchmetrics
@@ -20,8 +22,6 @@ assert type(bert.AutoModel.from_pretrained("tiny")) is transformers.BertModel
 """
 DRIVER = """
 import sys, orchestration
-
-pytestmark = pytest.mark.slow
 assert orchestration.sweep("digits", {"search.trials": 2, "trainer.epochs": 1}).state == "finished"
 assert not {"mlflow", "torch._dynamo", "transformers"} & set(sys.modules)
 """

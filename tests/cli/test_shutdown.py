@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from support import command
 
+pytestmark = pytest.mark.slow
+
 UNTIDY = """
 import atexit, gzip, os, zipfile
 import toy
-
-pytestmark = pytest.mark.slow
 
 class Untidy(toy.Toy):
     def model(self, *arguments):
