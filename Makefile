@@ -15,7 +15,7 @@ python:
 .venv/installed: pyproject.toml constraints.txt .python-version | python
 	$(BIN)/python -V 2>/dev/null | grep -qF ' $(VERSION).' || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,graphs,huggingface,imaging,onnx]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,graphs,huggingface,imaging,lightning,onnx]'
 	touch $@
 
 sweep: setup

@@ -55,7 +55,7 @@ setup_commands:
   - >-
     test -x ~/venv/bin/pip || (/usr/bin/python3 -m venv ~/uv && ~/uv/bin/pip install uv
     && ~/uv/bin/uv venv --clear --seed --python 3.14.8 ~/venv)
-  - cd ~/orchestration && ~/venv/bin/pip install -c constraints.txt '.[graphs,huggingface,imaging,onnx]' boto3
+  - cd ~/orchestration && ~/venv/bin/pip install -c constraints.txt '.[graphs,huggingface,imaging,lightning,onnx]' boto3
   - >-
     grep -q ORCHESTRATION_STORAGE ~/.bashrc
     || echo 'export PATH=~/venv/bin:$PATH ORCHESTRATION_STORAGE=/mnt/shared/runs RAY_USAGE_STATS_ENABLED=0' >> ~/.bashrc

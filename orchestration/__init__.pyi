@@ -1,3 +1,4 @@
+from . import integrations
 from .api import run, sweep
 from .config.source import resolve
 from .config.values import (
@@ -25,14 +26,17 @@ from .figures import Figure, Heatmap, Picture, confusion_matrix
 from .records.summary import Result
 from .reporting.comparison import compare
 from .reporting.page import report
+from .reporting.results import result
 from .serving.evaluating import evaluate
 from .serving.exporting import export
+from .serving.loading import load
 from .serving.predicting import predict
 from .training.actor_learner.actor import Actor
 from .training.artifacts import log_artifact
 from .training.evaluation.prediction import class_columns
 from .training.multitask.model import Multitask
 from .training.trainable import File, Graph, Output, Trainable, Update
+from .trial.current import TrialStopped, current_trial
 
 __all__ = [
     "Actor",
@@ -60,12 +64,14 @@ __all__ = [
     "Stream",
     "Tasks",
     "Trainable",
+    "TrialStopped",
     "Update",
     "cache_folder",
     "check_all",
     "class_columns",
     "compare",
     "confusion_matrix",
+    "current_trial",
     "digest",
     "drafting",
     "evaluate",
@@ -75,13 +81,16 @@ __all__ = [
     "find_columns",
     "fingerprint",
     "how_to_install",
+    "integrations",
     "is_table",
+    "load",
     "locate",
     "log_artifact",
     "predict",
     "read_table",
     "report",
     "resolve",
+    "result",
     "run",
     "split_rows",
     "stream",

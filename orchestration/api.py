@@ -11,28 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 from orchestration.backends.ray.cluster import Cluster, choose_cluster
 from orchestration.config import keys
-from orchestration.config.document import Overrides
+from orchestration.config.document import Given, Overrides
 from orchestration.config.experiment import Experiment
 from orchestration.config.validation import validate
-from orchestration.config.values import is_uri
 from orchestration.console import text
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress, choose_progress
 from orchestration.data import files
-from orchestration.data.seen_rows import save_inherited
 from orchestration.errors import InputError
 from orchestration.planning.outline import read_outline
 from orchestration.records import lock
-from orchestration.records.folder import Folder, in_ray_job
+from orchestration.records.folder import Folder, in_ray_job, make_storage
 from orchestration.records.identity import INPUTS
-from orchestration.records.provenance import describe_data, describe_experiment
+from orchestration.records.provenance import describe_experiment
 from orchestration.records.recorder import Recorder
 from orchestration.records.summary import Result
 from orchestration.search.plan import SearchPlan
 from orchestration.search.signals import StopSignal
 
 if TYPE_CHECKING:
-    from orchestration.planning.plan import Plan
+    from orchestration.planning.base_plan import BasePlan
+    from orchestration.trial.runner import RunnerPlan
 
 DEBUG_STEPS = 5
 DEBUG_TRIALS = 2
@@ -51,16 +50,17 @@ class Options:
     profile: bool = False
 
 
-def run(experiment: str | os.PathLike[str], overrides: Overrides = (), **options: Any) -> Result:
+def run(experiment: Given, overrides: Overrides = (), **options: Any) -> Result:
     """Trains one configuration, or carries on where it stopped. `search` is ignored.
 
+    `experiment` is a file, a shipped example's name, or a dict with the file's keys.
     `overrides` is a dict of dotted keys, or a list of "KEY=VALUE". The keywords are those of `Options`.
     Bad input raises InputError; a failure in training gives a Result whose state is "failed".
     """
     return _unless_stopped(*conduct(experiment, overrides, False, Options(**options)))
 
 
-def sweep(experiment: str | os.PathLike[str], overrides: Overrides = (), **options: Any) -> Result:
+def sweep(experiment: Given, overrides: Overrides = (), **options: Any) -> Result:
     """Runs the search, or carries on where it stopped. The arguments are those of `run`."""
     return _unless_stopped(*conduct(experiment, overrides, True, Options(**options)))
 
@@ -71,9 +71,7 @@ def _unless_stopped(result: Result, stopped_by: int | None) -> Result:
     return result
 
 
-def conduct(
-    experiment: str | os.PathLike[str], overrides: Overrides, searching: bool, options: Options
-) -> tuple[Result, int | None]:
+def conduct(experiment: Given, overrides: Overrides, searching: bool, options: Options) -> tuple[Result, int | None]:
     """Returns the result, and the signal that stopped the experiment if one did."""
     for first, second in [("resume", "fresh"), ("resume", "debug"), ("address", "local"), ("address", "debug")]:
         if getattr(options, first) and getattr(options, second):
@@ -99,24 +97,29 @@ def conduct(
 
         plan = plan_for(document, outline, os.fspath(options.resume or ""), options.fresh or options.debug)
         search = search_plan(plan)
+        if options.profile and plan.project.has_own_loop:
+            raise InputError("--profile times the parts of our loop, and so needs a Trainable.")
         if options.debug:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestration-debug-"))
-            plan = replace(plan, storage=scratch, job=replace(plan.job, step_limit=DEBUG_STEPS))
-            progress.say(f"Debugging: {DEBUG_STEPS} steps, no MLflow, and a folder that is deleted afterwards.")
+            plan = replace(plan, storage=scratch)
+            length = "" if plan.project.has_own_loop else f"{DEBUG_STEPS} steps, "
+            progress.say(f"Debugging: {length}no MLflow, and a folder that is deleted afterwards.")
         with files.storage_errors():
             folder = _folder_for(plan, options, progress)
-        facts: dict[str, Any] = {"data_fingerprint": plan.job.data_fingerprint, "file": str(document.file)}
+        facts = plan.facts | {"file": str(document.file)}
+        if folder.exists():
+            del facts["data_rules"]
         if options.resume or not folder.exists() or INPUTS not in folder.manifest:
-            facts |= {INPUTS: plan.inputs.record()} | ({} if folder.exists() else {"data_rules": plan.job.data_rules})
+            facts |= {INPUTS: plan.inputs.record()}
         stop = stack.enter_context(StopSignal())
         try:
-            if not is_uri(plan.storage) and not files.exists(plan.storage):
-                files.write(f"{plan.storage}/.gitignore", b"*\n")  # also keeps results out of a job's upload
+            make_storage(plan.storage)
             require_lock = stack.enter_context(lock.hold(folder))
             project = document.origin("trainable" if plan.project.source.files else "").folder
-            describe_experiment(folder, plan.experiment, plan.identity, plan.project.source, project, facts)
-            describe_data(folder, plan.folds, plan.workload.class_weights)
-            save_inherited(folder.location, plan.workload.seen_rows)
+            describe_experiment(
+                folder, plan.experiment, plan.identity, plan.project.source, project, facts, document.references
+            )
+            plan.describe_data(folder)
         except OSError as error:
             raise InputError(
                 files.without_credentials(f"Can't write to {folder}: {error}. Set another storage.")
@@ -149,14 +152,12 @@ def _few_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _folder_for(plan: Plan, options: Options, progress: Progress) -> Folder:
+def _folder_for(plan: BasePlan, options: Options, progress: Progress) -> Folder:
     from orchestration.planning.folder_choice import folder_for
 
     folder, lines = folder_for(plan, os.fspath(options.resume or ""), options.fresh)
     for line in lines:
         progress.say(line)
-    if description := plan.workload.splits.description:
-        progress.say(f"Data: {description.splitlines()[0]}")
     if in_ray_job():
         progress.say(f"A Ray job's own folder is temporary, so results go to {plan.storage}.")
     for note in plan.notes:
@@ -165,23 +166,36 @@ def _folder_for(plan: Plan, options: Options, progress: Progress) -> Folder:
     return folder
 
 
-def search_plan(plan: Plan) -> SearchPlan:
+def search_plan(plan: BasePlan) -> SearchPlan:
     """Refuses a searcher, scheduler or callback that can't be made."""
     from orchestration.planning.callbacks import make_callbacks
-    from orchestration.runners.trainable.plan import TrainablePlan
     from orchestration.search.settings_check import check_searcher_and_scheduler
 
     project = plan.project
     with project.document.blame():
         callbacks = make_callbacks(project.document, plan.experiment, project.source)
-        runner = TrainablePlan(plan, plan.job)
+        runner = _runner_plan(plan)
         search = SearchPlan(plan.experiment, runner, project.importable, callbacks, project.pip, project.document.blame)
         check_searcher_and_scheduler(search)
     return search
 
 
+def _runner_plan(plan: BasePlan, **for_our_loop: Any) -> RunnerPlan:
+    from orchestration.planning.code_plan import CodePlan
+    from orchestration.planning.plan import Plan
+
+    if isinstance(plan, CodePlan):
+        from orchestration.runners.existing_code.plan import ExistingCodePlan
+
+        return ExistingCodePlan(plan)
+    from orchestration.runners.trainable.plan import TrainablePlan
+
+    assert isinstance(plan, Plan)
+    return TrainablePlan(plan, replace(plan.job, **for_our_loop))
+
+
 def _train(
-    plan: Plan,
+    plan: BasePlan,
     search: SearchPlan,
     recorder: Recorder,
     progress: Progress,
@@ -192,12 +206,16 @@ def _train(
 ) -> None:
     from orchestration.execution import execute
     from orchestration.planning.earlier_sweep import take_over
-    from orchestration.runners.trainable.plan import TrainablePlan
     from orchestration.search.coordinator import Coordinator
 
-    folder = recorder.folder
-    job = replace(plan.job, folder=folder.location, profile=options.profile, data_rules=folder.data_rules)
-    search = replace(search, runner=TrainablePlan(plan, job))
+    folder, step_limit = recorder.folder, DEBUG_STEPS if options.debug else None
+    job = {
+        "folder": folder.location,
+        "data_rules": folder.data_rules,
+        "profile": options.profile,
+        "step_limit": step_limit,
+    }
+    search = replace(search, runner=_runner_plan(plan, **job))
     with files.storage_errors():
         if recorder.repair:
             progress.warn(recorder.repair)

@@ -24,7 +24,7 @@ from orchestration.data.samples import content_digest
 from orchestration.errors import InputError, describe
 from orchestration.planning.dry_run import depends_on_workers
 from orchestration.planning.outline import read_outline
-from orchestration.planning.plan import make_plan
+from orchestration.planning.plan import Plan, make_plan
 from orchestration.records.folder import Folder
 from orchestration.records.summary import Result
 from orchestration.records.trials import RunRecord
@@ -94,6 +94,8 @@ class _Attempts:
         self.experiment, self.scratch, self.address = os.fspath(experiment), scratch, address
         self.given = _as_arguments(overrides) if isinstance(overrides, dict) else list(overrides)
         plan = make_plan(*read_outline(experiment, self._overrides("plan"), searching=False))
+        if not isinstance(plan, Plan):
+            raise InputError("check --all tries the features of our loop, and so needs a Trainable.")
         self.plan, self.settings = plan, plan.experiment
         self.data = data or next((path for _, path in locations(plan.experiment.data)), None)
 

@@ -17,13 +17,19 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Also undoes whatever else is set in the meantime."""
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """None removes a variable. Whatever else is set in the meantime is undone too."""
     original = dict(os.environ)
-    os.environ.update(variables)
+    _set(variables)
     try:
         yield
     finally:
-        for name in os.environ.keys() - original.keys():
-            del os.environ[name]
-        os.environ.update(original)
+        _set(dict.fromkeys(os.environ) | original)
+
+
+def _set(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        elif os.environ.get(name) != value:
+            os.environ[name] = value

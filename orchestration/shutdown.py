@@ -4,6 +4,7 @@ On its way out Python spends over a second collecting the million objects of tor
 the part of it that matters: the finalizers, which close files.
 """
 
+import contextlib
 import ctypes
 import gc
 import io
@@ -20,11 +21,24 @@ def skip_last_collection() -> None:
     gc.unfreeze()
     run_finalizers()
     gc.freeze()
-    # Triton's bindings report each uncollected object as a leak, from C. Python's own messages still get through.
+    silence_leak_reports()
+
+
+def silence_leak_reports() -> None:
+    """Triton's bindings report each uncollected object as a leak, from C. Python's own messages still get through."""
     if (errors := sys.stderr) and sys.stderr is sys.__stderr__:
         errors.flush()
         sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def finalize_unfrozen() -> None:
+    """For a process that froze its libraries' objects after importing them. Register it as `skip_last_collection`."""
+    run_finalizers()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    gc.freeze()
 
 
 def run_finalizers() -> None:

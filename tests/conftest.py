@@ -90,6 +90,11 @@ def sequences(tmp_path):
 
 
 @pytest.fixture
+def existing(tmp_path):
+    shutil.copytree(PROJECTS / "existing", tmp_path, dirs_exist_ok=True)
+
+
+@pytest.fixture
 def strike(tmp_path, monkeypatch):
     """Makes the toy trainable do something drastic before a step, once."""
 

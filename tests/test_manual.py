@@ -76,6 +76,7 @@ def test_every_example_of_settings_is_valid():
     ]
     assert len(examples) > 10
     for values in examples:
-        validate(Experiment, values := {"name": "example", "trainable": "own.py:Own"} | values)
-        if values["trainable"] in SHIPPED:
+        runner = {} if {"command", "extends"} & set(values) else {"trainable": "own.py:Own"}
+        validate(Experiment, values := read_document({"name": "example"} | runner | values).values)
+        if values.get("trainable") in SHIPPED:
             typed_experiment(values, SHIPPED[values["trainable"]].load())

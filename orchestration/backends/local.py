@@ -1,6 +1,7 @@
 """Runs an experiment's assignments one after another, in this process."""
 
 import bdb
+import sys
 from contextlib import ExitStack
 
 import torch
@@ -44,7 +45,7 @@ def drive_locally(coordinator: Coordinator, cleanup: ExitStack) -> None:
     kind = "CPU" if device == devices.CPU else "GPU"
     note = devices.note_on_unused_gpu() if resources.gpus == "auto" and device == devices.CPU else ""
     coordinator.progress.say(f"Training in this process, on the {kind}{one_worker}.{note}")
-    if plan.callbacks:
+    if plan.callbacks or (plan.runner.may_use_ray and "ray" in sys.modules):
         from orchestration.backends.ray.connection import private_ray_on_demand
 
         cleanup.enter_context(private_ray_on_demand(plan.experiment))
@@ -52,6 +53,7 @@ def drive_locally(coordinator: Coordinator, cleanup: ExitStack) -> None:
     ranks = Ranks(device, auxiliary=devices.auxiliary_device(resources.auxiliary, device))
     context = WorkerContext(coordinator.recorder.folder.location, ranks, lambda: plan.runner.shared_data)
     runner = plan.runner.runner_factory()(context)
+    cleanup.callback(runner.close)
     with randomness.preserved(device), devices.memory_share(device, 1 if resources.gpus == "auto" else resources.gpus):
         coordinator.tick()
         while assignment := coordinator.assign(slots=1):

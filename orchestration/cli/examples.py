@@ -3,19 +3,25 @@
 import shutil
 from pathlib import Path
 
+from orchestration.cli.starter import starter_for
 from orchestration.config import gandlf, yaml_text
 from orchestration.config.document import read_document, read_yaml, shipped_files
 from orchestration.config.schema import SCHEMA_FILE
 from orchestration.errors import InputError, suggest
 
 CONVERTED = "experiment.yaml"
+NOTEBOOK = "notebook.ipynb"
 
 
 def copy_example(name: str) -> list[str]:
     """Copies a shipped experiment file, and the code that it names, into the current folder."""
     shipped = shipped_files()
+    if name in (NOTEBOOK, Path(NOTEBOOK).stem):
+        _require_free([NOTEBOOK])
+        shutil.copyfile(shipped["digits"].with_name(NOTEBOOK), NOTEBOOK)
+        return [NOTEBOOK]
     if not (experiment := shipped.get(name.removesuffix(".yaml"))):
-        raise InputError(f"There is no example '{name}'. {suggest(name, shipped)}")
+        raise InputError(f"There is no example '{name}'. {suggest(name, [*shipped, NOTEBOOK])}")
     code = read_document(experiment).values["trainable"].partition(":")[0]
     names = [experiment.name, *([code] if code.endswith(".py") else [])]
     if Path(code).is_file() and Path(code).read_bytes() == experiment.with_name(code).read_bytes():
@@ -25,6 +31,13 @@ def copy_example(name: str) -> list[str]:
     for name in names[1:]:
         shutil.copyfile(experiment.with_name(name), name)
     return names
+
+
+def write_starter(reference: str) -> str:
+    name, text = starter_for(reference)
+    _require_free([name])
+    _write_experiment(name, text)
+    return name
 
 
 def convert_gandlf(config: Path) -> list[str]:

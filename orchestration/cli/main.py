@@ -82,10 +82,17 @@ def check(
 
     document, outline = read_outline(experiment, overrides or (), searching=None)
     from orchestration.api import search_plan
+    from orchestration.planning.code_plan import CodePlan
+    from orchestration.planning.code_preview import preview_code
     from orchestration.planning.folder_choice import plan_for
     from orchestration.planning.preview import preview
 
     search_plan(plan := plan_for(document, outline))
+    if isinstance(plan, CodePlan):
+        if resume or everything:
+            raise InputError("--resume and --all try out our loop, and so need a Trainable.")
+        echo(preview_code(plan))
+        return
     echo(preview(plan, resume))
     if everything:
         from orchestration.feature_check import check_all
@@ -99,11 +106,13 @@ def check(
 
 @app.command()
 def init(
-    example: Annotated[str | None, typer.Argument(help="A shipped example.")] = None,
+    example: Annotated[
+        str | None, typer.Argument(help="A shipped example, or your own train.py or train.py:function.")
+    ] = None,
     from_gandlf: Annotated[Path | None, typer.Option(help="Convert this GaNDLF file.", metavar="CONFIG")] = None,
 ) -> None:
-    """Copy an example into this folder; by default, a starter for your own model."""
-    from orchestration.cli.examples import CONVERTED, convert_gandlf, copy_example
+    """Write an experiment file for your script, or copy an example; by default, a starter for your own model."""
+    from orchestration.cli.examples import CONVERTED, NOTEBOOK, convert_gandlf, copy_example, write_starter
 
     if example and from_gandlf:
         raise InputError("Give an example or --from-gandlf, not both.")
@@ -111,9 +120,13 @@ def init(
         if left_out := convert_gandlf(from_gandlf):
             echo("\n  ".join(["Not carried over:", *left_out]))
         echo(f"Wrote {CONVERTED}. Next: orchestrate check {CONVERTED} data.train=YOUR_MANIFEST.csv")
+    elif example and example.partition(".py:")[0].removesuffix(".py") != example:
+        name = write_starter(example)
+        echo(f"Wrote {name}. Check its objective and its search. Next: orchestrate check {name}")
     else:
         copied = copy_example(example or "own_model")
-        echo(f"Wrote {' and '.join(copied)}. Next: orchestrate check {copied[0]}")
+        then = "open it in Jupyter" if copied == [NOTEBOOK] else f"orchestrate check {copied[0]}"
+        echo(f"Wrote {' and '.join(copied)}. Next: {then}")
 
 
 @app.command("list")

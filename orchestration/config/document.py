@@ -2,17 +2,21 @@
 
 import importlib.resources
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestration import credentials
 from orchestration.config import keys, yaml_text
+from orchestration.config.extends import with_bases
+from orchestration.config.python_values import plain
 from orchestration.config.values import is_uri
 from orchestration.errors import InputError, SettingError, suggest
 
+Given = str | os.PathLike[str] | Mapping[str, Any]  # a file, a shipped example's name, or the settings themselves
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
@@ -26,6 +30,9 @@ class Document:
     values: dict[str, Any]
     origins: dict[str, Origin]  # by dotted key; "" is the whole file
     overridden: tuple[str, ...] = ()
+    objects: dict[str, Any] = field(default_factory=dict)  # a caller's classes and functions that have no file
+    references: dict[str, str] = field(default_factory=dict)  # by key, the `${...}` that differ between trials
+    has_references: bool = False  # of any kind
 
     def origin(self, key: str) -> Origin:
         while key not in self.origins:
@@ -77,18 +84,13 @@ def read_yaml(path: Path) -> tuple[Any, dict[str, int]]:
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
-def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ()) -> Document:
-    path = _find(os.fspath(experiment))
-    values, lines = read_yaml(path)
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: should hold keys such as 'trainable:'. `orchestrate init` writes a starter.")
-    folder, values = path.absolute().parent, credentials.restored(values)
-    origins = {key: Origin(f"{path}, line {line}", folder) for key, line in lines.items()}
-    document = Document(
-        values | ({} if values.get("name") is not None else {"name": path.stem}),
-        {**origins, "": Origin(str(path), folder)},
-    )
-    changes = parse_overrides(overrides)
+def read_document(experiment: Given, overrides: Overrides = ()) -> Document:
+    objects: dict[str, Any] = {}
+    document = _from_dict(experiment, objects) if isinstance(experiment, Mapping) else _from_file(_find(experiment))
+    document = with_bases(document, _from_file, _find)
+    if (values := document.values).get("name") is None:
+        document = replace(document, values=values | {"name": _default_name(experiment, values)})
+    changes = parse_overrides(overrides, objects)
     credentials.remember([values, changes])
     if "objective.metric" in changes:  # the file's direction was another metric's
         changes = {"objective.mode": None} | changes
@@ -96,24 +98,44 @@ def read_document(experiment: str | os.PathLike[str], overrides: Overrides = ())
         document = document.with_value(key, value, Origin(f"the override of {key}", Path.cwd()))
     given = keys.flatten(changes)  # a key inside a section counts too, unless an override searches it
     inner = [key for key in given if not any(keys.is_within(override, f"search.space.{key}") for override in given)]
-    return replace(document, overridden=(*changes, *inner))
+    return replace(document, overridden=(*changes, *inner), objects=objects)
 
 
-def _find(experiment: str) -> Path:
-    path = Path(experiment).expanduser()
+def _from_file(path: Path) -> Document:
+    values, lines = read_yaml(path)
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: should hold keys such as 'trainable:'. `orchestrate init` writes a starter.")
+    folder = path.absolute().parent
+    origins = {key: Origin(f"{path}, line {line}", folder) for key, line in lines.items()}
+    return Document(credentials.restored(values), {**origins, "": Origin(str(path), folder)})
+
+
+def _from_dict(experiment: Mapping[str, Any], objects: dict[str, Any]) -> Document:
+    values = plain(experiment, "", objects)
+    return Document(values, dict.fromkeys(["", *keys.flatten(values)], Origin("the experiment", Path.cwd())))
+
+
+def _default_name(experiment: Given, values: dict[str, Any]) -> str:
+    if not isinstance(experiment, Mapping):
+        return _find(experiment).stem
+    return re.split("[.:]", str(values.get("trainable") or "experiment"))[-1]
+
+
+def _find(given: str | os.PathLike[str], folder: Path = Path()) -> Path:
+    path = folder / Path(experiment := os.fspath(given)).expanduser()
     if path.is_file():
         return path
     shipped = shipped_files()
     if (name := experiment.removesuffix(".yaml")) in shipped:
         return shipped[name]
-    nearby = [str(file) for file in path.parent.glob("*.y*ml")]
+    nearby = [str(Path(experiment).parent / file.name) for file in path.parent.glob("*.y*ml")]
     hint = suggest(experiment, [*nearby, *shipped])
     raise InputError(f"{experiment}: no such experiment file or shipped example. {hint}")
 
 
-def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+def parse_overrides(overrides: Overrides, objects: dict[str, Any] | None = None) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
-        return {key: _plain(value) for key, value in overrides.items()}
+        return {key: plain(value, key, {} if objects is None else objects) for key, value in overrides.items()}
     parsed: dict[str, Any] = {}
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
@@ -123,14 +145,3 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         parsed.pop(key.strip(), None)  # so that it comes after an override of its whole section
         parsed[key.strip()] = text.strip() if keeps_its_hash else yaml_text.parse(text, f"the override of {key}")[0]
     return parsed
-
-
-def _plain(value: Any) -> Any:
-    """A Python caller's value as YAML would have given it."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else value

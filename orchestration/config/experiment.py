@@ -26,6 +26,11 @@ from orchestration.config.sections import optimizer_on_top_of
 from orchestration.config.values import AnySpan, Duration, Interval, Location, Named, NumericArgument, Settings, Span
 
 DEFAULT_EPOCHS = 10
+# These mean nothing to a function or a command.
+LOOP_SECTIONS = (
+    *("data", "model", "sources", "curriculum", "tasks", "actors"),
+    *("optimizer", "optimizers", "lr_scheduler", "trainer", "inference"),
+)
 
 Mode = Literal["min", "max"]
 
@@ -241,7 +246,9 @@ class Experiment(Settings):
     name: str
     tags: dict[str, str | bool | None] = Field({})
     seed: NonNegativeInt = 0
-    trainable: str
+    trainable: str = ""
+    command: str | list[str] | None = None  # in place of a trainable
+    params: dict[str, Any] = Field({})  # for a function or a command
     data: Any = Field({})  # validated by the trainable's own Data and Model classes
     model: Any = Field({})
     sources: dict[str, Any] = Field({})  # named changes to `data`

@@ -1,7 +1,7 @@
 """Dotted keys into nested settings."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestration.errors import SettingError
@@ -20,6 +20,10 @@ def split(key: str) -> list[str]:
 
 def is_within(key: str, section: str) -> bool:
     return key == section or key.startswith(section + ".")
+
+
+def overlap(key: str, other: str) -> bool:
+    return is_within(key, other) or is_within(other, key)
 
 
 def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,13 +62,20 @@ def flatten(settings: Mapping[str, Any], prefix: str = "", keep_empty: bool = Fa
     return flat
 
 
-def value_at(settings: Mapping[str, Any], key: str) -> Any:
-    """The value at a dotted key, or None."""
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Like `flatten`, but also into lists."""
+    if not isinstance(value, dict | list):
+        yield key, value
+        return
+    for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from leaves(part, f"{key}.{name}" if key else str(name))
+
+
+def value_at(settings: Mapping[str, Any], key: str, default: Any = None) -> Any:
     node: Any = settings
     for name in split(key):
-        node = dict(enumerate(node)).get(int(name)) if isinstance(node, list) and name.isdigit() else _get(node, name)
+        parts = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
+        if not isinstance(parts, Mapping) or name not in parts:
+            return default
+        node = parts[name]
     return node
-
-
-def _get(node: Any, name: str) -> Any:
-    return node.get(name) if isinstance(node, Mapping) else None

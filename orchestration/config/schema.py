@@ -26,6 +26,12 @@ class _AsWritten(GenerateJsonSchema):
             else {"anyOf": [full, {"type": _SHORT_FORMS}]}
         )
 
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        """A number or a truth value may be written as a `${...}` reference."""
+        found = super().generate_inner(schema)
+        is_scalar = schema.get("type") in ("int", "float", "bool", "literal", "list")
+        return {"anyOf": [found, {"type": "string", "pattern": r"\$\{"}]} if is_scalar else found
+
     def function_plain_schema(self, schema: Any) -> JsonSchemaValue:
         return {}
 
@@ -53,13 +59,14 @@ def experiment_schema() -> str:
     definitions = schema["$defs"]
     keys = {name: or_empty(key) for name, key in definitions.pop("Experiment")["properties"].items()}
     keys["trainable"] = {"anyOf": [{"enum": list(trainables)}, {"type": "string"}]}
+    keys["extends"] = {"type": ["string", "array"]}
     whole = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "An experiment file of orchestration",
         "type": "object",
         "properties": keys,
         "additionalProperties": False,
-        "required": ["trainable"],
+        "anyOf": [{"required": [name]} for name in ("trainable", "command", "extends")],
         "allOf": [
             {
                 "if": {"properties": {"trainable": {"const": name}}, "required": ["trainable"]},

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from orchestration.config.space import Range, count_points
+from orchestration.config.space import VARIANT, Range, count_points
 from orchestration.config.values import Duration, Location, Named, Settings, names_code
 from orchestration.errors import suggest
 
@@ -91,6 +91,7 @@ class Search(Settings):
     fuse: Literal["auto", False] | PositiveInt = "auto"
     share: bool = True
     space: dict[str, Range] = Field({})
+    variants: dict[str, dict[str, Any] | None] = Field({})  # becomes a choice in `space`
     start: list[dict[str, Any]] = Field([])
     start_from: Location | None = None
     confirm: int = Field(0, ge=0, le=MAX_REPLICATES)
@@ -102,6 +103,16 @@ class Search(Settings):
         if isinstance(value, dict) and not value.get("algorithm"):
             return {**value, "algorithm": "tpe" if value.get("trials") or value.get("time") else "grid"}
         return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _variants_are_a_choice(cls, value: Any) -> Any:
+        if not (isinstance(value, dict) and isinstance(variants := value.get("variants"), dict) and variants):
+            return value
+        if not all(isinstance(settings, dict | None) for settings in variants.values()):
+            return value
+        choice = {"choice": list(variants), "variants": {name: settings or {} for name, settings in variants.items()}}
+        return value | {"variants": {}, "space": (value.get("space") or {}) | {VARIANT: choice}}
 
     @field_validator("algorithm", mode="before")
     @classmethod

@@ -8,12 +8,13 @@ from orchestration.config import keys
 from orchestration.config.experiment import Experiment
 from orchestration.config.roles import RESERVING_KEYS
 from orchestration.config.search import MAX_TRIALS, Search
-from orchestration.config.space import Space, applicable, branches, in_order
+from orchestration.config.space import VARIANT, Space, applicable, branches, in_order, searched_keys
 from orchestration.config.validation import OTHER_NAMES, dotted_keys, elsewhere
 from orchestration.errors import SettingError, suggest
 
 MAX_BRANCHES = 10_000
 _MUTATING = ("pbt", "PopulationBasedTraining", "PB2")
+_STARTS = ("trainer.resume_from", "trainer.pretrained")
 SEARCHABLE = (
     "seed",
     "data",
@@ -26,6 +27,7 @@ SEARCHABLE = (
     "sources",
     "tasks",
     "actors",
+    "params",
 )
 
 
@@ -33,8 +35,15 @@ def check_search(search: Search | None) -> None:
     if search is None or not search.space:
         example = "search: {trials: 16, space: {optimizer.lr: {loguniform: [1e-4, 1e-1]}}}"
         raise SettingError("search.space", f"is empty. Use `orchestrate run`, or add, say, {example}")
+    _check_variants(search.space)
+    if VARIANT in search.space and (search.trials or MAX_TRIALS) < (count := search.space[VARIANT].count):
+        raise SettingError(
+            "search.trials", f"is {search.trials}, too few for {count} variants. Raise it, or set it to null."
+        )
     for key, values in search.space.items():
-        if key in ("trainer.resume_from", "trainer.pretrained"):
+        if values.variants:
+            continue
+        if key in _STARTS:
             raise SettingError(f"search.space.{key}", "can't be searched. Run a sweep for each start.")
         if key.partition(".")[0] not in SEARCHABLE:
             hint = suggest(key, dotted_keys(Experiment, SEARCHABLE)) if key not in OTHER_NAMES else ""
@@ -58,7 +67,7 @@ def check_search(search: Search | None) -> None:
 
 def check_comparable(experiment: Experiment) -> None:
     objective, scheduler = experiment.objective, experiment.lr_scheduler
-    for key in experiment.search.space if experiment.search else ():
+    for key in searched_keys(experiment.search.space) if experiment.search else ():
         if any(keys.is_within(key, section) for section in objective.deciding_keys):
             fix = "Choose another objective.metric, such as val/accuracy."
             raise SettingError(
@@ -90,10 +99,21 @@ def check_replicates(experiment: Experiment) -> None:
 def ways_to_add_seeds(settings: dict[str, Any]) -> list[str]:
     """The keys that this sweep could set to train on more seeds, for the report's advice."""
     search = settings["search"]
-    if "seed" in search["space"] or settings["trainer"].get("resume_from"):
+    if "seed" in search["space"] or settings.get("trainer", {}).get("resume_from"):
         return []
     is_mutating = search["scheduler"].get("name", "").rpartition(".")[2] in _MUTATING
     return ["replicates.seeds"] if is_mutating else ["search.confirm", "replicates.seeds"]
+
+
+def _check_variants(space: Space) -> None:
+    for name, settings in (space[VARIANT].variants or {}).items() if VARIANT in space else ():
+        for key in settings:
+            where = f"search.variants.{name}.{key}"
+            if key.partition(".")[0] not in SEARCHABLE or key in (*RESERVING_KEYS, *_STARTS, "actors"):
+                hint = elsewhere(key) or suggest(key, dotted_keys(Experiment, SEARCHABLE))
+                raise SettingError(where, f"can't differ between trials. {hint}")
+            if key in space:
+                raise SettingError(where, "is in search.space too. Keep one.")
 
 
 def _check_conditions(space: Space) -> None:

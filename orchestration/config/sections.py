@@ -8,6 +8,7 @@ from orchestration.config import keys
 
 _OPTIMIZER = re.compile(r"optimizer|optimizers\.[^.]+")
 _MIXTURE = re.compile(r"curriculum\.\d+\.data")  # shares of sources, which only make sense together
+_LISTS_BY_NAME = ("search.space", "search.variants")  # where null removes an entry
 _FOR_ANY_OPTIMIZER = ("lr", "weight_decay", "groups")
 
 
@@ -29,6 +30,22 @@ def on_top_of(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[st
         else:
             changes |= on_top_of(settings, {f"{key}.{name}": part for name, part in value.items()})
     return changes
+
+
+def merged(base: Any, top: Any, key: str = "") -> Any:
+    """For `extends`. Mappings merge, except ranges, and sections that name another class or metric."""
+    if _OPTIMIZER.fullmatch(key) and base and top:
+        return optimizer_on_top_of(base, top)
+    if key in ("lr_scheduler", "search.scheduler", "search.algorithm") and isinstance(top, dict):
+        base = _with_name(base)
+    if not (isinstance(base, dict) and isinstance(top, dict)) or key.startswith("search.space."):
+        return top
+    if (key in ("lr_scheduler", "search.scheduler", "search.algorithm") and _names_another(base, top)) or (
+        key == "objective" and "metric" in top
+    ):
+        return top
+    whole = base | {name: merged(base.get(name), part, f"{key}.{name}".lstrip(".")) for name, part in top.items()}
+    return {name: part for name, part in whole.items() if part is not None or key not in _LISTS_BY_NAME}
 
 
 def optimizer_on_top_of(base: Any, changes: Any) -> Any:

@@ -16,7 +16,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from orchestration.errors import InputError, SettingError, describe, how_to_inst
 
 MAX_BYTES = 100 * 2**20
 _CHECKED_BY_HASH = b"\x03"  # in the header of a file of bytecode
+_PROGRAM_ENDINGS = (".py", ".sh", ".bash", ".R", ".jl", ".js", ".lua", ".pl")
 _OURS = ("orchestration", "trainables")
 _EXTRAS = {"monai": "imaging", "nibabel": "imaging", "torch_geometric": "graphs", "transformers": "huggingface"}
 
@@ -36,6 +37,7 @@ class Source:
     folders: list[str] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
     originals: dict[str, str] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)  # from a notebook or a script; Ray sends them by value
 
     @property
     def base(self) -> str:
@@ -54,6 +56,43 @@ class Source:
         if not reference.startswith("__main__"):
             self._add_module(reference.partition(":")[0])
         return reference
+
+    def add_command(self, words: list[str], script: str | None, folder: Path) -> None:
+        """Takes in a command's script with what it imports, and any other program text that the command names."""
+        self.folders.append(str(folder))
+        if script and "-m" in words[1:3]:
+            for module in (name := module_name(script), f"{name}.__main__"):
+                self._add_module(module)
+        elif script and not (folder / script).is_file():
+            hint = suggest(script, [path.name for path in (folder / script).parent.glob("*.py")])
+            raise SettingError("command", f"there is no file {folder / script}. {hint}")
+        for place, word in enumerate(words):
+            is_program = word.endswith(_PROGRAM_ENDINGS) or (place == 0 and not os.path.isabs(word) and "/" in word)
+            if is_program and os.path.isfile(path := Path(os.path.abspath(folder / word))):
+                if not path.is_relative_to(folder) or word.endswith(".py"):
+                    self.folders[:0] = [str(path.parent)] if str(path.parent) not in self.folders else []
+                self._add_file(
+                    path.name if str(path.parent) in self.folders else path.relative_to(folder).as_posix(), path
+                )
+
+    def name_of(self, path: str, folder: str) -> str | None:
+        """Its name in `files`, given its path from a folder."""
+        whole = os.path.abspath(os.path.join(folder, path))
+        return next((name for name, original in self.originals.items() if os.path.abspath(original) == whole), None)
+
+    def mentions(self, *texts: str) -> bool:
+        return any(text.encode() in content for text in texts for content in self.files.values())
+
+    def copy_if_edited(self) -> str | None:
+        """A folder with these files, if the originals have changed or aren't on this machine."""
+        if all(
+            Path(path).is_file() and Path(path).read_bytes() == self.files[name]
+            for name, path in self.originals.items()
+        ):
+            return None
+        if "_copy" not in vars(self):
+            self._copy = self._unpack()
+        return self._copy
 
     def add_extra(self, key: str, path: Path) -> None:
         """Takes in a file or folder that no import statement leads to."""
@@ -81,7 +120,7 @@ class Source:
         return {found.partition(".")[0] for name in code for found in imports_in(code[name], name, Path(name))}
 
     def logs_artifacts(self) -> bool:
-        return "mlflow" in self.imports() or any(b"log_artifact" in content for content in self.files.values())
+        return "mlflow" in self.imports() or self.mentions("log_artifact")
 
     def activate(self, afresh: bool = False) -> None:
         """Makes imports find these files, in place of an earlier project's or an earlier edit's."""
@@ -103,7 +142,8 @@ class Source:
         importlib.invalidate_caches()
         for name in filter(lambda name: name.endswith(".py"), self.originals.values()):
             _tie_bytecode_to_contents(name)
-        _active = copy.deepcopy(self), folders
+        _active = replace(copy.deepcopy(replace(self, objects={})), objects=dict(self.objects)), folders
+        _recent_objects.update(self.objects)
 
     def _originals_unchanged(self) -> bool:
         paths = {name: Path(original) for name, original in self.originals.items()}
@@ -121,6 +161,7 @@ class Source:
             path = Path(_unpacked[-1].name, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
+            path.chmod(0o700)  # it may be a command's program
         return _unpacked[-1].name
 
     def _add_file_folder(self, key: str, file: Path) -> str:
@@ -167,6 +208,7 @@ class Source:
 
 
 _active: tuple[Source, list[str]] | None = None
+_recent_objects: dict[str, Any] = {}  # so that a model can be loaded in the process that trained it
 _unpacked: list[tempfile.TemporaryDirectory[str]] = []
 
 
@@ -181,6 +223,8 @@ def resolve(key: str, reference: str) -> Any:
     forms = f"{hint} For your own, write my_file.py:MyClass or package.module.MyClass.".lstrip()
     if not (attribute.isidentifier() and all(module.split("."))) or ":" in module:
         raise SettingError(key, f"'{reference}' doesn't name a class. {forms}")
+    if module == "__main__":
+        return _from_main(key, attribute)
     try:
         found = importlib.import_module(module) if ":" in reference else pkgutil.resolve_name(module)
     except Exception as error:
@@ -194,9 +238,16 @@ def resolve(key: str, reference: str) -> Any:
             raise SettingError(key, f"No module named {module!r}. {forms}{fix}") from None
         raise SettingError(key, f"importing {module} failed.{fix}\n{describe(error)}") from None
     if not hasattr(found, attribute):
-        classes = [name for name, value in vars(found).items() if isinstance(value, type)]
+        classes = [name for name, value in vars(found).items() if callable(value)]
         raise SettingError(key, f"{module} has no '{attribute}'. {suggest(attribute, classes)}")
     return getattr(found, attribute)
+
+
+def _from_main(key: str, name: str) -> Any:
+    for objects in (_active[0].objects if _active else {}, vars(sys.modules["__main__"]), _recent_objects):
+        if name in objects:
+            return objects[name]
+    raise SettingError(key, f"{name} was defined in a notebook or a script, and isn't here. Run its definition first.")
 
 
 def module_name(file: str) -> str:

@@ -1,15 +1,20 @@
 """The search-space language: one range for each dotted key."""
 
+import functools
 import graphlib
 import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 
 from orchestration.config.values import Settings
+
+MAX_STEPS = 10_000
+VARIANT = "variant"  # the searched key that `search.variants` becomes
 
 _Bounds = tuple[FiniteFloat, FiniteFloat]
 
@@ -22,6 +27,8 @@ class Range(Settings):
     integer: tuple[int, int] | None = Field(None, alias="int")
     logint: tuple[int, int] | None = None
     choice: list[Any] | None = Field(None, min_length=1)
+    step: PositiveInt | Annotated[FiniteFloat, Field(gt=0)] | None = None  # the distance between values
+    variants: dict[str, dict[str, Any]] | None = None  # the settings that each choice stands for
     unit: Literal["steps", "epochs", "samples", "tokens"] | None = None  # makes a length of each number
     when: dict[str, Any] | None = None  # other keys, each with the value or values under which this one applies
 
@@ -34,17 +41,27 @@ class Range(Settings):
 
     @model_validator(mode="after")
     def _one_sound_range(self) -> Self:
-        if sum(value is not None for name, value in self if name not in ("when", "unit")) != 1:
+        if sum(value is not None for name, value in self if name not in ("when", "unit", "step", "variants")) != 1:
             raise ValueError("needs exactly one of uniform, loguniform, int, logint and choice")
         if self.choice is None and self.bounds[0] >= self.bounds[1]:
             raise ValueError("needs its lower bound first, and below the upper one")
         if self.is_log and self.bounds[0] <= 0:
             raise ValueError("is logarithmic, so it needs bounds above 0")
+        if self.step and not (self.uniform or (self.integer and self.step == int(self.step))):
+            raise ValueError("has a step, which goes with uniform, or as a whole number with int")
+        if self.step and not 1 <= (self.bounds[1] - self.bounds[0]) / self.step * (1 + 1e-9) < (
+            math.inf if self.integer else MAX_STEPS
+        ):
+            raise ValueError(f"needs a step that fits between its bounds, from 1 to {MAX_STEPS:,} times")
         return self
 
     @property
     def bounds(self) -> tuple[Any, Any]:
         return self.uniform or self.loguniform or self.integer or self.logint or (None, None)
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.integer or self.logint)
 
     @property
     def is_log(self) -> bool:
@@ -54,18 +71,24 @@ class Range(Settings):
     def values(self) -> Sequence[Any] | None:
         """Every value, or None for a continuous range."""
         if whole := self.integer or self.logint:
-            return range(whole[0], whole[1] + 1)
+            return range(whole[0], whole[1] + 1, int(self.step or 1))
+        if self.uniform and self.step:
+            return _stepped(*self.uniform, self.step)
         return self.choice and list({point_key({"": value}): value for value in self.choice}.values())
 
     @property
     def count(self) -> float:
         values = self.values  # len() overflows on a vast range
-        return values.stop - values.start if isinstance(values, range) else len(values or ()) or math.inf
+        return (
+            -((values.start - values.stop) // values.step)
+            if isinstance(values, range)
+            else len(values or ()) or math.inf
+        )
 
     @property
     def extremes(self) -> Sequence[Any]:
         """Values that stand for the whole range when settings are validated."""
-        return self.choice or self.bounds
+        return self.choice or ((self.bounds[0], self.values[-1]) if self.step and self.values else self.bounds)
 
     @property
     def is_fractional(self) -> bool:
@@ -75,7 +98,16 @@ class Range(Settings):
     def __contains__(self, value: Any) -> bool:
         if self.choice:
             return value in self.choice
-        return type(value) in (int, float if self.values is None else int) and self.bounds[0] <= value <= self.bounds[1]
+        if type(value) not in ((int,) if self.is_whole else (int, float)):
+            return False
+        return value in (self.values or ()) if self.step else self.bounds[0] <= value <= self.bounds[1]
+
+    def nearest(self, number: float) -> Any:
+        """The value of a numeric range that is closest to a number."""
+        low, high = self.bounds
+        if not (self.step and self.values):
+            return sorted([low, high, number])[1]
+        return self.values[int(sorted([0, self.count - 1, round((number - low) / self.step)])[1])]
 
     def setting(self, value: Any) -> Any:
         return f"{value} {self.unit}" if self.unit else value
@@ -90,6 +122,8 @@ class Range(Settings):
         """The value that lies so far along the range, from 0 up to but not including 1."""
         if self.choice is not None:
             return self.choice[int(share * len(self.choice))]
+        if self.step and self.values:
+            return self.values[int(share * self.count)]
         low, high = self.bounds
         top = high + (self.values is not None)
         value = low * (top / low) ** share if self.is_log else low + (top - low) * share
@@ -97,6 +131,22 @@ class Range(Settings):
 
 
 Space = Mapping[str, Range]
+
+
+@functools.cache
+def _stepped(low: float, high: float, step: float) -> list[float]:
+    """In decimal, so that 0.1 + 0.2 is 0.3."""
+    first, last, gap = (Decimal(repr(number)) for number in (low, high, step))
+    return [float(first + index * gap) for index in range(int((last - first) / gap) + 1)]
+
+
+def searched_keys(space: Space) -> list[str]:
+    """The settings that trials differ in: the space's keys, with those that its variants set."""
+    each = (
+        [name for variant in values.variants.values() for name in variant] if values.variants else [key]
+        for key, values in space.items()
+    )
+    return list(dict.fromkeys(itertools.chain(*each)))
 
 
 def meets(value: Any, wanted: Any) -> bool:
@@ -119,7 +169,12 @@ def applicable(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_settings(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: space[key].setting(value) if key in space else value for key, value in params.items()}
+    """A variant's own settings come first, so that a searched key inside one of its sections holds."""
+    settings: dict[str, Any] = {}
+    for key, value in sorted(params.items(), key=lambda item: item[0] != VARIANT):
+        variants = key in space and space[key].variants
+        settings |= variants[value] if variants else {key: space[key].setting(value) if key in space else value}
+    return settings
 
 
 def point_key(params: Mapping[str, Any]) -> str:

@@ -67,6 +67,8 @@ def parse(text: str, source: str) -> tuple[Any, dict[str, int]]:
     except MarkedYAMLError as error:
         mark = error.problem_mark
         fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        if "'{'" in str(error.problem) and "flow" in str(error.context):
+            fix = "Inside [] and {}, put quotes around a ${...}."
         start = f" {error.context} from line {error.context_mark.line + 1}:" if error.context_mark else ""
         raise InputError(
             f"{source}, line {mark.line + 1}, column {mark.column + 1}: not valid YAML:{start} "

@@ -65,8 +65,9 @@ class Progress:
             self.began = time.time(), self._share_done()
         which = f"replicate {run_report.run.replicate}, " if self.ledger.design.count > 1 else ""
         for row in () if self.is_sweep else run_report.rows:
-            total = self.ledger[run_report.run].facts.get("total_steps", "?")
-            self.say(f"{which}epoch {row.epoch}, step {row.step}/{total}: {text.pairs(text.overall(row.metrics))}")
+            total = self.ledger[run_report.run].facts.get("total_steps")
+            place = f"epoch {row.epoch}, step {row.step}/{total}" if total else f"step {row.step}"
+            self.say(f"{which}{place}: {text.pairs(text.overall(row.metrics))}")
 
     def tell_ending(self, trial: Trial) -> None:
         metric = self.ledger.objective.metric
@@ -140,7 +141,9 @@ class TerminalProgress(Progress):
         running = (trial for trial in self.ledger.trials.values() if trial.state == "running" and self.began)
         for trial in islice(running, _MOST_BARS * self.is_sweep):
             total = max(replicate.facts.get("total_steps", 0) for replicate in trial.replicates)
-            bars.add_row(f"trial {trial.number}", ProgressBar(1, trial.share_done, 24), f"step {trial.step}/{total}")
+            bars.add_row(
+                f"trial {trial.number}", ProgressBar(1, trial.share_done, 24), f"step {trial.step}/{total or '?'}"
+            )
         bars.add_row("sweep" if self.is_sweep else "run", ProgressBar(1, self._share_done(), 24), Text(self._status()))
         return Group(text.leaderboard(self.ledger, 5), "", bars) if self.is_sweep and self.ledger.best else bars
 
@@ -153,4 +156,8 @@ def _write(stream: TextIO, content: str) -> None:
 
 
 def choose_progress(plain: bool) -> Progress:
+    if "ipykernel" in type(sys.stdout).__module__:
+        from orchestration.console.notebook import NotebookProgress
+
+        return NotebookProgress()
     return TerminalProgress() if sys.stdout.isatty() and not plain else Progress()

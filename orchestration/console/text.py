@@ -1,5 +1,6 @@
 """Results as text."""
 
+import html
 import json
 import math
 import shlex
@@ -12,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orchestration.config.space import Space, as_settings
+from orchestration.config.space import VARIANT, Space, as_settings
 from orchestration.console.terminal import printable
 from orchestration.records import standings
 from orchestration.records.ledger import Ledger
@@ -50,9 +51,16 @@ def table(headings: list[str], rows: list[list[Any]]) -> Table:
     return grid
 
 
+def as_html(headings: list[str], rows: list[list[Any]]) -> str:
+    def line(tag: str, cells: list[Any]) -> str:
+        return "".join(f"<{tag}>{'' if cell is None else html.escape(value(cell))}</{tag}>" for cell in cells)
+
+    return f"<table><tr>{line('th', headings)}</tr>{''.join(f'<tr>{line("td", row)}</tr>' for row in rows)}</table>"
+
+
 def show(grid: Table) -> None:
     """Prints a table. In a log it takes whatever width it needs."""
-    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+    Console(width=None if sys.stdout.isatty() else 10_000, force_jupyter=False).print(grid)
 
 
 def with_interval(mean: Any, interval: tuple[float, float] | None) -> str:
@@ -130,11 +138,10 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
             lines.append(f"Confirmed:  {result.objective.metric}={score} over {fresh.replicates} fresh trainings")
         for stage in best.schedule:
             lines.append(f"From step {stage['from_step']}, as trial {stage['trial']}: {pairs(stage['params'])}")
-        lines += (
-            [f"Settings:   {as_overrides(as_settings(space, best.params))}"]
-            if best.params and not best.schedule
-            else []
-        )
+        if VARIANT in best.params:
+            lines.append(f"Variant:    {best.params[VARIANT]}")
+        if not best.schedule and (settings := as_settings(space, best.params)):
+            lines.append(f"Settings:   {as_overrides(settings)}")
         if best.checkpoint:
             lines.append(f"Checkpoint: {best.checkpoint}")
     lines.append(f"Folder:     {result.folder}")

@@ -60,6 +60,13 @@ def watching(opened: Opened | None = None) -> Iterator[Opened]:
         _watchers.pop()
 
 
+def watch_for_good() -> Opened:
+    """Until the process ends."""
+    _install_hooks()
+    _watchers.append(opened := Opened())
+    return opened
+
+
 @contextmanager
 def unwatched() -> Iterator[None]:
     before = _is_paused.set(True)

@@ -22,12 +22,15 @@ def make_callbacks(document: Document, experiment: Experiment, trainables_code: 
         if not names_code(chosen.name):
             examples = "my_file.py:MyCallback or ray.tune.logger.TBXLoggerCallback"
             raise SettingError(key, f"should name a class, such as {examples}, but is '{chosen.name}'.")
+        if isinstance(given := document.objects.get(chosen.name.removeprefix("__main__:")), Callback):
+            callbacks.append(given)
+            continue
         reference = code.add_reference(key, chosen.name, document.origin(key).folder)
         for name in code.files.keys() - trainables_code.files.keys():  # it may have been edited since its import
             sys.modules.pop(module_name(name), None)
         sys.path[:0] = [folder for folder in code.folders if code.files and folder not in sys.path]
         importlib.invalidate_caches()
-        factory = resolve(key, reference)
+        factory = given or resolve(key, reference)
         if not (isinstance(factory, type) and issubclass(factory, Callback)):
             raise SettingError(key, f"{chosen.name} should be a subclass of ray.tune.Callback.")
         try:

@@ -6,7 +6,7 @@ from orchestration.config import keys
 from orchestration.config.space import Space, applicable
 from orchestration.data import files
 from orchestration.data.seen_rows import seen_rows_files
-from orchestration.planning.plan import Plan
+from orchestration.planning.base_plan import BasePlan
 from orchestration.records.folder import Folder
 from orchestration.records.identity import as_known_to, identity_of
 from orchestration.records.journal import JournalReader
@@ -16,7 +16,7 @@ from orchestration.records.trials import Trial
 _HISTORY = ("trial", "news", "verdict", "retry")
 
 
-def take_over(earlier: Folder, plan: Plan, recorder: Recorder) -> str:
+def take_over(earlier: Folder, plan: BasePlan, recorder: Recorder) -> str:
     """Imports trials with the same code, data and settings. Others only guide the searcher. Returns a summary."""
     ledger, space = earlier.read_ledger(), plan.project.space
     unsearched = keys.flatten(earlier.read_settings())

@@ -8,6 +8,8 @@ from orchestration.config.experiment import Experiment
 from orchestration.data import files
 from orchestration.data.rules import LATEST
 from orchestration.errors import InputError
+from orchestration.planning.base_plan import BasePlan
+from orchestration.planning.code_plan import CodePlan
 from orchestration.planning.inputs import OF_THE_DATA
 from orchestration.planning.plan import Plan, make_plan
 from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
@@ -15,7 +17,9 @@ from orchestration.records.identity import choose_folder, is_readable, require_r
 from orchestration.records.journal import SUMMARY
 
 
-def plan_for(document: Document, outline: Experiment, resume: str | None = None, fresh: bool = False) -> Plan:
+def plan_for(
+    document: Document, outline: Experiment, resume: str | None = None, fresh: bool = False
+) -> Plan | CodePlan:
     """Makes the plan under the latest rules for data, unless it carries on in a folder that has older ones."""
     storage = storage_root(outline.storage, document.origin("storage").folder)
     if resume:
@@ -31,7 +35,7 @@ def plan_for(document: Document, outline: Experiment, resume: str | None = None,
     return make_plan(document, outline)
 
 
-def folder_for(plan: Plan, resume: str | None = None, fresh: bool = False) -> tuple[Folder, list[str]]:
+def folder_for(plan: BasePlan, resume: str | None = None, fresh: bool = False) -> tuple[Folder, list[str]]:
     """The folder to work in, and the lines to print about it."""
     if resume:
         folder = find_folder(resume, plan.storage)
@@ -56,7 +60,7 @@ def _may_have_finished(folder: Folder) -> bool:
     return True
 
 
-def _changed_data(plan: Plan, folder: Folder) -> list[str]:
+def _changed_data(plan: BasePlan, folder: Folder) -> list[str]:
     """A fix to the code may change the items. With a changed file, or the same code, it is the data that has."""
     changes = plan.inputs.changes(folder)
     has_new_code = plan.identity.code != folder.manifest["identity"]["code"] or any(
@@ -66,7 +70,7 @@ def _changed_data(plan: Plan, folder: Folder) -> list[str]:
     return changes if OF_THE_DATA[0] in changes and (has_new_files or not has_new_code) else []
 
 
-def _doubts(plan: Plan, folder: Folder) -> Iterator[str]:
+def _doubts(plan: BasePlan, folder: Folder) -> Iterator[str]:
     if doubts := plan.inputs.doubts(folder):
         yield f"is from release 0.1.0, and can't show that these are the same: {'; '.join(doubts)}"
     if unseen := plan.inputs.unseen():

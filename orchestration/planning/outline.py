@@ -4,36 +4,38 @@ import os
 from dataclasses import replace
 
 from orchestration import credentials
-from orchestration.config import keys
-from orchestration.config.document import Document, Overrides, read_document
+from orchestration.config import keys, references
+from orchestration.config.document import Document, Given, Overrides, read_document
 from orchestration.config.experiment import Experiment
+from orchestration.config.search import Search
 from orchestration.config.search_checks import SEARCHABLE, check_comparable, check_replicates, check_search
-from orchestration.config.space import meets
+from orchestration.config.space import as_settings, meets, searched_keys
 from orchestration.config.validation import validate
 from orchestration.errors import SettingError
+from orchestration.planning.frames import with_frames_saved
 
 
-def read_outline(
-    experiment: str | os.PathLike[str], overrides: Overrides, searching: bool | None
-) -> tuple[Document, Experiment]:
+def read_outline(experiment: Given, overrides: Overrides, searching: bool | None) -> tuple[Document, Experiment]:
     """Reads and checks the file. If `searching` is None, it is a sweep if the file has a `search` section."""
     document = read_document(experiment, overrides)
     if searching is False:
         document = replace(document, values=document.values | {"search": None})
     with document.blame():
+        document = _with_references(with_frames_saved(document))
         outline = validate(Experiment, document.values)
+        _require_one_runner(outline)
         if searching or outline.search:
             if outline.search:
                 document = _with_settled_space(document, outline)
                 outline = validate(Experiment, document.values)
             check_search(outline.search)
             for key, values in outline.search.space.items() if outline.search else ():
-                if credentials.scrubbed({key: values.choice}) != {key: values.choice}:
+                if credentials.scrubbed(given := {key: values.variants or values.choice}) != given:
                     fix = "Put them in environment variables, and name those in environment.env."
                     raise SettingError(
                         f"search.space.{key}", f"has credentials, and searched values are recorded. {fix}"
                     )
-        for key in credentials.still_hidden({name: document.values.get(name) for name in SEARCHABLE}):
+        for key in credentials.still_hidden({name: document.values.get(name) for name in (*SEARCHABLE, "command")}):
             fix = f"Give it again: as {key}=... after the file's name, or in {credentials.variable_for(key)}."
             raise SettingError(key, f"had a secret, which wasn't saved. {fix}")
         check_comparable(outline)
@@ -43,6 +45,39 @@ def read_outline(
                 raise SettingError(f"environment.env.{index}", f"{name} is not set. Export it, or take it out.")
             credentials.remember({name: os.environ[name]})
     return document, outline
+
+
+def _require_one_runner(outline: Experiment) -> None:
+    if outline.trainable and outline.command:
+        raise SettingError("command", "takes the place of trainable. Keep one.")
+    if not (outline.trainable or outline.command):
+        raise SettingError(
+            "trainable", "is missing, and has no default. Name a class or a function, or give a command."
+        )
+
+
+def _with_references(document: Document) -> Document:
+    """Fills in every `${...}` but the command's. Those that differ between trials are also kept, to be filled again."""
+    values = document.values
+    if not (templates := references.templates_in({key: part for key, part in values.items() if key != "command"})):
+        return document
+    in_search = {key: text for key, text in templates.items() if keys.is_within(key, "search")}
+    defaults = dict(references.default_values())
+    search = values.get("search") and validate(
+        Search, references.filled(values, in_search, defaults)["search"], "search"
+    )
+    space = {key: part for key, part in (search.space if search else {}).items() if key not in document.overridden}
+    # A key may be given in the search space alone.
+    defaults |= as_settings(space, {key: part.extremes[0] for key, part in space.items()})
+    defaults |= {key: None for key in searched_keys(space) if key not in defaults}
+    varying = references.depending_on([*searched_keys(space), "seed"], templates)
+    for key in varying:
+        if key.partition(".")[0] not in SEARCHABLE:
+            raise SettingError(key, "refers to a value that differs between trials, and is itself the same for all.")
+    kept = {key: text for key, text in varying.items() if not any(keys.is_within(key, name) for name in space)}
+    return replace(
+        document, values=references.filled(values, templates, defaults), references=kept, has_references=True
+    )
 
 
 def _with_settled_space(document: Document, outline: Experiment) -> Document:
@@ -60,4 +95,7 @@ def _with_settled_space(document: Document, outline: Experiment) -> Document:
             )
     dropped = set(outline.search.space) - set(rest)
     starts = [{key: value for key, value in point.items() if key not in dropped} for point in outline.search.start]
-    return replace(document, values=keys.with_values(document.values, {"search.space": rest, "search.start": starts}))
+    return replace(
+        document,
+        values=keys.with_values(document.values, {"search.space": rest, "search.start": starts, "search.variants": {}}),
+    )

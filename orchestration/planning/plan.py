@@ -14,19 +14,24 @@ from orchestration.config import keys
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment, Trainer
+from orchestration.config.space import searched_keys
 from orchestration.config.validation import locations
-from orchestration.config.values import Fold, is_uri
+from orchestration.config.values import Fold
 from orchestration.data import files, opened, randomness, rules
 from orchestration.data.evidence import DataEvidence
 from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.samples import content_digest, sample_digest
+from orchestration.data.seen_rows import save_inherited
 from orchestration.data.splits import SplitRows
 from orchestration.errors import InputError, SettingError, describe
+from orchestration.planning.base_plan import BasePlan, deciding_settings, find_earlier_sweep, named_folder
+from orchestration.planning.code_plan import CodePlan, make_code_plan
 from orchestration.planning.dry_run import check_names_and_starts, cuts_after
 from orchestration.planning.inputs import OF_THE_DATA, Inputs
 from orchestration.planning.project import STARTS, Project
-from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
+from orchestration.records.folder import Folder, storage_root
 from orchestration.records.identity import SECTIONS_KEPT, Identity, identity_of
+from orchestration.records.provenance import describe_data
 from orchestration.records.tracking import tracking_uri
 from orchestration.records.trials import Validation
 from orchestration.records.user_mlflow import inbox_for
@@ -37,33 +42,29 @@ from orchestration.training.loading.cache import assemble
 from orchestration.training.loading.workload import Job, Workload
 from orchestration.training.model.modes import torch_settings
 
-# None of these changes a result.
-_UNHASHED: dict[str, Any] = {
-    **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint", "callbacks"], True),
-    "trainer": {"log_every", "loader_workers", "cuda_graphs"},
-    "search": {"trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
-    "replicates": {"fuse"},
-    "tasks": {"memory"},
-    "environment": {"env", "code"},
-}
 CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Plan:
-    project: Project
-    experiment: Experiment
+class Plan(BasePlan):
+    """For a `Trainable`."""
+
     workload: Workload
-    identity: Identity
-    inputs: Inputs
     job: Job  # its folder is still to be chosen
-    storage: str
-    mlflow_uri: str
     inherited: Validation | None  # the best of the run that this one continues, with its checkpoint's location
-    earlier_sweep: Folder | None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"data_fingerprint": self.job.data_fingerprint, "data_rules": self.job.data_rules}
+
+    def describe_data(self, folder: Folder) -> None:
+        describe_data(folder, self.folds, self.workload.class_weights)
+        save_inherited(folder.location, self.workload.seen_rows)
 
     @property
     def notes(self) -> Iterator[str]:
+        if description := self.workload.splits.description:
+            yield f"Data: {description.splitlines()[0]}"
         if not self.job.data_is_repeatable and (changed := self.inputs.changed_in_place()):
             yield (
                 f"The data set changes what it stores ({', '.join(changed)}) in place when an item is fetched, so the "
@@ -100,14 +101,20 @@ class Plan:
         return [population.split(**fold) for fold in held_out] if population else []
 
 
-def make_plan(document: Document, outline: Experiment, data_rules: int = rules.LATEST) -> Plan:
+def make_plan(document: Document, outline: Experiment, data_rules: int = rules.LATEST) -> Plan | CodePlan:
     storage = storage_root(outline.storage, document.origin("storage").folder)
     with document.blame(), randomness.preserved(CPU), _exit_as_error():
         document, inherited = _with_start_files(document, outline, storage)
         project = Project(document, outline)
+        if project.has_own_loop:
+            return make_code_plan(project, outline, storage)
+        if outline.params and not document.has_references:
+            raise SettingError(
+                "params", "is for a function or a command. A Trainable's own keys go under data or model."
+            )
         named_files = sorted(set(project.check_variants()))
         experiment, first = project.configure({})[1], project.first_replicate()
-        earlier_sweep = _earlier_sweep(document, outline, storage)
+        earlier_sweep = find_earlier_sweep(document, outline, storage)
         data_rules = continued.data_rules if (continued := _continued_folder(first)) else data_rules
         # With one thread, so that sums in the user's preprocessing come out the same on any machine.
         with (
@@ -132,7 +139,7 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
             samples = None if None in sampled.values() else "".join(filter(None, sampled.values()))
             fingerprints = {place: fingerprint(place, storage) for place in dict.fromkeys(p for _, p in named_files)}
             contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
-            deciding = _deciding_settings(experiment.model_copy(update={"search": outline.search}))
+            deciding = deciding_settings(experiment.model_copy(update={"search": outline.search}), document)
             known = [*fingerprints, *(place for key, place in locations(experiment) if key in STARTS)]
             inputs = Inputs(project, evidence, read, known, deciding, storage, followed)
             settings = credentials.scrubbed(deciding)
@@ -151,7 +158,9 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
                 inherited = None
             if cuts := cuts_after(first, workload, job):
                 cut = replace(document, values=keys.with_values(document.values, cuts))
-                return replace(make_plan(cut, outline, data_rules), inherited=inherited)
+                shortened = make_plan(cut, outline, data_rules)
+                assert isinstance(shortened, Plan)
+                return replace(shortened, inherited=inherited)
             check_names_and_starts(first, workload, job)
 
     contents |= {key: [fingerprint(location)] for key, location in locations(experiment) if key in STARTS}
@@ -165,14 +174,14 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
     return Plan(
         project,
         experiment.model_copy(update=shown),
-        workload,
         identity,
         inputs,
-        job,
         storage,
         uri,
-        inherited,
         earlier_sweep,
+        workload,
+        job,
+        inherited,
     )
 
 
@@ -219,7 +228,7 @@ def _batch_sizes(project: Project, trainer: Trainer, workload: Workload) -> dict
     sizes = {}
     if "batch_size" not in trainer.model_fields_set and (size := workload.default_batch_size):
         sizes["trainer.batch_size"] = size
-    varies = {"trainer.batch_size", "trainer.micro_batches"} & set(project.space)
+    varies = {"trainer.batch_size", "trainer.micro_batches"} & set(searched_keys(project.space))
     if varies and not (trainer.val_batch_size or project.trainable.val_batch_size):
         sizes["trainer.val_batch_size"] = -(
             -sizes.get("trainer.batch_size", trainer.batch_size) // trainer.micro_batches
@@ -245,20 +254,6 @@ def _redrawn(workload: Workload) -> list[SplitRows]:
     return [population.rows for population in workload.populations if population.is_redrawn]
 
 
-def _deciding_settings(experiment: Experiment) -> dict[str, Any]:
-    """Settings at their default are left out, so that a new key in a later release changes no hash."""
-    settings = experiment.dump(exclude_defaults=True, exclude=_UNHASHED)
-    places = {
-        key: "(a file)"
-        for key, _ in locations(experiment)
-        if key.startswith(("data.", "model.", "sources.", "trainer."))
-    }
-    # An empty section counts where it turns something on, with its defaults.
-    always_on = {name for name, field in Experiment.model_fields.items() if field.default is not None}
-    settings = {name: value for name, value in settings.items() if value != {} or name not in always_on}
-    return keys.flatten(keys.with_values(settings, places), keep_empty=True)
-
-
 def _with_start_files(document: Document, outline: Experiment, storage: str) -> tuple[Document, Validation | None]:
     """Replaces a folder in `resume_from` or `pretrained` by the checkpoint that it stands for."""
     resumes = outline.trainer.resume_from is not None
@@ -267,7 +262,7 @@ def _with_start_files(document: Document, outline: Experiment, storage: str) -> 
         return document, None
     if files.info(document.absolute(key, str(keys.flatten(document.values)[key]))).is_file:
         return document, None
-    folder = _named_folder(document, key, written, storage)
+    folder = named_folder(document, key, written, storage)
     ledger = folder.read_ledger()
     trial = next((trial.lead for trial in [ledger.best, *ledger.trials.values()] if trial), None)
     name = trial and (trial.last_checkpoint if resumes or not trial.best else trial.best.checkpoint)
@@ -276,22 +271,3 @@ def _with_start_files(document: Document, outline: Experiment, storage: str) -> 
     inherits = resumes and ledger.objective == outline.objective
     best = trial.best._replace(checkpoint=folder / trial.best.checkpoint) if inherits and trial.best else None
     return replace(document, values=keys.with_values(document.values, {key: folder / name})), best
-
-
-def _earlier_sweep(document: Document, outline: Experiment, storage: str) -> Folder | None:
-    written = outline.search and outline.search.start_from
-    return _named_folder(document, "search.start_from", written, storage) if written else None
-
-
-def _named_folder(document: Document, key: str, written: str, storage: str) -> Folder:
-    location = document.absolute(key, written)
-    is_a_name = not (files.exists(location) or is_uri(written) or "/" in written)
-    if is_a_name and written == document.values["name"]:
-        # The latest may be this very experiment's, and the same command has to mean the same again.
-        candidates = [one for one in folders_in(files.join(storage, written)) if key not in identity_of(one).data]
-        if candidates:
-            return candidates[-1]
-    try:
-        return find_folder(written if is_a_name else location, storage)
-    except InputError as error:
-        raise SettingError(key, str(error)) from None

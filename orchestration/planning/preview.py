@@ -45,7 +45,7 @@ def preview(plan: Plan, resume: bool) -> str:
         },
         "Optimizer": f"{experiment.optimizer.name} {text.pairs(experiment.optimizer.arguments)}",
         "Objective": f"{experiment.objective.mode} {experiment.objective.metric}",
-        "Search": search and _describe_search(search),
+        "Search": search and describe_search(search),
         "Replicates": experiment.replicates.count > 1 and text.pairs(experiment.replicates.dump(exclude_defaults=True)),
         "Per trial": text.pairs(resources.dump(include={"workers", "cpus", "gpus", "retries", "timeout"})),
         "Beside it": text.pairs(Counter(plan.roles)),
@@ -60,7 +60,7 @@ def preview(plan: Plan, resume: bool) -> str:
             [
                 *lines,
                 *run.notes,
-                *plan.notes,
+                *(note for note in plan.notes if not note.startswith("Data: ")),
                 *upload_problems([*plan.project.source.originals.values(), *plan.job.files]),
                 *about_the_folder,
                 proof,
@@ -95,7 +95,7 @@ def _describe_stage(stage: PlannedStage) -> str:
     return f"to step {stage.end:,}: batches of {stage.order.batch_size}{sources}{epoch}"
 
 
-def _describe_search(search: Search) -> str:
+def describe_search(search: Search) -> str:
     how = f"{search.algorithm_name} over {', '.join(search.space)}"
     limits = ([f"{search.budget:,} trials"] if search.budget < MAX_TRIALS else []) + (
         [str(search.time)] if search.time else []

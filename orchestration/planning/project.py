@@ -2,16 +2,17 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from orchestration.config import keys
+from orchestration.config import command, keys, references
 from orchestration.config.document import Document
 from orchestration.config.experiment import Experiment
 from orchestration.config.sections import on_top_of
 from orchestration.config.source import Source, is_users_module, module_name, resolve, shipped_trainables
-from orchestration.config.space import as_settings, branches
+from orchestration.config.space import VARIANT, as_settings, branches
 from orchestration.config.validation import locations, typed_experiment, with_absolute_locations
 from orchestration.config.values import names_code
 from orchestration.data import files, opened
@@ -20,9 +21,10 @@ from orchestration.data.object_digests import ObjectDigest
 from orchestration.errors import SettingError, suggest
 from orchestration.planning import packages
 from orchestration.records.folder import in_ray_job
-from orchestration.training.loading.workload import import_trainable
+from orchestration.training.loading.workload import import_code, import_trainable
 from orchestration.training.optim.optimizers import build_optimizer, optimizer_class
 from orchestration.training.optim.schedules import scheduler_class
+from orchestration.training.trainable import Trainable
 
 STARTS = ("trainer.resume_from", "trainer.pretrained")
 
@@ -44,17 +46,24 @@ class Project:
         wheels = {os.path.basename(line): fingerprint(line) for line in self.pip if os.path.isfile(line)}
         # Ray keeps an environment for as long as its requirements read the same.
         self.pip += [f"# {digest(wheels)}"] if wheels else []
-        self.source = Source()
+        self.source = Source(
+            objects={name: part for name, part in document.objects.items() if _is_code(name, document)}
+        )
         self.importable: dict[str, str] = {}
         self._collect_code(document, outline)
         shipped = shipped_trainables().get(outline.trainable)
         self.is_shipped = shipped is not None
-        self._trainable = shipped or self.importable[outline.trainable]
+        self._trainable = shipped or self.importable.get(outline.trainable, "")
         self.is_ours = self.is_shipped and self._trainable.startswith("trainables.")
         self._installed = self._fingerprint_installed()
         self.source.activate(afresh=packages.forget_changed(self._installed) or self._trainable in _reading_at_import)
         with opened.watching() as importing:
-            self.trainable = import_trainable(self.source, self._trainable)
+            found = import_code(self.source, self._trainable) if self._trainable else None
+            self.has_own_loop = not isinstance(found, type)
+            self.function = found if self.has_own_loop else None
+            self.trainable: Any = Trainable if self.has_own_loop else import_trainable(self.source, self._trainable)
+            if self._trainable and not callable(found):
+                raise SettingError("trainable", f"{outline.trainable} should be a Trainable class, or a function.")
             self._collect_named_classes(document)
         self.read_at_import = importing.inputs() - set(self.source.originals.values())
         if self.read_at_import:
@@ -69,12 +78,13 @@ class Project:
         for key, values in self.space.items():
             section, _, name = key.partition(".")
             field = schemas[section].model_fields.get(name) if section in schemas else None
-            if field and field.is_required() and key not in keys.flatten(document.values):
+            is_needed = section == "params" or (field and field.is_required())
+            if is_needed and keys.value_at(document.values, key, references.ABSENT) is references.ABSENT:
                 self.document = self._with_params({key: values.extremes[0]})
 
-    def configure(self, params: dict[str, Any]) -> tuple[dict[str, Any], Experiment]:
+    def configure(self, params: dict[str, Any], seed: int | None = None) -> tuple[dict[str, Any], Experiment]:
         """One trial's settings: plain, to send to a worker, and typed."""
-        document = self._with_params(params)
+        document = self._with_params(params, seed)
         names = {key: self.importable[name] for key, name in _class_names(document.values) if name in self.importable}
         written = keys.flatten(document.values) if self.code_keys else {}
         names |= {key: self.importable[written[key]] for key in self.code_keys if names_code(written.get(key))}
@@ -86,6 +96,8 @@ class Project:
         """One run's settings, after its micro-batches have been halved so many times."""
         settings, typed = self.configure(params)
         changes = self.design.changes(replicate, typed.seed)
+        if "seed" in changes and self.document.references:
+            settings, typed = self.configure(params, changes["seed"])
         if halvings:
             changes["trainer.micro_batches"] = typed.trainer.micro_batches * 2**halvings
             if size := typed.trainer.val_batch_size or self.trainable.val_batch_size:
@@ -118,6 +130,8 @@ class Project:
         def keeps_some(key: str, choice: Any) -> bool:
             if key.startswith("optimizers") and values.get("optimizer"):
                 return True
+            if key == VARIANT:
+                return True
             whole, on_top = ({key: choice}, on_top_of(values, {key: choice}))
             return keys.value_at(values, key) is not None and (
                 keys.with_values(values, whole) != keys.with_values(values, on_top)
@@ -129,30 +143,44 @@ class Project:
             if any(keeps_some(key, one) for one in searched.extremes)
         ]
 
-    def _with_params(self, params: dict[str, Any]) -> Document:
-        document = self.document
-        for searched, choice in as_settings(self.space, params).items():
+    def _with_params(self, params: dict[str, Any], seed: int | None = None) -> Document:
+        document, chosen = self.document, as_settings(self.space, params)
+        for searched, choice in chosen.items():
+            written_at = (
+                f"search.space.{searched}" if searched in params else f"search.variants.{params[VARIANT]}.{searched}"
+            )
             for key, value in on_top_of(document.values, {searched: choice}).items():
-                document = document.with_value(key, value, self.document.origin(f"search.space.{searched}"))
-        return document
+                document = document.with_value(key, value, self.document.origin(written_at))
+        if not document.references:
+            return document
+        with document.blame():
+            values = document.values | ({} if seed is None else {"seed": seed})
+            return replace(document, values=references.for_trial(values, document.references, chosen))
 
     def _collect_code(self, document: Document, outline: Experiment) -> None:
-        references = list(_class_names(document.values))
+        named = list(_class_names(document.values))
         for key, values in self.space.items():
             for choice in values.choice or ():
-                found = _class_names(keys.with_values({}, {key: choice}))
-                references += [(f"search.space.{key}", name) for _, name in found]
+                found = _class_names(keys.with_values({}, as_settings(self.space, {key: choice})))
+                named += [(f"search.space.{key}", name) for _, name in found]
         if search := outline.search:
             plug_ins = {"search.algorithm": search.algorithm_name, "search.scheduler": search.scheduler.name}
-            references += [(key, name) for key, name in plug_ins.items() if names_code(name)]
-        if outline.trainable not in shipped_trainables():
+            named += [(key, name) for key, name in plug_ins.items() if names_code(name)]
+        if outline.command:
+            words = command.split(outline.command)
+            self.source.add_command(words, command.python_script(words), document.origin("command").folder)
+        elif outline.trainable not in shipped_trainables():
             if not names_code(outline.trainable):
                 how = "For your own, write my_file.py:MyClass."
                 hint = suggest(outline.trainable, shipped_trainables())
                 raise SettingError("trainable", f"'{outline.trainable}' is not a shipped trainable. {hint} {how}")
-            references.insert(0, ("trainable", outline.trainable))
-        for key, reference in references:
+            named.insert(0, ("trainable", outline.trainable))
+        for key, reference in named:
             self.importable[reference] = self.source.add_reference(key, reference, document.origin(key).folder)
+            if (name := reference.removeprefix("__main__")[1:]) in vars(
+                sys.modules["__main__"]
+            ) and reference.startswith("__main__"):
+                self.source.objects.setdefault(name, vars(sys.modules["__main__"])[name])
         for index, path in enumerate(outline.environment.code):
             key = f"environment.code.{index}"
             self.source.add_extra(key, type(path)(document.absolute(key, str(path))))
@@ -168,7 +196,7 @@ class Project:
                 self.importable[name] = self.source.add_reference(key, name, document.origin(key).folder)
         if self.source.files.keys() != known or self.code_keys:
             self._installed = self._fingerprint_installed()
-        if self.source.files.keys() != known:
+        if self.source.files.keys() != known and not self.has_own_loop:
             self.trainable = import_trainable(self.source, self._trainable)
 
     def _fingerprint_installed(self) -> dict[str, str]:
@@ -198,6 +226,15 @@ class Project:
                         raise
         if experiment.lr_scheduler:
             scheduler_class(experiment.lr_scheduler)
+
+
+def _is_code(name: str, document: Document) -> bool:
+    """Callbacks stay in the driver."""
+    return any(
+        value == f"__main__:{name}"
+        for key, value in keys.leaves(document.values)
+        if not keys.is_within(key, "callbacks")
+    )
 
 
 def _class_names(values: dict[str, Any]) -> Iterator[tuple[str, str]]:

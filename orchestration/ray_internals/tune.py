@@ -125,7 +125,7 @@ class Controller(TuneController):
 
     def __init__(self, search: SearchAlgorithm, scheduler: TrialScheduler, callbacks: Any) -> None:
         super().__init__(search_alg=search, scheduler=_AtRungs(scheduler), checkpoint_period=10**9)
-        self._callbacks = callbacks
+        self._callbacks: Any = callbacks
         self._fail_fast: Any = self.RAISE  # or an error in a searcher or scheduler would count as the trial's
         self._changed: set[Any] = set()
         self._suggested: Any = None

@@ -73,6 +73,17 @@ class Folder:
     def data_rules(self) -> int:
         return int(self.manifest.get("data_rules", 1))
 
+    @property
+    def runner(self) -> str:
+        """What its trials are: a trainable, a function or a command."""
+        return str(self.manifest.get("runner", "trainable"))
+
+    @property
+    def references(self) -> dict[str, str]:
+        """By key, the `${...}` that differ between trials."""
+        settings = self.manifest["identity"]["settings"]
+        return {key.removeprefix("references."): settings[key] for key in settings if key.startswith("references.")}
+
     def read_ledger(self) -> Ledger:
         return self.new_ledger(JournalReader(self.location))
 
@@ -122,6 +133,11 @@ def storage_root(written: str | None = None, base: Path | None = None) -> str:
         # A job's own folder is deleted when the job ends.
         return str(Path.home().joinpath(*(part for part in path.parts if part != "..")))
     return os.path.abspath((base if written and base else Path.cwd()) / path)
+
+
+def make_storage(location: str) -> None:
+    if not is_uri(location) and not files.exists(location):
+        files.write(f"{location}/.gitignore", b"*\n")  # also keeps results out of a job's upload
 
 
 def folders_in(location: str) -> list[Folder]:

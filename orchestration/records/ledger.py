@@ -168,6 +168,7 @@ class Ledger:
         for row in run_report.get("rows", ()):
             self._add_row(replicate, Row(*row))
         replicate.artifacts += run_report.get("artifacts", ())
+        replicate.logged = run_report.get("logged", replicate.logged)
         replicate.halvings += "out_of_memory" in run_report
         if checkpoint := run_report.get("checkpoint"):
             replicate.checkpoints[replicate.step] = checkpoint

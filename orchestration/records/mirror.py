@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock
 
-from orchestration.config import keys, yaml_text
+from orchestration.config import keys, references, yaml_text
 from orchestration.config.sections import on_top_of
-from orchestration.config.space import as_settings
+from orchestration.config.space import VARIANT, as_settings, searched_keys
 from orchestration.data import files
 from orchestration.data.fingerprints import digest
 from orchestration.errors import ExperimentError
@@ -39,6 +39,8 @@ _STATUS = {"finished": "FINISHED", "pruned": "FINISHED", "failed": "FAILED", "st
 _RESULT_SECTIONS = (
     "seed",
     "trainable",
+    "command",
+    "params",
     "data",
     "model",
     "optimizer",
@@ -192,8 +194,9 @@ class Mirror:
         if trial.clones:
             how["orchestration.donor"] = trial.clones[-1].donor
             how["orchestration.lineage"] = [clone._asdict() for clone in trial.clones]
-        tags = self._tags() | how | {_STATE: state, _ERROR: trial.error}
+        tags = trial.lead.logged.get("tags", {}) | self._tags() | how | {_STATE: state, _ERROR: trial.error}
         params = {name: trial.lead.facts.get(name) for name in ("parameter_count", "total_steps")}
+        params = trial.lead.logged.get("params", {}) | {name: value for name, value in params.items() if value}
         if not self.is_sweep:
             self.parent.log(params, list(_rows(trial)), tags)
             self._add_artifacts(self.parent, trial)
@@ -203,9 +206,11 @@ class Mirror:
         if trial.number not in self.children:
             self.children[trial.number] = self._create(f"trial-{trial.number:04d}", tags, trial.started or last_event)
         run = self.children[trial.number]
-        if "trainable" not in run.params:
+        if "seed" not in run.params:
             params |= self._params(self._settings_with(trial.first_params) | {"search": None})
-        run.log(params, list(_rows(trial)), tags)
+        run.log(
+            params | {VARIANT: trial.params[VARIANT]} if VARIANT in trial.params else params, list(_rows(trial)), tags
+        )
         self._set_status(run, state, trial.error, trial.updated or last_event)
         self._add_artifacts(run, trial)
 
@@ -285,10 +290,12 @@ class Mirror:
         return [Artifact(run, path, write, version)] if self.folder.holds(name) else []
 
     def _settings_with(self, params: dict[str, Any]) -> dict[str, Any]:
-        return keys.with_values(self.settings, on_top_of(self.settings, as_settings(self.space, params)))
+        chosen = as_settings(self.space, params)
+        settings = keys.with_values(self.settings, on_top_of(self.settings, chosen))
+        return references.for_trial(settings, self.folder.references, chosen)
 
     def _is_searched(self, key: str) -> bool:
-        return any(keys.is_within(key, searched) or keys.is_within(searched, key) for searched in self.space)
+        return any(keys.overlap(key, searched) for searched in [*searched_keys(self.space), *self.folder.references])
 
     def _params(self, settings: dict[str, Any]) -> dict[str, Any]:
         flat = keys.flatten({name: settings.get(name) for name in (*_RESULT_SECTIONS, "search")})

@@ -12,8 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestration.config import yaml_text
-from orchestration.config.experiment import Experiment
+from orchestration.config import command, keys, yaml_text
+from orchestration.config.experiment import LOOP_SECTIONS, Experiment
 from orchestration.config.sections import optimizer_on_top_of
 from orchestration.config.source import Source
 from orchestration.credentials import redacted, scrubbed
@@ -30,7 +30,13 @@ _MAIN_PACKAGES = ("orchestration", "torch", "ray", "mlflow", "pyarrow", "numpy")
 
 
 def describe_experiment(
-    folder: Folder, experiment: Experiment, identity: Identity, source: Source, project: Path, facts: dict[str, Any]
+    folder: Folder,
+    experiment: Experiment,
+    identity: Identity,
+    source: Source,
+    project: Path,
+    facts: dict[str, Any],
+    references: dict[str, str] | None = None,
 ) -> None:
     """`facts` are for the manifest. A folder that is resumed keeps earlier versions of any file that has changed."""
     stamp = time.strftime("%Y%m%d-%H%M%S")
@@ -45,6 +51,19 @@ def describe_experiment(
     module, _, attribute = experiment.trainable.partition(":")
     if (file := module.replace(".", "/") + ".py") in source.files:
         settings["trainable"] = f"code/{file}:{attribute}"
+    if facts.get("runner"):
+        settings = {key: part for key, part in settings.items() if key not in LOOP_SECTIONS and part != ""}
+        settings["checkpoint"] = experiment.checkpoint.dump(include={"keep"})
+        settings["replicates"] = experiment.replicates.dump(include={"seeds"})
+        settings["resources"] = experiment.resources.dump(exclude_unset=True)
+    if experiment.command:  # a script is run from the folder of the file that names it
+        words, folder_of_file = command.split(experiment.command), source.base
+        settings["command"] = [
+            f"code/{name}" if (name := source.name_of(word, folder_of_file)) else word for word in words
+        ]
+    else:
+        del settings["command"]
+    settings = keys.with_values(settings, references or {})
     settings["search"] = experiment.search and experiment.search.dump(exclude_none=True)
     if experiment.search:  # a scheduler named by its path takes only what was written
         settings["search"]["scheduler"] = experiment.search.scheduler.dump(exclude_unset=True)

@@ -1,7 +1,8 @@
 """The outcome of an experiment: `summary.json`, and what the Python calls return."""
 
+import importlib
 import math
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
@@ -13,6 +14,9 @@ from orchestration.records.journal import DamagedJournal
 from orchestration.records.ledger import Ledger
 from orchestration.records.lock import is_held
 from orchestration.records.standings import Estimate
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MLFLOW_LINK = "mlflow.json"
 
@@ -53,6 +57,22 @@ class Result(BaseModel):
     pareto: list[int]  # trials, with several objectives
     mlflow: MlflowRun
     seconds: float
+
+    def leaderboard(self) -> pd.DataFrame:
+        """A row for each trial, with its settings and its best metrics. The best trial comes first."""
+        return _views().leaderboard(Folder(self.folder))
+
+    def curves(self) -> pd.DataFrame:
+        """A row for each trial, replicate and step, and a column for each metric."""
+        return _views().curves(Folder(self.folder))
+
+    def _repr_html_(self) -> str | None:
+        return _views().as_html(self, folder) if (folder := Folder(self.folder)).exists() else None
+
+
+def _views() -> Any:
+    """They build on the console's tables, which build on this module."""
+    return importlib.import_module("orchestration.reporting.results")
 
 
 def summarise(folder: Folder, ledger: Ledger) -> Result:

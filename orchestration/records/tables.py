@@ -10,6 +10,7 @@ from orchestration.records import standings
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Trial, mean_metrics
 
+_OUR_COLUMNS = {"trial", "state", "steps", "best_step", "seconds", "error", "host", "low", "high", "replicates"}
 _METRICS = pa.schema(
     {
         "trial": pa.int64(),
@@ -27,15 +28,17 @@ def shown_state(trial: Trial, ledger: Ledger) -> str:
     return trial.state if trial.state not in ("running", "paused") or ledger.state == "running" else "stopped"
 
 
-def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:
+def trials_table(ledger: Ledger, kept: set[str] | None) -> pa.Table:
+    """`kept` has the checkpoints that still exist. Without it, their columns are left out."""
+
     def if_kept(checkpoint: str | None) -> str | None:
-        return checkpoint if checkpoint in kept else None
+        return checkpoint if checkpoint in (kept or ()) else None
 
     trials = [ledger.trials[number] for number in sorted(ledger.trials)]
     sections: list[list[dict[str, Any]]] = [
         [{"trial": trial.number, "state": shown_state(trial, ledger)} for trial in trials],
         [trial.best_params for trial in trials],
-        [trial.best_metrics | _test_metrics(trial) for trial in trials],
+        [_apart_from_ours(trial.best_metrics | _test_metrics(trial), trial.best_params) for trial in trials],
         _conclusions(ledger, trials),
         [
             {
@@ -54,7 +57,14 @@ def trials_table(ledger: Ledger, kept: set[str]) -> pa.Table:
     for rows in sections:
         for name in dict.fromkeys(name for row in rows for name in row):
             columns[name] = _column([row.get(name) for row in rows])
-    return pa.table(columns)
+    return pa.table(
+        {name: column for name, column in columns.items() if kept is not None or not name.endswith("_checkpoint")}
+    )
+
+
+def _apart_from_ours(metrics: dict[str, float], params: dict[str, Any]) -> dict[str, float]:
+    """A script may report a metric under the name of one of the table's own columns."""
+    return {f"reported_{name}" if name in _OUR_COLUMNS or name in params else name: metrics[name] for name in metrics}
 
 
 def _test_metrics(trial: Trial) -> dict[str, float]:

@@ -56,6 +56,7 @@ class RunRecord:
     checkpoints: dict[int, str] = field(default_factory=dict)  # by step, oldest first
     numbered: set[str] = field(default_factory=set)
     artifacts: list[str] = field(default_factory=list)
+    logged: dict[str, dict[str, str]] = field(default_factory=dict)  # its own MLflow "params" and "tags"
     test: Row | None = None
     error: str | None = None
     diverged: bool = False
@@ -148,6 +149,11 @@ class Trial:
     def seconds(self) -> float:
         """How long its replicates have trained, on average."""
         return fmean(sum(span.end - span.start for span in run.worker_spans) for run in self.replicates)
+
+    @property
+    def ignores_its_seeds(self) -> bool:
+        first, *others = ([validation.metrics for validation in run.validations] for run in self.replicates)
+        return bool(first and others) and all(other == first for other in others)
 
     @property
     def slowest(self) -> RunRecord:

@@ -50,9 +50,7 @@ def importances(space: Space, ranked: list[Trial]) -> dict[str, float]:
     distributions: dict[str, Any] = {
         key: kinds.CategoricalDistribution(range(len(values.choice)))
         if values.choice
-        else (kinds.FloatDistribution if values.values is None else kinds.IntDistribution)(
-            *values.bounds, log=values.is_log
-        )
+        else (kinds.IntDistribution if values.is_whole else kinds.FloatDistribution)(*values.bounds, log=values.is_log)
         for key, values in varied.items()
     }
     optuna.logging.set_verbosity(optuna.logging.ERROR)

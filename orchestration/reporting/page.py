@@ -181,7 +181,8 @@ def _warnings(result: Result, ledger: Ledger, space: Space, settings: dict[str, 
 
 
 def _command(folder: Folder, result: Result) -> str:
-    file = shlex.quote(folder.shown("experiment.yaml"))
+    # A command may read files beside its script, which the folder has no copy of.
+    file = shlex.quote(folder.manifest["file"] if folder.runner == "command" else folder.shown("experiment.yaml"))
     if result.best and result.best.schedule:  # its settings came about along the way
         return f"orchestrate sweep {file} --fresh"
     params = as_settings(folder.read_space(), result.best.params) if result.best else {}

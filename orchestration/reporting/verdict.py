@@ -22,6 +22,11 @@ _OTHER_ROWS = "Warning: the data or its splits differ, so the scores are not on 
 
 def judge(folders: list[Folder], ledgers: list[Ledger], settings: Pairs, data: Pairs) -> tuple[bool, str]:
     """Whether the splits are shown to be the same, and the verdict. `settings` and `data` list what differs."""
+    if any(folder.runner != "trainable" for folder in folders):
+        if _have_same_data(folders, data, False) is False:
+            return False, f"{_OTHER_ROWS} and can't be compared."
+        doubt = "Your code chooses its own held-out data. If that is the same on both sides:"
+        return False, f"{doubt} {_outcome(ledgers, settings, False, is_paired=False)}"
     if two_trainables := "trainable" in settings:  # a key that only one of them has says nothing about the other
         own_keys = [set(keys.flatten(folder.read_settings())) for folder in folders]
         settings = {key: pair for key, pair in settings.items() if all(key in side_keys for side_keys in own_keys)}

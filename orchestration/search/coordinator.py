@@ -24,6 +24,11 @@ from orchestration.search.shared_prefixes import SharedPrefixes, can_share
 from orchestration.search.signals import StopSignal
 from orchestration.trial.messages import Assignment, Report, RunId, RunReport, RunSpec, Task
 
+_SEEDS_IGNORED = (
+    "A trial's replicates all gave the same numbers, so its interval says nothing. If your code sets a seed of its "
+    "own, give it ${seed} or orchestration.current_trial().seed."
+)
+
 
 class Coordinator:
     def __init__(
@@ -222,6 +227,8 @@ class Coordinator:
             if trial.has_ended and trial.number not in self.announced:
                 self.announced.add(trial.number)
                 self.progress.tell_ending(trial)
+                if trial.ignores_its_seeds and not self.plan.runner.can_ever_fuse:
+                    self.progress.say_once(_SEEDS_IGNORED)
         return numbers
 
     def _settings(self, replicate: RunRecord, params: dict[str, Any]) -> dict[str, Any]:
@@ -240,6 +247,8 @@ class Coordinator:
             return None
         try:
             replicate = self.ledger[run]
+            if replicate.validations and not replicate.checkpoints:
+                self.progress.say_once("A trial that has given no checkpoint starts again from its beginning.")
             return RunSpec(run, self._settings(replicate, trial.params), self.recorder.retention.to_resume(replicate))
         except InputError as error:  # values that are fine alone, but not together
             self._take_run_report(RunReport(run, ended="failed", error=str(error)))

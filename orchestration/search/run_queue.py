@@ -65,6 +65,8 @@ class RunQueue:
         self.obstacle = plan.runner.fusion_obstacle if self.fixed_width != 1 and runs > 1 else None
         if self.obstacle:
             self.fixed_width = 1
+        if not plan.runner.can_ever_fuse:
+            self.obstacle = None
 
         self.waiting: OrderedDict[RunId, Waiting] = OrderedDict()
         self.is_open = True

@@ -80,8 +80,8 @@ def _population_arguments(space: Space) -> dict[str, Any]:
         raise SettingError("search.space", "has nothing that PBT can change in mid-training, such as optimizer.lr.")
 
     def within_ranges(config: dict[str, Any]) -> dict[str, Any]:
-        bounded = {key: values.bounds for key, values in mutable.items() if not values.choice}
-        return applicable(space, config | {key: sorted([*bounded[key], config[key]])[1] for key in bounded})
+        bounded = {key: values.nearest(config[key]) for key, values in mutable.items() if not values.choice}
+        return applicable(space, config | bounded)
 
     mutations = {key: values.choice or (lambda values=values: values.draw(random)) for key, values in mutable.items()}
     # In step, so that a donor and its clone are equally far, and the outcome doesn't depend on timing.
@@ -90,7 +90,7 @@ def _population_arguments(space: Space) -> dict[str, Any]:
 
 def _can_change_midway(key: str, values: Range) -> bool:
     """The rest, such as a layer's width, pass from donor to clone as they are."""
-    if key.startswith(("model.", "data.", "curriculum.")):
+    if key.startswith(("model.", "data.", "curriculum.", "params.")):
         return values.is_fractional and key not in ("data.val", "data.test")
     is_numeric = all(type(value) in (int, float) for value in values.extremes)
     return is_numeric and key.startswith(("optimizer", "lr_scheduler.", "trainer.clip_"))

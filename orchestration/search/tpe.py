@@ -79,6 +79,7 @@ class Tpe(Searcher):
             if values.choice:
                 params[key] = values.choice[trial.suggest_categorical(name, range(len(values.choice)))]
             else:
-                suggest: Any = trial.suggest_float if values.values is None else trial.suggest_int
-                params[key] = suggest(name, *values.bounds, log=values.is_log)
+                suggest: Any = trial.suggest_int if values.is_whole else trial.suggest_float
+                step = {"step": int(values.step) if values.is_whole else values.step} if values.step else {}
+                params[key] = values.nearest(suggest(name, *values.extremes, log=values.is_log, **step))
         self.defined = params

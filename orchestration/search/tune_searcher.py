@@ -100,7 +100,8 @@ class TuneSearcher(Searcher):
     def _params(self, config: dict[str, Any]) -> Params:
         plain = {key: config[key].item() if hasattr(config[key], "item") else config[key] for key in self.space}
         values = {key: listed[plain[key]] if (listed := _listed(self.space[key])) else plain[key] for key in plain}
-        return applicable(self.space, values)
+        on_steps = {key: self.space[key].nearest(values[key]) for key in values if self.space[key].step}
+        return applicable(self.space, values | on_steps)
 
 
 def _listed(values: Range) -> list[Any] | None:
@@ -112,6 +113,6 @@ def _domain(values: Range) -> Any:
     if values.choice:
         return tune.choice(list(range(len(values.choice))) if _listed(values) else values.choice)
     low, high = values.bounds
-    if values.values is None:
+    if not values.is_whole:
         return (tune.loguniform if values.is_log else tune.uniform)(low, high)
     return (tune.lograndint if values.is_log else tune.randint)(low, high + 1)

@@ -41,6 +41,7 @@ class ServedModel:
 def _dataset(model: TrainedModel, given: Any) -> Any:
     if model.has("encode"):
         return encoded(model, as_table(given, model.trainable.schema(model.info, False)), False, "The input")[0]
+    given = given.to_numpy() if hasattr(given, "to_numpy") else given
     arrays = given if isinstance(given, Mapping) else {model.inputs[0]: given}
     return from_arrays(model, {name: np.asarray(array) for name, array in arrays.items()})
 

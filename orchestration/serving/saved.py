@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from orchestration import credentials
-from orchestration.config import keys
+from orchestration.config import keys, references
 from orchestration.config.document import Document, Origin, Overrides, parse_overrides, read_yaml
 from orchestration.config.experiment import Experiment
 from orchestration.config.sections import on_top_of
@@ -56,6 +56,11 @@ def _data_locations(experiment: Experiment) -> dict[str, str]:
 class Saved:
     def __init__(self, folder: str | os.PathLike[str], choice: Choice, overrides: Overrides = ()) -> None:
         self.folder: Folder = find_folder(os.fspath(folder), storage_root(choice.storage))
+        if self.folder.runner != "trainable":
+            fix = "`orchestrate status` names the checkpoint that it gave, if any."
+            raise InputError(
+                f"Only a Trainable's model can be used here, and {self.folder} ran a {self.folder.runner}. {fix}"
+            )
         self.ledger = self.folder.read_ledger()
         self.choice = choice
         self.moved = parse_overrides(overrides)
@@ -122,6 +127,7 @@ class Saved:
         is_on_top = SECTIONS_KEPT in self.folder.manifest["identity"]["settings"]
         values = keys.with_values(values, on_top_of(values, params) if is_on_top else params)
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
+        values = references.for_trial(values, self.folder.references, params)
         document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
         paths = _data_locations(with_absolute_locations(document, trainable)[1])
         for key in set(self.moved) - {*paths, *credentials.still_hidden(self.folder.read_settings())}:

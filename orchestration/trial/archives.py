@@ -31,27 +31,35 @@ class Restored(NamedTuple):
 
 def save(source: Path, position: Position, folder: str, name: str) -> dict[str, SupportsBytes]:
     """Returns a small archive, for the session to store while training goes on. A large one is stored here."""
+    comment = json.dumps(position._asdict()).encode()
+    if sum(path.stat().st_size for path in _contents(source)) < _MOST_BYTES_IN_MEMORY:
+        return {name: zipped(source, comment)}
+    with files.storage_errors(), files.drafting(files.join(folder, name)) as file:
+        _write(source, comment, file)
+    return {}
+
+
+def zipped(source: Path, comment: bytes = b"") -> bytes:
+    _write(source, comment, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _contents(source: Path) -> list[Path]:
     if not source.is_dir():
         raise NotADirectoryError(f"A checkpoint is a folder, and {source} isn't one.")
-    paths = sorted(source.rglob("*", recurse_symlinks=True))
+    return sorted(source.rglob("*", recurse_symlinks=True))
 
-    def write(file: BinaryIO) -> None:
-        with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
-            archive.comment = json.dumps(position._asdict()).encode()
-            for path in paths:
-                archive.write(path, path.relative_to(source))
 
-    if sum(path.stat().st_size for path in paths) < _MOST_BYTES_IN_MEMORY:
-        write(buffer := io.BytesIO())
-        return {name: buffer.getvalue()}
-    with files.storage_errors(), files.drafting(files.join(folder, name)) as file:
-        write(file)
-    return {}
+def _write(source: Path, comment: bytes, file: BinaryIO) -> None:
+    with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+        archive.comment = comment
+        for path in _contents(source):
+            archive.write(path, path.relative_to(source))
 
 
 def restore_newest(folder: str, names: Sequence[str]) -> tuple[Restored | None, list[str]]:
     """The first of them that is sound, and a note on each that isn't."""
-    notes = []
+    notes: list[str] = []
     for name in names:
         scratch = tempfile.TemporaryDirectory(prefix="orchestration-checkpoint-")
         try:

@@ -34,6 +34,11 @@ class RunId(NamedTuple):
         """The name for this run's copy of a checkpoint of `donor`."""
         return self.checkpoint(step, f"{COPIED}{donor.trial}.{checkpoint.rpartition('.')[2]}")
 
+    @property
+    def folder(self) -> str:
+        """For the files that a function or a command writes itself."""
+        return f"trials/trial-{self.trial:04d}" + (f"/replicate-{self.replicate}" if self.replicate else "")
+
     def artifact(self, name: str) -> str:
         replicate = f"replicate-{self.replicate}/" if self.replicate else ""
         return f"artifacts/trial-{self.trial:04d}/{replicate}{name}"
@@ -98,6 +103,7 @@ class RunReport:
     diverged: bool = False
     out_of_memory: bool = False  # and smaller micro-batches would give the same result
     artifacts: list[str] = field(default_factory=list)
+    logged: dict[str, dict[str, str]] = field(default_factory=dict)  # the "params" and "tags" of its own MLflow calls
 
 
 @dataclass

@@ -23,6 +23,9 @@ class Runner(ABC):
     def release_memory(self) -> None:  # noqa: B027
         """Called after each assignment, once no traceback refers to its objects."""
 
+    def close(self) -> None:  # noqa: B027
+        """Called when the worker has no more assignments."""
+
 
 class HelperProcesses(Protocol):
     """Room that a backend has reserved beside a worker group, one place for each of `RunnerPlan.roles`."""
@@ -72,6 +75,8 @@ class RunnerPlan(ABC):
     """All that the search and the backends know about a runner. The defaults turn each optional feature off."""
 
     fusion_obstacle: str | None = "this kind of trial can't be fused"  # completes "Trials run one at a time, since"
+    can_ever_fuse = True  # if not, the obstacle isn't worth a line
+    may_use_ray = False  # even with `--local`
     fold_sizes: Sequence[int] = ()  # each fold's training rows; only folds of one size can be fused
     validations: int | None = None  # in a whole run, if that is known beforehand
     final_tasks: Sequence[str] = ()  # "test" and "figures", for assignments on the winner's best checkpoint

@@ -39,6 +39,7 @@ class Session(ABC):
         self._restored: archives.Restored | None = None
         self._pending = RunReport(self._run)
         self._names_in_step: set[str] | None = None  # None once the step is closed
+        self._attached, self._files_read = Files(), dict[str, str]()
         self._names: dict[str, None] = {}
         self._epoch = 0  # the number of the validation that the step leads up to
         self._sent_at = 0.0
@@ -91,6 +92,12 @@ class Session(ABC):
             is_at_rung = bool(pending.validation) and pending.validation in self.assignment.rungs
             self._was_dropped = bool(self._send_pending(saved, awaits_decision=is_at_rung))
 
+    def attach(self, artifacts: Mapping[str, bytes], files_read: dict[str, str], logged: Any = None) -> None:
+        """Adds files for the run's artifacts, and the digests of files that it has read, to the next message."""
+        self._attached |= {self._run.artifact(name): content for name, content in artifacts.items()}
+        self._files_read |= files_read
+        self._pending.logged = logged or self._pending.logged
+
     def should_stop(self) -> bool:
         """The runner should return: its run has been stopped or paused, or the command is ending."""
         return self._was_dropped or self.has_ended or self._is_told_to_stop()
@@ -124,7 +131,9 @@ class Session(ABC):
     def _send_pending(self, saved: Files | None = None, **flags: bool) -> list[RunId]:
         pending, self._pending = self._pending, RunReport(self._run, self._pending.step)
         self._sent_at = time.monotonic()
-        return self.send(Report([pending], **flags), saved)  # type: ignore[arg-type]
+        attached, files_read, self._attached, self._files_read = self._attached, self._files_read, {}, {}
+        pending.artifacts = list(attached)
+        return self.send(Report([pending], files_read=files_read, **flags), attached | (saved or {}))  # type: ignore[arg-type]
 
     def _why_never_validated(self) -> str:
         objective = self.assignment.objective

@@ -7,11 +7,12 @@ import pytest
 from pyarrow import fs
 from ray._private import auto_init_hook, ray_constants, services, utils
 from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.execution.train_fn_utils import TrainFnUtils
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import SearchAlgorithm
 from support import REPOSITORY
 
-from orchestration.ray_internals import core, train
+from orchestration.ray_internals import core, reporting, train
 from orchestration.ray_internals.tune import Controller, LogFolders, TrialCheckpoint, TuneTrial
 
 OVERRIDES = {
@@ -48,6 +49,11 @@ def test_train_still_has_the_parts_that_we_leave_out():
     assert all(name in inspect.getsource(TorchTrainer._create_default_callbacks) for name in train.UNWANTED_CALLBACKS)
     assert "scaling_policy=" in inspect.getsource(TorchTrainer.fit)
     assert "_initialize_and_run_controller(" in inspect.getsource(TorchTrainer.fit)
+
+
+def test_our_reporter_answers_every_call_that_train_passes_on():
+    passed_on = TrainFnUtils.__abstractmethods__ - {"get_all_reported_checkpoints", "is_distributed"}
+    assert passed_on <= set(vars(reporting._Reporter))
 
 
 def test_the_switches_of_rays_core_are_still_read():

@@ -69,6 +69,7 @@ def serve(config: dict[str, Any]) -> None:
             helpers = HelperReservation(needs.helpers, config["tag"], setup.variables, shared_data)
             stack.callback(helpers.close)
         runner = setup.make_runner(WorkerContext(setup.folder, ranks, shared_data, helpers))
+        stack.callback(runner.close)
         while (task := ranks.from_first(None if ranks.rank else ray.get(broker.take.remote(group)))) != "quit":
             if isinstance(task, Assignment):
                 with contextlib.closing(RaySession(task, setup.folder, broker, prints, not ranks.rank)) as session:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
+from orchestration.config.space import searched_keys
 from orchestration.planning.plan import Plan
 from orchestration.runners.trainable.prefixes import TrainablePrefixes
 from orchestration.runners.trainable.runner import TrainableRunner
@@ -32,7 +33,10 @@ class TrainablePlan(RunnerPlan):
             or experiment.checkpoint.numbered
             or plan.project.source.logs_artifacts()
         )
-        if plan.job.data_is_repeatable and not (leaves_files or workload.tasks or self.roles):
+        # Through a reference, a key that should matter only later can change the first step.
+        if plan.job.data_is_repeatable and not (
+            plan.project.document.references or leaves_files or workload.tasks or self.roles
+        ):
             self.prefixes = TrainablePrefixes(plan)
 
     def settings_of(self, params: dict[str, Any], replicate: int, halvings: int) -> dict[str, Any]:
@@ -55,7 +59,9 @@ class TrainablePlan(RunnerPlan):
         """What rules fusion out before any model is built."""
         plan, experiment, trainer = self.plan, self.plan.experiment, self.plan.experiment.trainer
         methods = list(filter(plan.workload.overrides, ("step", "parameters", "state", "evaluation_model")))
-        unfusable = {f"trainer.{key}" for key in ("compile", "micro_batches", "precision")} & set(plan.project.space)
+        unfusable = {f"trainer.{key}" for key in ("compile", "micro_batches", "precision")} & set(
+            searched_keys(plan.project.space)
+        )
         obstacles = {
             "each has several workers": experiment.resources.workers > 1,
             f"the trainable has its own {' and '.join(methods)}": bool(methods),

@@ -7,7 +7,7 @@ from orchestration.data import files, opened
 from orchestration.data.seen_rows import encode_seen_rows, united
 from orchestration.data.transfer import tensors_in
 from orchestration.ranks import Ranks
-from orchestration.runners.trainable.files_read import FilesRead
+from orchestration.runners.files_read import FilesRead
 from orchestration.training.artifacts import Take
 from orchestration.training.checkpointing import checkpoints, resuming
 from orchestration.training.checkpointing.snapshots import Snapshot

@@ -13,9 +13,9 @@ from orchestration.data import files
 from orchestration.errors import ExperimentError
 from orchestration.figures import FIGURES_FILE
 from orchestration.records.user_mlflow import inbox_for
+from orchestration.runners.files_read import FilesRead
 from orchestration.runners.trainable.async_validation import AsyncValidation
 from orchestration.runners.trainable.cohort_builder import CohortBuilder, after_fused_error
-from orchestration.runners.trainable.files_read import FilesRead
 from orchestration.runners.trainable.out_of_memory import SplitTheBatch, explaining_memory
 from orchestration.runners.trainable.report_schedule import ReportSchedule
 from orchestration.runners.trainable.reporter import Reporter
@@ -49,7 +49,7 @@ class TrainableRunner(Runner):
         self.has_helpers = ranks.from_first(self.helpers is not None)
         self.builder = CohortBuilder(job, ranks, context.shared_data)
         self.inbox = inbox_for(job.source)
-        self.files_read = FilesRead(job)
+        self.files_read = FilesRead(job.source, job.folder, job.files)
         self.wants_trace = job.profile and ranks.rank == 0
         self.weights = WeakIdKeyDictionary()  # the bytes of earlier trials' parameters that are still alive
         self.has_raised = False
@@ -74,10 +74,13 @@ class TrainableRunner(Runner):
     def _run(self, assignment: Assignment, session: Session) -> None:
         first = assignment.members[0]
         experiment = self.builder.workloads.typed(first.settings)
+        is_built_in = (
+            experiment.trainable.startswith("trainables.") and not self.job.source.files
+        )  # it reads only what settings name
         with (
             collecting(self.inbox) as take_artifacts,
             torch_settings(experiment),
-            self.files_read.watching(experiment.trainable),
+            nullcontext() if is_built_in else self.files_read.watching(),
         ):
             reporter = Reporter(self.job, self.ranks, session, take_artifacts, self.files_read)
             if assignment.task in ("test", "figures"):

@@ -61,14 +61,18 @@ class Inheritance(NamedTuple):
     seen_rows: SeenRows
 
 
-def import_trainable(source: Source, reference: str) -> type[Trainable]:
+def import_code(source: Source, reference: str) -> Any:
     source.activate()
     torchscript.restore_class_decorators()
     lazy_imports.defer_transformers_in_torchmetrics()
     seed_all(0)  # a module may draw random constants as it is imported
-    found = resolve("trainable", reference)
+    return resolve("trainable", reference)
+
+
+def import_trainable(source: Source, reference: str) -> type[Trainable]:
+    found = import_code(source, reference)
     if not (isinstance(found, type) and issubclass(found, Trainable)):
-        raise SettingError("trainable", f"{reference} should be a subclass of orchestration.Trainable.")
+        raise SettingError("trainable", f"{reference} should be a subclass of orchestration.Trainable, or a function.")
     if missing := sorted(found.__abstractmethods__):
         raise SettingError("trainable", f"{found.__name__} has to define {' and '.join(missing)}.")
     for name, base in (("Data", DataSettings), ("Model", Settings)):

@@ -1,27 +1,26 @@
 """The files that a worker's trials read, so that a later command can tell whether they have changed."""
 
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from orchestration.config.source import Source
 from orchestration.data import files, opened
-from orchestration.training.loading.workload import Job
 
 _MOST_NAMED_ONE_BY_ONE = 200
 
 
 class FilesRead:
-    def __init__(self, job: Job) -> None:
-        self.source = job.source
+    def __init__(self, source: Source, folder: str, known: Iterable[str] = ()) -> None:
+        self.source = source
         self.opened = opened.Opened()
-        self.storage = files.parent(files.parent(job.folder))
-        results = files.parent(job.folder) if Path(job.source.base).is_relative_to(self.storage) else self.storage
-        self.known = {*job.files, *job.source.originals.values(), results}
+        self.storage = files.parent(files.parent(folder))
+        results = files.parent(folder) if Path(source.base).is_relative_to(self.storage) else self.storage
+        self.known = {*known, *source.originals.values(), results}
 
-    def watching(self, trainable: str) -> AbstractContextManager[Any]:
-        if trainable.startswith("trainables.") and not self.source.files:  # ours read only what settings name
-            return nullcontext()
+    def watching(self) -> AbstractContextManager[Any]:
         self.opened.thread = threading.get_ident()
         return opened.watching(self.opened)
 
