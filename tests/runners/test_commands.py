@@ -157,9 +157,11 @@ def test_mistakes_are_named(command, message):
         ('{"loss": 0.5, "val": {"acc": 1}, "name": "a"}', {"loss": 0.5, "val/acc": 1}),
         ("time=12:30 torch=2.16.0 right=3/10 loss=0,31 size=4GB --lr=3", {}),
         (" 50%|#####     | 5/10 [00:01<00:01, 4.2it/s, loss=0.3]", {}),
+        ("epoch=1 [Train] loss=2 | val loss=3 acc=1", {"epoch": 1, "train_loss": 2, "val_loss": 3, "val_acc": 1}),
+        ("Test set: loss=2, val_loss=3", {"test_loss": 2, "val_loss": 3}),
         ("loss=" + "1" * 10**5 + "x", {}),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_printed_metrics(line, metrics):
     assert metrics_in(line) == metrics

@@ -7,8 +7,12 @@ from orchestration.trial.current import numbers_in
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NUMBER = r"[-+]?(?:(?:\d++\.?+\d*+|\.\d++)(?:e[-+]?\d++)?+|nan|inf(?:inity)?+)"
+_SPLIT = "train(?:ing)?|val(?:id(?:ation)?)?|eval|dev|test"
 # What follows may make it something else: a time, a version, a share such as 3/10, or a decimal comma.
-_PAIR = re.compile(rf"(?<![\w./@-])([a-z_][\w./@-]*+) ?= ?({_NUMBER})(?![\w]|[-.,:/]\d)", re.IGNORECASE)
+_PAIR = re.compile(
+    rf"(?<![\w./@-])(?:({_SPLIT})(?: set)?[]:]*+ ++)?([a-z_][\w./@-]*+) ?= ?({_NUMBER})(?![\w]|[-.,:/]\d)",
+    re.IGNORECASE,
+)
 
 
 def metrics_in(line: str) -> dict[str, float]:
@@ -23,4 +27,9 @@ def metrics_in(line: str) -> dict[str, float]:
             return numbers_in(json.loads(line))
         except ValueError, RecursionError:
             pass
-    return {name: float(number) for name, number in _PAIR.findall(line)}
+    # Or `train loss=` and `test loss=` would both count as `loss`.
+    metrics, prefix = {}, ""
+    for split, name, number in _PAIR.findall(line):
+        prefix = f"{split.lower()}_" if split else prefix
+        metrics[name if re.match(rf"({_SPLIT})[_/.]", name, re.IGNORECASE) else prefix + name] = float(number)
+    return metrics
