@@ -1,9 +1,10 @@
 """Functions and commands on a real cluster, and as jobs."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 from clusters import Head
@@ -63,7 +64,9 @@ def test_it_carries_on_after_a_kill(head, code):
     assert history(result, 0) == {(epoch, "loss"): 1 / epoch for epoch in range(1, 9)}
 
 
-@pytest.mark.parametrize("code", ["functions.py:yields", "python with_argparse.py --x ${params.x}"])
+@pytest.mark.parametrize(
+    "code", ["functions.py:yields", "python with_argparse.py --x ${params.x} --epochs ${params.epochs}"]
+)
 def test_as_a_job(head, code):
     metric = "val_loss" if "argparse" in code else "loss"
     Path("own.yaml").write_text(json.dumps(experiment(code, {"x": [4, 2]}, metric=metric, epochs=4)))
@@ -72,11 +75,16 @@ def test_as_a_job(head, code):
     assert column(result_of("status", "own", "--storage", Path.home() / "runs"), metric) == [1, 0.5]
 
 
-def test_a_closure_and_a_dataframe_reach_the_workers(head):
-    scale = 10
-    settings = {
-        "trainable": lambda table, x: scale * x * table.a.sum(),
-        "params": {"table": pd.DataFrame({"a": [1, 2]})},
-    }
-    settings |= {"name": "own", "search": {"space": {"params.x": [1, 2]}}, "objective": {"metric": "loss"}}
-    assert column(sweep(settings, local=False, address=head.address), "loss") == [30, 60]
+CALLER = """
+import sys, orchestration, pandas as pd
+scale = 10
+params = {"table": pd.DataFrame({"a": [1, 2]})}
+settings = {"name": "own", "trainable": lambda table, x: scale * x * table.a.sum(), "params": params}
+orchestration.sweep(settings, {"search.space": {"params.x": [1, 2]}, "objective.metric": "loss"}, address=sys.argv[1])
+"""
+
+
+def test_a_lambda_and_a_dataframe_reach_the_workers(head):
+    """In a process of its own, since Ray keeps the token of the first cluster that a process has joined."""
+    subprocess.run([sys.executable, "-c", CALLER, head.address], check=True, timeout=120)
+    assert column(result_of("status", "own"), "loss") == [30, 60]
