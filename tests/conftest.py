@@ -77,6 +77,7 @@ def offline_environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # an earlier test may have changed it
 
 
 @pytest.fixture

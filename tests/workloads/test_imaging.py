@@ -2,7 +2,6 @@
 
 import io
 import json
-import pkgutil
 import shutil
 from pathlib import Path
 
@@ -132,9 +131,7 @@ def test_regression_of_several_values_from_patches_is_on_their_own_scale():
 def test_an_interrupted_run_equals_an_unbroken_one_with_any_loader_workers(monkeypatch):
     segmentation_set()
     file, keys = experiment(**NOISY, **SWITCHES, model__dropout=0.1, checkpoint__every="3 steps")
-    unbroken = run(file, keys | {"storage": "unbroken"})
-    in_use = pkgutil.resolve_name("trainables.imaging:Imaging")  # a run may import its trainable afresh
-    step = in_use.step
+    unbroken, step = run(file, keys | {"storage": "unbroken"}), Imaging.step
 
     def interrupted(self, model, update):
         if update.step == 4:
@@ -142,7 +139,7 @@ def test_an_interrupted_run_equals_an_unbroken_one_with_any_loader_workers(monke
         step(self, model, update)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(in_use, "step", interrupted)
+        patch.setattr(Imaging, "step", interrupted)
         run(file, keys)
     assert_same_training(run(file, keys | {"trainer.loader_workers": 2}), unbroken)
 
