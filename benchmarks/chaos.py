@@ -34,10 +34,14 @@ CASES = {
     "two workers": ("run", NOISY | {"resources": {"workers": 2, "cpus": 0.5}, "trainer.epochs": 12}),
     "sweep": ("sweep", NOISY | {"search": SINGLY | {"trials": 8}, "data.test_rows": 9}),
     "TPE and ASHA": ("sweep", NOISY | {"search": SINGLY | {"trials": 14, "algorithm": "tpe", "scheduler": "asha"}}),
+    "budget": ("sweep", NOISY | {"search": {"space": RATES, "fuse": False, "budget": 8}, "trainer.epochs": 6}),
     "PBT": ("sweep", NOISY | {"search": SINGLY | {"trials": 4, "scheduler": "pbt"}, "trainer.epochs": 5}),
     "fused": ("sweep", NOISY | {"search": SINGLY | {"trials": 16, "fuse": 4}, "trainable": "project/toy.py:Toy"}),
 }
-IN_PROCESS = ("TPE and ASHA",)  # its decisions depend on the order in which results come, so it has one slot
+IN_PROCESS = (
+    "TPE and ASHA",
+    "budget",
+)  # their decisions depend on the order in which results come, so they have one slot
 # What a victim's command line holds. "Everything" includes the process that writes to MLflow.
 ON_RAY = {
     "worker": "ray::RayTrainWorker",

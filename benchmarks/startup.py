@@ -19,7 +19,16 @@ from pathlib import Path
 import psutil
 
 RAY = Path(sys.executable).with_name("ray")
-SWEEP = [sys.executable, "-m", "orchestration", "sweep", "digits", "search.trials=4", "trainer.epochs=2"]
+SWEEP = [
+    sys.executable,
+    "-m",
+    "orchestration",
+    "sweep",
+    "digits",
+    "search.trials=4",
+    "search.scheduler=asha",
+    "trainer.epochs=2",
+]
 
 
 def free_port():

@@ -175,7 +175,8 @@ def search_plan(plan: BasePlan) -> SearchPlan:
     with project.document.blame():
         callbacks = make_callbacks(project.document, plan.experiment, project.source)
         runner = _runner_plan(plan)
-        search = SearchPlan(plan.experiment, runner, project.importable, callbacks, project.pip, project.document.blame)
+        blame, own = project.document.blame, project.own_values(plan.experiment)
+        search = SearchPlan(plan.experiment, runner, project.importable, callbacks, project.pip, blame, own)
         check_searcher_and_scheduler(search)
     return search
 

@@ -6,8 +6,7 @@ optimizer: {name: Adam, lr: 5e-3}
 trainer: {steps: 200, batch_size: 32, val_batch_size: 200, validate_every: 20 steps}
 objective: val/reward
 search:
-  trials: 8
-  scheduler: asha
+  budget: 4
   space:
     optimizer.lr: {loguniform: [3e-4, 3e-2]}
     model.discount: {uniform: [0.9, 0.995]}

@@ -8,8 +8,7 @@ trainer: {epochs: 100, validate_every: 10 epochs, log_every: 10 epochs}
 objective: {metric: val/accuracy}
 inference: {every: 50 epochs, embeddings: embedding}
 search:
-  trials: 16
-  algorithm: random
+  budget: 8
   space:
     model.network: {choice: [gcn, sage]}
     model.dropout: {uniform: [0, 0.7]}

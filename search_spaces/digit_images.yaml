@@ -9,8 +9,7 @@ lr_scheduler: cosine
 trainer: {epochs: 5, batch_size: 32}
 objective: {metric: val/accuracy}
 search:
-  trials: 8
-  scheduler: asha
+  budget: 4
   space:
     optimizer.lr: {loguniform: [1e-3, 3e-2]}
     model.filters: {choice: [8, 16]}

@@ -7,9 +7,7 @@ optimizer: {name: AdamW, lr: 3e-3}
 trainer: {epochs: 20, batch_size: 64}
 objective: {metric: val/accuracy}
 search:
-  trials: 24
-  algorithm: tpe
-  scheduler: asha
+  budget: 10  # as much training as this many whole runs
   space:
     optimizer.lr: {loguniform: [1e-4, 1e-1]}
     model.dropout: {uniform: [0, 0.5]}

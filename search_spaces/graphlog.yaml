@@ -10,8 +10,7 @@ lr_scheduler: {name: cosine, warmup: 0.05}
 trainer: {epochs: 3, batch_size: 32, clip_norm: 1}
 objective: {metric: val/accuracy}
 search:
-  trials: 8
-  scheduler: asha
+  budget: 4
   space:
     optimizer.lr: {loguniform: [2e-3, 2e-2]}
     model.representation: {choice: [param, gcn, gat]}

@@ -19,8 +19,7 @@ trainer: {epochs: 10, batch_size: 2, validate_every: 2 epochs}
 objective: {metric: val/dice}
 resources: {cpus: 2}
 search:
-  trials: 12
-  scheduler: asha
+  budget: 6
   space:
     optimizer.lr: {loguniform: [2e-3, 1e-2]}
     optimizer.weight_decay: {loguniform: [1e-2, 2e-1]}

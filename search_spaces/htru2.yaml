@@ -9,9 +9,7 @@ optimizer: {name: AdamW, lr: 1e-3}
 trainer: {epochs: 10, batch_size: 64}
 objective: {metric: val/accuracy}
 search:
-  trials: 64
-  algorithm: tpe
-  scheduler: asha
+  budget: 16
   space:
     optimizer.lr: {loguniform: [1e-4, 1e-1]}
     optimizer.weight_decay: {loguniform: [1e-6, 1e-1]}

@@ -10,8 +10,7 @@ optimizer: {name: AdamW, lr: 3e-3}
 trainer: {epochs: 10, batch_size: 64}
 objective: {metric: val/accuracy}
 search:
-  trials: 12
-  scheduler: asha
+  budget: 6  # as much training as this many whole runs
   space:
     optimizer.lr: {loguniform: [1e-3, 3e-2]}
     model.channels: {choice: [16, 32]}

@@ -14,8 +14,7 @@ lr_scheduler: cosine
 trainer: {epochs: 6, batch_size: 4}
 objective: {metric: val/dice}
 search:
-  trials: 8
-  scheduler: asha
+  budget: 4
   space:
     optimizer.lr: {loguniform: [2e-3, 3e-2]}
     model.loss: {choice: [dice_ce, dice_focal, tversky]}

@@ -8,8 +8,7 @@ lr_scheduler: {name: cosine, warmup: 0.01}
 trainer: {steps: 4000, batch_size: 32, clip_norm: 5, validate_every: 500 steps, log_every: 100 steps}
 objective: {metric: val/accuracy}
 search:
-  trials: 8
-  scheduler: asha
+  budget: 4
   space:
     optimizer.lr: {loguniform: [1e-3, 4e-3]}
     model.dropout: {uniform: [0.1, 0.4]}

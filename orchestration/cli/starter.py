@@ -56,9 +56,9 @@ def starter_for(reference: str) -> tuple[str, str]:
     text += yaml_text.dump({"objective": {"metric": _likely_objective(tree)}})
     if rate:
         bounds = [float(f"{params[rate] * factor:.2g}") for factor in (0.1, 10)]
-        text += yaml_text.dump({"search": {"trials": 16, "space": {f"params.{rate}": {"loguniform": bounds}}}})
+        text += yaml_text.dump({"search": {"budget": 16, "space": {f"params.{rate}": {"loguniform": bounds}}}})
     else:
-        text += "# search: {trials: 16, space: {params.lr: {loguniform: [1e-4, 1e-1]}}}\n"
+        text += "# search: {budget: 16, space: {params.lr: {loguniform: [1e-4, 1e-1]}}}\n"
     return f"{path.stem}.yaml", text
 
 

@@ -13,6 +13,7 @@ from orchestration import credentials
 from orchestration.config import keys, yaml_text
 from orchestration.config.extends import with_bases
 from orchestration.config.python_values import plain
+from orchestration.config.sections import without_displaced
 from orchestration.config.values import is_uri
 from orchestration.errors import InputError, SettingError, suggest
 
@@ -94,6 +95,9 @@ def read_document(experiment: Given, overrides: Overrides = ()) -> Document:
     credentials.remember([values, changes])
     if "objective.metric" in changes:  # the file's direction was another metric's
         changes = {"objective.mode": None} | changes
+    if isinstance(search := document.values.get("search"), dict):
+        searching = {key.split(".")[1]: value for key, value in changes.items() if key.startswith("search.")}
+        document = replace(document, values=document.values | {"search": without_displaced(search, searching)})
     for key, value in changes.items():
         document = document.with_value(key, value, Origin(f"the override of {key}", Path.cwd()))
     given = keys.flatten(changes)  # a key inside a section counts too, unless an override searches it

@@ -287,10 +287,10 @@ class Experiment(Settings):
     @model_validator(mode="before")
     @classmethod
     def _keep_test_folds_out_of_the_search(cls, value: Any) -> Any:
-        """TPE would learn from every fold's validation rows, which are the other folds' test rows."""
+        """A searcher would learn from every fold's validation rows, which are the other folds' test rows."""
         search, replicates = value.get("search"), value.get("replicates")
         is_nested = isinstance(replicates, dict) and replicates.get("test_folds", 1) != 1
-        is_drawn = isinstance(search, dict) and (search.get("trials") or search.get("time"))
+        is_drawn = isinstance(search, dict) and any(map(search.get, ("budget", "trials", "time")))
         if is_nested and is_drawn and not search.get("algorithm"):
             return {**value, "search": {**search, "algorithm": "random"}}
         return value

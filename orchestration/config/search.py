@@ -10,10 +10,13 @@ from orchestration.config.values import Duration, Location, Named, Settings, nam
 from orchestration.errors import suggest
 
 MAX_TRIALS = 1_000_000
+MAX_BUDGET = 100_000
 MAX_REPLICATES = 10_000
-ALGORITHMS = ("grid", "random", "tpe")
+ALGORITHMS = ("grid", "random", "tpe", "gp")
+_MOST_TRIALS_IN_A_RUN = 100  # of a budget
 _SCHEDULER_OPTIONS = {
     "none": (),
+    "budget": (),
     "asha": ("grace_period", "reduction_factor", "max_t", "promote"),
     "median": ("grace_period", "min_samples_required"),
     "hyperband": ("reduction_factor", "max_t"),
@@ -84,9 +87,10 @@ class Scheduler(Named):
 
 
 class Search(Settings):
+    budget: float | None = Field(None, ge=1, le=MAX_BUDGET)  # in whole runs
     trials: int | None = Field(None, gt=0, le=MAX_TRIALS)
     time: Duration | None = None
-    algorithm: Literal["grid", "random", "tpe"] | Named | None = None
+    algorithm: Literal["grid", "random", "tpe", "gp"] | Named | None = None
     scheduler: Scheduler = Scheduler()
     fuse: Literal["auto", False] | PositiveInt = "auto"
     share: bool = True
@@ -100,6 +104,11 @@ class Search(Settings):
     @model_validator(mode="before")
     @classmethod
     def _choose_algorithm(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("budget") is not None:
+            return value | {
+                "algorithm": value.get("algorithm") or "gp",
+                "scheduler": value.get("scheduler") or "budget",
+            }
         if isinstance(value, dict) and not value.get("algorithm"):
             return {**value, "algorithm": "tpe" if value.get("trials") or value.get("time") else "grid"}
         return value
@@ -134,11 +143,9 @@ class Search(Settings):
     def algorithm_name(self) -> str:
         return self.algorithm.name if isinstance(self.algorithm, Named) else str(self.algorithm)
 
-    @property
-    def budget(self) -> int:
-        return self.budget_after(imported=0)
-
-    def budget_after(self, imported: int) -> int:
-        """How many trials there will be, if time allows. None is run twice, so a small space may be the limit."""
+    def trial_limit(self, imported: int = 0) -> int:
+        """The most trials there will be. None is run twice, so a small space may be the limit."""
         unasked = math.inf if self.algorithm == "grid" else MAX_TRIALS
+        if self.budget:
+            unasked = min(MAX_TRIALS, self.budget * _MOST_TRIALS_IN_A_RUN)
         return int(min(count_points(self.space), imported + (self.trials or unasked)))

@@ -33,8 +33,12 @@ SEARCHABLE = (
 
 def check_search(search: Search | None) -> None:
     if search is None or not search.space:
-        example = "search: {trials: 16, space: {optimizer.lr: {loguniform: [1e-4, 1e-1]}}}"
+        example = "search: {budget: 16, space: {optimizer.lr: {loguniform: [1e-4, 1e-1]}}}"
         raise SettingError("search.space", f"is empty. Use `orchestrate run`, or add, say, {example}")
+    if search.budget and search.scheduler.name != "budget":
+        raise SettingError("search.scheduler", "can't be chosen beside search.budget, which has its own. Keep one.")
+    if search.scheduler.name == "budget" and not search.budget:
+        raise SettingError("search.scheduler", "is budget, which needs search.budget.")
     _check_variants(search.space)
     if VARIANT in search.space and (search.trials or MAX_TRIALS) < (count := search.space[VARIANT].count):
         raise SettingError(
@@ -52,17 +56,17 @@ def check_search(search: Search | None) -> None:
         if key in (*RESERVING_KEYS, "actors"):
             raise SettingError(f"search.space.{key}", "can't be searched, since every trial reserves the same room.")
         if search.algorithm == "grid" and values.values is None:
-            fix = "List its values with choice, or set search.trials and algorithm: tpe or random."
+            fix = "List its values with choice, or set search.budget."
             raise SettingError(f"search.space.{key}", f"is continuous, and a grid can't cover it. {fix}")
     if search.confirm and search.scheduler.name.rpartition(".")[2] in _MUTATING:
         problem = "trains one configuration again, and a winner of PBT has been through several."
         raise SettingError("search.confirm", f"{problem} Use replicates.seeds.")
     _check_conditions(search.space)
     _check_starts(search)
-    if search.algorithm != "grid" and not (search.trials or search.time):
-        raise SettingError("search", f"needs trials or time, to end its {search.algorithm_name} search.")
-    if search.budget > MAX_TRIALS:
-        raise SettingError("search.space", f"makes a grid of {search.budget:,}; the limit is {MAX_TRIALS:,}.")
+    if search.algorithm != "grid" and not (search.budget or search.trials or search.time):
+        raise SettingError("search", f"needs budget, trials or time, to end its {search.algorithm_name} search.")
+    if search.trial_limit() > MAX_TRIALS:
+        raise SettingError("search.space", f"makes a grid of {search.trial_limit():,}; the limit is {MAX_TRIALS:,}.")
 
 
 def check_comparable(experiment: Experiment) -> None:
@@ -89,6 +93,8 @@ def check_replicates(experiment: Experiment) -> None:
         raise SettingError(f"search.space.{key}", "is varied by replicates or search.confirm already. Take it out.")
     if experiment.trainer.resume_from and (design.count > 1 or varied["seed"]):
         raise SettingError("trainer.resume_from", "continues one training, so it can't have replicates.")
+    if experiment.trainer.resume_from and search and search.budget:
+        raise SettingError("search.budget", "counts whole runs, and trainer.resume_from trains only part of one.")
     data = experiment.data if isinstance(experiment.data, dict) else {}
     for name in ("val", "test"):
         written = data.get(name)

@@ -1,5 +1,6 @@
 """A section that is set on top of another: a searched choice on the file's, or a named optimizer on `optimizer`."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -44,8 +45,21 @@ def merged(base: Any, top: Any, key: str = "") -> Any:
         key == "objective" and "metric" in top
     ):
         return top
+    if key == "search":
+        base = without_displaced(base, top)
     whole = base | {name: merged(base.get(name), part, f"{key}.{name}".lstrip(".")) for name, part in top.items()}
     return {name: part for name, part in whole.items() if part is not None or key not in _LISTS_BY_NAME}
+
+
+def without_displaced(search: dict[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """A budget on top of a search takes the place of its trials, searcher and scheduler; and the other way round."""
+    budget = search.get("budget")
+    if top.get("budget") and not budget:
+        return {name: part for name, part in search.items() if name not in ("trials", "algorithm", "scheduler")}
+    is_replaced = any(top.get(name) and not search.get(name) for name in ("trials", "scheduler"))
+    if is_replaced and type(budget) in (int, float) and not (search.get("scheduler") or top.get("budget")):
+        return {"trials": math.ceil(budget)} | {name: part for name, part in search.items() if name != "budget"}
+    return search
 
 
 def optimizer_on_top_of(base: Any, changes: Any) -> Any:

@@ -5,6 +5,7 @@ import graphlib
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
@@ -108,6 +109,25 @@ class Range(Settings):
         if not (self.step and self.values):
             return sorted([low, high, number])[1]
         return self.values[int(sorted([0, self.count - 1, round((number - low) / self.step)])[1])]
+
+    def closest(self, setting: Any) -> Any:
+        """The value that best stands for a setting, or the middle one."""
+        if self.variants:
+            return next((name for name, changes in self.variants.items() if not changes), self.at(0))
+        if self.choice:
+            return next((value for value in self.choice if self.setting(value) == setting), self.at(0.5))
+        if self.unit and (length := re.fullmatch(rf"([\d.]+) ?{self.unit}?", str(setting))):
+            setting = float(length[1])
+        if type(setting) not in (int, float):
+            return self.at(0.5)
+        return round(self.nearest(setting)) if self.is_whole else float(self.nearest(setting))
+
+    def place(self, value: Any) -> float:
+        """From 0 to 1 along the range, on the scale that it is searched on."""
+        if listed := self.choice:
+            return listed.index(value) / (len(listed) - 1) if len(listed) > 1 else 0.5
+        low, high, position = (math.log(n) if self.is_log else n for n in (*self.bounds, value))
+        return float((position - low) / (high - low))
 
     def setting(self, value: Any) -> Any:
         return f"{value} {self.unit}" if self.unit else value

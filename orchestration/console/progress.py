@@ -73,16 +73,19 @@ class Progress:
         metric = self.ledger.objective.metric
         score = {} if trial.cost is None else {metric: trial.best_metrics[metric]}
         if self.is_sweep:
-            self.say(f"trial {trial.number} {trial.state} at step {trial.step}: {text.pairs(score | trial.params)}")
+            line = f"trial {trial.number} {trial.state} at step {trial.step}: {text.pairs(score | trial.params)}"
+            self.say(line + (self._spent() if trial.state == "finished" else ""))
 
     def tick(self) -> None:
         if time.monotonic() - self.spoke_at > _QUIET_SECONDS:
             self.say(self._status())
 
     def _share_done(self) -> float:
-        done = sum(trial.share_done for trial in self.ledger.trials.values())
+        ledger = self.ledger
+        done = sum(trial.share_done for trial in ledger.trials.values()) / ledger.trial_limit
+        by_budget = ledger.spending.total / ledger.budget if ledger.budget else 0
         by_time = self.ledger.seconds_at(time.time()) / self.time_budget if self.time_budget else 0
-        return min(1.0, max(done / (self.ledger.budget or 1), by_time))
+        return min(1.0, max(done, by_budget, by_time))
 
     def _status(self) -> str:
         if not self.began:
@@ -90,7 +93,13 @@ class Progress:
         share = self._share_done()
         gained, elapsed = share - self.began[1], time.time() - self.began[0]
         eta = text.clock(elapsed / gained * (1 - share)) if gained > 0 else "-:--:--"
-        return f"{share:.0%}, ETA {eta}" + (f"; {text.tally(self.ledger)}" if self.is_sweep else "")
+        return f"{share:.0%}, ETA {eta}" + (f"; {text.tally(self.ledger)}" if self.is_sweep else "") + self._spent()
+
+    def _spent(self) -> str:
+        if not self.ledger.budget:
+            return ""
+        metric, best = self.ledger.objective.metric, self.ledger.best
+        return f"; {text.spent(self.ledger)}" + (f", best {text.value(best.best_metrics[metric])}" if best else "")
 
 
 class TerminalProgress(Progress):

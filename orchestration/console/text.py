@@ -102,6 +102,19 @@ def tally(ledger: Ledger) -> str:
     return ", ".join(parts) or "no trials yet"
 
 
+def spent(ledger: Ledger) -> str:
+    return f"{ledger.spending.total:.1f} of {ledger.budget:g} whole runs spent"
+
+
+def best_by_spending(ledger: Ledger) -> str:
+    """The best score after an eighth, a quarter, half and all of what has been spent."""
+    improvements, in_runs, marks = ledger.improvements, ledger.spending.in_runs, []
+    for runs in (ledger.spending.total / parts for parts in (8, 4, 2, 1)):
+        if costs := [gain.cost for gain in improvements if in_runs(gain.spent) <= runs + 1e-6]:
+            marks.append(f"{value(ledger.objective.cost(costs[-1]))} after {runs:.1f}")
+    return ", ".join(marks)
+
+
 def tie(ledger: Ledger, ties: list[int]) -> str:
     def named(numbers: list[int]) -> str:
         names = list(map(str, numbers[:_MOST_NAMED]))
@@ -125,6 +138,9 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
         lines.append(result.error)
     if result.state == "stopped":
         lines.append("The same command carries on from here.")
+    if ledger.budget:
+        course = best_by_spending(ledger)
+        lines.append(f"Budget:     {spent(ledger)}" + (f"; best {result.objective.metric} {course}" if course else ""))
     if best := result.best:
         how = (
             f"at step {best.step}" if best.replicates == 1 else f"over {best.replicates} replicates, with 95% intervals"

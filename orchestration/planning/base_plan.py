@@ -22,7 +22,7 @@ from orchestration.records.identity import Identity, identity_of
 _UNHASHED: dict[str, Any] = {
     **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint", "callbacks"], True),
     "trainer": {"log_every", "loader_workers", "cuda_graphs"},
-    "search": {"trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
+    "search": {"budget", "trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
     "replicates": {"fuse"},
     "tasks": {"memory"},
     "environment": {"env", "code"},

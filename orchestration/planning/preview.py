@@ -97,7 +97,8 @@ def _describe_stage(stage: PlannedStage) -> str:
 
 def describe_search(search: Search) -> str:
     how = f"{search.algorithm_name} over {', '.join(search.space)}"
-    limits = ([f"{search.budget:,} trials"] if search.budget < MAX_TRIALS else []) + (
-        [str(search.time)] if search.time else []
-    )
+    limits = [f"the training of {search.budget:g} whole runs"] if search.budget else []
+    if search.trials or not (search.budget or search.trial_limit() == MAX_TRIALS):
+        limits.append(f"{search.trial_limit():,} trials")
+    limits += [str(search.time)] if search.time else []
     return f"{how}; scheduler {search.scheduler.name}; {' or '.join(limits)}"

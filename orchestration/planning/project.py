@@ -74,6 +74,7 @@ class Project:
         self.document = replace(
             document, values={key: part for key, part in document.values.items() if key != "search"}
         )
+        self._only_searched: set[str] = set()
         schemas = {"data": self.trainable.Data, "model": self.trainable.Model}
         for key, values in self.space.items():
             section, _, name = key.partition(".")
@@ -81,6 +82,16 @@ class Project:
             is_needed = section == "params" or (field and field.is_required())
             if is_needed and keys.value_at(document.values, key, references.ABSENT) is references.ABSENT:
                 self.document = self._with_params({key: values.extremes[0]})
+                self._only_searched.add(key)
+
+    def own_values(self, experiment: Experiment) -> dict[str, Any]:
+        """The point of the space that is closest to the file's settings. A key that has none is in mid-range."""
+        written, typed = self.document.values, experiment.dump()
+        point = {}
+        for key, values in self.space.items():
+            found = keys.value_at(written, key, keys.value_at(typed, key, references.ABSENT))
+            point[key] = values.at(0.5) if key in self._only_searched else values.closest(found)
+        return point
 
     def configure(self, params: dict[str, Any], seed: int | None = None) -> tuple[dict[str, Any], Experiment]:
         """One trial's settings: plain, to send to a worker, and typed."""

@@ -9,13 +9,23 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestration.config.experiment import Objective
 from orchestration.config.search import Replicates
 from orchestration.records.journal import Event
+from orchestration.records.spending import Amount, Spending
 from orchestration.records.trials import Clone, RunRecord, Trial, Validation, WorkerSpan
 from orchestration.trial.messages import Row, RunId, beside
+
+
+class Gain(NamedTuple):
+    """A change of a trial's cost, and how much training it came after."""
+
+    seconds: float
+    spent: Amount
+    trial: int
+    cost: float
 
 
 class Ledger:
@@ -26,14 +36,19 @@ class Ledger:
         self.state = "running"
         self.error: str | None = None
         self.damage: str | None = None  # what the folder has lost, where that has been looked for
-        self.budget: int | None = None
+        self.trial_limit = 1
+        self.budget: float | None = None  # in whole runs
+        self.spending = Spending()
+        self.kernel: tuple[int, list[float]] | None = None  # the search model's settings, and the trials they came from
+        self.controls: set[int] = set()  # slow starters that a budget has trained to their end all the same
+        self.checkpoints_go_unused = False  # a run that had one has started from its beginning
         self.winners: set[str] = set()  # checkpoints that a finished command has named as the best
         self.scheduling: list[list[Any]] = []  # all that the scheduler has been told, in order
         self.priors: list[tuple[dict[str, Any], list[float]]] | None = None  # an earlier sweep's settings and costs
         self.side_files: dict[str, list[str]] = {}  # the files beside a checkpoint that belong to it
         self.figures_checkpoint: str | None = None  # the checkpoint that the saved figures are of
         self.seconds = 0.0  # with workers at work, over all commands
-        self.gains: list[tuple[float, int, float]] = []  # the seconds, trial and cost at each change of a trial's cost
+        self.gains: list[Gain] = []
         self._clock: float | None = None
         for event in events:
             self.apply(event)
@@ -47,7 +62,8 @@ class Ledger:
             self.seconds += now - (self._clock or now)
             self._clock = now
         if kind == "opened":
-            self.state, self.error, self.budget, self._clock = "running", None, event["trials"], None
+            self.state, self.error, self._clock = "running", None, None
+            self.trial_limit, self.budget = event["trials"], event.get("budget")
         elif kind == "closed":
             self.state, self.error = event["state"], event["error"]
             if self.state == "finished" and (best := self.best):
@@ -56,6 +72,10 @@ class Ledger:
             self.priors = event["results"]
         elif kind == "scheduler":
             self.scheduling.append(event["call"])
+        elif kind == "kernel":
+            self.kernel = event["trials"], event["settings"]
+        elif kind == "control":
+            self.controls.add(event["trial"])
         elif kind == "heads":
             self.side_files[event["checkpoint"]] = event["heads"]
         elif kind == "figures":
@@ -107,6 +127,15 @@ class Ledger:
     def best(self) -> Trial | None:
         return next(iter(self.ranked(1)), None)
 
+    @property
+    def improvements(self) -> list[Gain]:
+        """The gains that beat all before them. Those of failed trials don't count."""
+        found: list[Gain] = []
+        for gain in self.gains:
+            if self.trials[gain.trial].state != "failed" and (not found or gain.cost < found[-1].cost):
+                found.append(gain)
+        return found
+
     def counts(self) -> Counter[str]:
         return Counter(trial.state for trial in self.trials.values())
 
@@ -150,18 +179,20 @@ class Ledger:
             trial.state = "failed" if "failed" in states else states.pop()
         else:
             trial.state = "running" if trial.decision == "continue" else trial.decision
+        self.spending.update(trial)
         costs = [self.cost(replicate.best) for replicate in trial.replicates if replicate.best]
         before, trial.cost = trial.cost, sum(costs) / len(costs) if len(costs) == len(trial.replicates) else None
         if trial.cost is not None:
             trial.lead = trial.replicates[costs.index(min(costs))]
             if trial.cost != before:
-                self.gains.append((self.seconds, trial.number, trial.cost))
+                self.gains.append(Gain(self.seconds, self.spending.amount, trial.number, trial.cost))
 
     def _apply_report(self, replicate: RunRecord, run_report: Event) -> None:
         replicate.step, now = run_report.get("step", 0), run_report["time"]
         if facts := run_report.get("started"):
             replicate.state, replicate.facts = "running", facts
             replicate.worker_spans.append(WorkerSpan(f"{facts['host']}:{facts['process']}", now, now))
+            self.checkpoints_go_unused |= bool(replicate.checkpoints) and not replicate.step
             self._rewind(replicate)
         elif replicate.worker_spans:
             replicate.worker_spans[-1] = WorkerSpan(*replicate.worker_spans[-1][:2], now)

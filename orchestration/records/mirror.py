@@ -304,7 +304,7 @@ class Mirror:
             key: value
             for key, value in flat.items()
             if value not in (None, [])
-            and key not in ("search.trials", "search.time", "search.confirm", "search.confirm_top")
+            and key not in ("search.budget", "search.trials", "search.time", "search.confirm", "search.confirm_top")
         }
 
     def _tags(self) -> dict[str, Any]:

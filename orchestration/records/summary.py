@@ -57,6 +57,8 @@ class Result(BaseModel):
     pareto: list[int]  # trials, with several objectives
     mlflow: MlflowRun
     seconds: float
+    budget: float | None = None  # `search.budget`
+    spent: float | None = None  # the training so far, in whole runs
 
     def leaderboard(self) -> pd.DataFrame:
         """A row for each trial, with its settings and its best metrics. The best trial comes first."""
@@ -103,6 +105,8 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
         pareto=[trial.number for trial in standings.pareto_front(ledger)],
         mlflow=MlflowRun(**folder.read_json(MLFLOW_LINK)),
         seconds=round(ledger.seconds, 3),
+        budget=ledger.budget,
+        spent=round(ledger.spending.total, 3),
     )
 
 

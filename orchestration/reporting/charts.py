@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from orchestration.config.experiment import Objective
@@ -13,9 +13,8 @@ from orchestration.config.space import Range, Space
 from orchestration.console.text import value
 from orchestration.figures import Heatmap
 from orchestration.records import standings
-from orchestration.records.ledger import Ledger
+from orchestration.records.ledger import Gain, Ledger
 from orchestration.records.trials import Trial, WorkerSpan
-from orchestration.reporting.findings import place
 from orchestration.trial.messages import Row
 
 BLUE, ORANGE, GREY, RED = "#2563eb", "#ea580c", "#b6bfcc", "#dc2626"
@@ -137,28 +136,26 @@ def continual(trial: Trial, objective: Objective) -> list[Chart]:
 
 
 def progress(ledger: Ledger) -> Chart:
-    sign = 1 if ledger.objective.mode == "min" else -1
-    gains = [gain for gain in ledger.gains if ledger.trials[gain[1]].state != "failed"]
-    best = list(
-        zip((seconds for seconds, _, _ in gains), itertools.accumulate((cost for *_, cost in gains), min), strict=True)
-    )
-    steps = [next(same) for _, same in itertools.groupby(best, key=lambda point: point[1])] + [
-        (ledger.seconds, best[-1][1])
-    ]
-    last = spread(list({number: (seconds, number, cost) for seconds, number, cost in gains}.values()), _MOST_DOTS)
     unit, scale = (
         ("hours", 3600) if ledger.seconds > 7200 else ("minutes", 60) if ledger.seconds > 180 else ("seconds", 1)
     )
-    dots = _dots(
-        [s / scale for s, _, _ in last], [sign * cost for *_, cost in last], [ledger.trials[n] for _, n, _ in last]
-    )
-    line = {"x": [s / scale for s, _ in steps], "y": [sign * cost for _, cost in steps], "mode": "lines"}
+    axis, end = f"{unit} of training", ledger.seconds / scale
+    return _best_so_far(ledger, "Best score against time", axis, lambda gain: gain.seconds / scale, end)
+
+
+def progress_by_training(ledger: Ledger) -> Chart:
+    spending, title = ledger.spending, "Best score against training spent"
+    return _best_so_far(ledger, title, "whole runs", lambda gain: spending.in_runs(gain.spent), spending.total)
+
+
+def _best_so_far(ledger: Ledger, title: str, axis: str, across: Callable[[Gain], float], end: float) -> Chart:
+    score, steps = ledger.objective.cost, ledger.improvements  # a cost's own cost is the score again
+    latest = {gain.trial: gain for gain in ledger.gains if ledger.trials[gain.trial].state != "failed"}
+    last = spread(list(latest.values()), _MOST_DOTS)
+    dots = _dots(list(map(across, last)), [score(g.cost) for g in last], [ledger.trials[g.trial] for g in last])
+    line = {"x": [*map(across, steps), end], "y": [score(gain.cost) for gain in [*steps, steps[-1]]], "mode": "lines"}
     data = [dots | {"name": "a trial's best"}, line | {"name": "best so far", "line": {"shape": "hv", "color": ORANGE}}]
-    return Chart(
-        "Best score against time",
-        data,
-        {"xaxis": _axis(f"{unit} of training"), "yaxis": _score_axis(ledger, dots["y"])},
-    )
+    return Chart(title, data, {"xaxis": _axis(axis), "yaxis": _score_axis(ledger, dots["y"])})
 
 
 def intervals(ledger: Ledger, ranked: list[Trial]) -> Chart:
@@ -205,7 +202,7 @@ def parallel_coordinates(ledger: Ledger, space: Space, ranked: list[Trial]) -> C
     def line(trial: Trial) -> tuple[list[Any], list[Any]]:
         best_params = trial.best_params
         return list(range(len(space) + 1)), [
-            *(place(space[key], best_params[key]) if key in best_params else None for key in space),
+            *(space[key].place(best_params[key]) if key in best_params else None for key in space),
             places[trial.number],
         ]
 
@@ -215,7 +212,7 @@ def parallel_coordinates(ledger: Ledger, space: Space, ranked: list[Trial]) -> C
         band, begin = ranked[begin : (end := math.ceil(share * len(ranked)))], end
         data.insert(0, _bundle(map(line, spread(band, _MOST_LINES // 3)), colour, opacity) | {"name": name})
     data.append(_bundle([line(ranked[0])], ORANGE, 1) | {"name": "winner", "line": {"color": ORANGE, "width": 3}})
-    ticks = [[(place(values, tick), tick) for tick in _ticks(values)] for values in space.values()]
+    ticks = [[(values.place(tick), tick) for tick in _ticks(values)] for values in space.values()]
     ticks.append([(places[trial.number], trial.best_metrics[ledger.objective.metric]) for trial in spread(ranked, 5)])
     label = {
         "showarrow": False,

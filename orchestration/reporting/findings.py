@@ -1,23 +1,14 @@
 """What a sweep's results say about its search space."""
 
-import math
 import warnings
 from typing import Any
 
-from orchestration.config.space import Range, Space
+from orchestration.config.space import Space
 from orchestration.console.text import value
 from orchestration.records.trials import Trial
 
 FEWEST_FOR_IMPORTANCE = 8
 _EDGE = 0.05
-
-
-def place(values: Range, chosen: Any) -> float:
-    """From 0 to 1 along the range, on the scale that it is searched on."""
-    if listed := values.choice:
-        return listed.index(chosen) / (len(listed) - 1) if len(listed) > 1 else 0.5
-    low, high, position = (math.log(n) if values.is_log else n for n in (*values.bounds, chosen))
-    return float((position - low) / (high - low))
 
 
 def edge_warnings(space: Space, params: dict[str, Any]) -> list[str]:
@@ -28,7 +19,7 @@ def edge_warnings(space: Space, params: dict[str, Any]) -> list[str]:
         if key == "seed" or len(numbers) < len(values.extremes) or len(values.values or "any") < 3:
             continue
         low, high = min(numbers), max(numbers)
-        share = (chosen - low) / (high - low) if values.choice else place(values, chosen)
+        share = (chosen - low) / (high - low) if values.choice else values.place(chosen)
         is_low, is_high = (chosen == low, chosen == high) if values.choice else (share <= _EDGE, share >= 1 - _EDGE)
         if (is_low and low != 0) or is_high:  # nothing lies below a rate of 0
             side = "lower" if is_low else "upper"

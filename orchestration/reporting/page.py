@@ -90,6 +90,7 @@ def render(folder: Folder) -> str:
             result=result,
             text=text,
             tally=text.tally(ledger),
+            spent=ledger.budget and text.spent(ledger),
             written=time.strftime("%Y-%m-%d %H:%M %Z"),
             is_sweep=bool(space),
             warnings=[*filter(None, [loss]), *_warnings(result, ledger, space, settings)],
@@ -112,6 +113,7 @@ def render(folder: Folder) -> str:
 def _comparisons(ledger: Ledger, ranked: list[Trial]) -> list[charts.Chart]:
     fronts = [charts.pareto(ledger, ranked, goal) for goal in range(1, len(ledger.objective.goals))]
     found = [*([charts.intervals(ledger, ranked)] if ledger.design.count > 1 else []), *fronts, charts.progress(ledger)]
+    found += [charts.progress_by_training(ledger)] if ledger.budget else []
     return [*found[:-1], found[-1]._replace(size="full" if len(found) % 2 else "half")]
 
 

@@ -19,8 +19,8 @@ LOG_FOLDER = "tune"
 class Callbacks:
     """Has every `on_...` method of `ray.tune.Callback`, and passes each call on to all of the callbacks."""
 
-    def __init__(self, callbacks: Sequence[Any], folder: Folder, progress: Progress, budget: int) -> None:
-        self.callbacks, self.progress, self.budget = callbacks, progress, budget
+    def __init__(self, callbacks: Sequence[Any], folder: Folder, progress: Progress, trial_limit: int) -> None:
+        self.callbacks, self.progress, self.trial_limit = callbacks, progress, trial_limit
         self.trials: list[Any] = []
         self.is_muted = False
         self.iteration = 0
@@ -53,7 +53,7 @@ class Callbacks:
         for callback in self.callbacks:
             try:
                 with contextlib.redirect_stdout(self.progress.out):
-                    callback.setup(stop=None, num_samples=self.budget, total_num_samples=self.budget)
+                    callback.setup(stop=None, num_samples=self.trial_limit, total_num_samples=self.trial_limit)
             except Exception as error:
                 raise ExperimentError(f"{type(callback).__name__}.setup failed: {describe(error)}") from None
         early_calls, self._early_calls = self._early_calls, None

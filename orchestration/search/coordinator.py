@@ -60,14 +60,14 @@ class Coordinator:
         for trial in ledger.trials.values() if retry_failed or ledger.state == "failed" else ():
             if any(replicate.state == "failed" for replicate in trial.runs):
                 recorder.record("retry", trial=trial.number)
-        budget = search.budget_after(sum(bool(trial.origin) for trial in ledger.trials.values())) if search else 1
-        if search and (search.trials or 0) > budget:
-            progress.say(f"The space has only {budget:,} points, and none is trained twice.")
-        self.scheduling = choose_scheduling(plan, recorder, progress, budget, is_local)
-        budget = max(budget, self.scheduling.population_end)
-        recorder.record("opened", trials=max(budget, len(ledger.trials)))
+        limit = search.trial_limit(sum(bool(trial.origin) for trial in ledger.trials.values())) if search else 1
+        if search and (search.trials or 0) > limit and not search.budget:
+            progress.say(f"The space has only {limit:,} points, and none is trained twice.")
+        self.scheduling = choose_scheduling(plan, recorder, progress, limit, is_local)
+        limit = max(limit, self.scheduling.population_end)
+        recorder.record("opened", trials=max(limit, len(ledger.trials)), budget=search and search.budget)
         self.sharing = SharedPrefixes(plan, recorder) if can_share(plan) else None
-        self.queue = RunQueue(plan, ledger, self.scheduling, self.sharing, budget, progress.say_once)
+        self.queue = RunQueue(plan, ledger, self.scheduling, self.sharing, limit, progress.say_once)
         self._requeue(self._review(number for number, trial in ledger.trials.items() if not trial.has_ended))
         recorder.commit()
 
@@ -100,6 +100,7 @@ class Coordinator:
 
     def assign(self, slots: int) -> Assignment | None:
         """More work, if there is any now. `slots` is how many assignments can run at once."""
+        self.scheduling.slots = slots
         while self.work_left:
             if self.final.tasks:
                 task, replicate = self.final.tasks.pop(0)
@@ -202,7 +203,8 @@ class Coordinator:
         trial, replicate = self.ledger.trials[run.trial], self.ledger[run]
         if replicate.has_ended or self._is_confirmation(run):
             return not replicate.has_ended
-        awaits_siblings = replicate.validated > trial.last_rung and replicate.validated in self.scheduling.rungs
+        latest = replicate.validated
+        awaits_siblings = latest > trial.last_rung and self.scheduling.is_rung(run.trial, latest)
         return not (trial.has_ended or trial.decision == "paused" or awaits_siblings)
 
     def _requeue(self, numbers: set[int]) -> None:

@@ -18,6 +18,7 @@ class SearchPlan:
     callbacks: Sequence[Any] = ()  # instances of `ray.tune.Callback`
     pip: Sequence[str] = ()  # for the workers to install
     blame: Callable[[], AbstractContextManager[Any]] = nullcontext  # adds the file and line to a `SettingError`
+    own_values: dict[str, Any] = field(default_factory=dict)  # the point in the space that the file itself sets
 
     @property
     def space(self) -> Space:

@@ -16,7 +16,9 @@ from orchestration.trial.messages import Fusion, RunId
 
 WIDEST = 128
 _LOOKAHEAD = 1024
-_SHARE_IN_FLIGHT = 8  # TPE learns little if more than an eighth of its budget is running at once
+_SHARE_IN_FLIGHT = 8  # TPE learns little if more than an eighth of its trials are running at once
+_FEWEST_TRIALS_TO_SUGGEST_AHEAD = 500
+_TRIALS_IN_A_RUN = 6  # about what each whole run of `search.budget` pays for
 _MAY_ALWAYS_DIFFER = (  # among the members of a cohort
     "seed",
     "lr_scheduler",
@@ -41,14 +43,13 @@ class RunQueue:
         ledger: Ledger,
         scheduling: Scheduling,
         sharing: SharedPrefixes | None,
-        budget: int,
+        trial_limit: int,
         say: Callable[[str], None],
     ) -> None:
         self.ledger = ledger
         self.scheduling = scheduling
         self.is_adaptive = scheduling.suggestions.searcher.is_adaptive
         self.sharing = sharing
-        self.budget = budget
         self.say = say
         self.space = plan.space
         self.may_differ = {key for key, values in self.space.items() if _may_differ_in_a_cohort(key, values)}
@@ -58,10 +59,11 @@ class RunQueue:
             plan.runner.fold_sizes or [0] * design.splits
         )  # folds of one size can share a cohort
         search = plan.experiment.search
+        self.expected_trials = min(trial_limit, int(_TRIALS_IN_A_RUN * ((search and search.budget) or trial_limit)))
         fuse = design.fuse and (search.fuse if search else "auto")
         self.is_one_population = bool(search and search.scheduler.name == "pbt")  # no result comes before the end
         self.fixed_width = None if fuse == "auto" else int(fuse) or 1
-        runs = budget * design.count + (search.confirm if search else 0)
+        runs = trial_limit * design.count + (search.confirm if search else 0)
         self.obstacle = plan.runner.fusion_obstacle if self.fixed_width != 1 and runs > 1 else None
         if self.obstacle:
             self.fixed_width = 1
@@ -70,12 +72,17 @@ class RunQueue:
 
         self.waiting: OrderedDict[RunId, Waiting] = OrderedDict()
         self.is_open = True
-        self.unsuggested = deque(number for number in range(budget) if number not in ledger.trials)
+        self.unsuggested = deque(number for number in range(trial_limit) if number not in ledger.trials)
         if sharing and not self.is_adaptive:  # before retention removes what they could go on from
             self._suggest(_LOOKAHEAD, may_wait=True)
 
     def __len__(self) -> int:
-        return len(self.waiting) + len(self.unsuggested) * self.design.count
+        return len(self.waiting) + self._upcoming * self.design.count
+
+    @property
+    def _upcoming(self) -> int:
+        """How many new trials could be suggested now."""
+        return int(min(len(self.unsuggested), self.scheduling.room))
 
     def put_back(self, runs: list[RunId]) -> None:
         """They go to the front of the queue."""
@@ -122,6 +129,11 @@ class RunQueue:
         self.remove([waiting.run for waiting in cohort])
         return cohort, 0 if len(cohort) == 1 or learnt or self.fixed_width else width
 
+    def suggest_ahead(self, slots: int) -> None:
+        """One at a time. In a large sweep a suggestion loses little by missing the latest results."""
+        if self.is_adaptive and len(self.ledger.trials) >= _FEWEST_TRIALS_TO_SUGGEST_AHEAD:
+            self._suggest(min(slots, len(self.waiting) + 1), may_wait=True)
+
     def learn(self, run: RunId, fusion: Fusion) -> None:
         if fusion.members_differ and len(set(self.fold_kinds)) < len(self.fold_kinds):
             self.fold_kinds = range(len(self.fold_kinds))  # perhaps constants fitted to each fold are the cause
@@ -138,7 +150,7 @@ class RunQueue:
             self.learnt[shape] = fusion
 
     def _suggest(self, enough: int, may_wait: bool) -> None:
-        while self.unsuggested and len(self.waiting) < enough:
+        while len(self.waiting) < enough and self._upcoming:
             try:
                 params = self.scheduling.suggest(self.unsuggested[0])
             except Exhausted:
@@ -163,8 +175,9 @@ class RunQueue:
                 yield waiting._replace(step=start.step)
 
     def _shape(self, params: dict[str, Any]) -> Hashable:
-        """The settings that the members of a cohort have to share."""
-        return tuple(repr(params.get(key)) for key in self.space if key not in self.may_differ)
+        """The settings that the members of a cohort have to share. A dropout rate of 0 leaves out an operation."""
+        zeros = (key for key in sorted(self.may_differ) if key.startswith("model.") and params.get(key) == 0)
+        return (*(repr(params.get(key)) for key in self.space if key not in self.may_differ), *zeros)
 
     def _cohort_key(self, waiting: Waiting) -> Hashable:
         """Runs with the same key can be fused."""
@@ -177,7 +190,7 @@ class RunQueue:
         if not (self.is_adaptive and self.is_open) or self.is_one_population:
             return 1 if self.fixed_width == 1 and not self.sharing else max(_LOOKAHEAD, slots * WIDEST)
         # With only a time budget, the trials so far stand in for the total.
-        allowed = min(self.budget, max(256, 2 * len(self.ledger.trials))) // _SHARE_IN_FLIGHT
+        allowed = min(self.expected_trials, max(256, 2 * len(self.ledger.trials))) // _SHARE_IN_FLIGHT
         shapes = math.prod(
             len(values.values or range(WIDEST)) for k, values in self.space.items() if k not in self.may_differ
         )

@@ -1,5 +1,6 @@
 """Where the coordinator gets new trials from, and who hears their results."""
 
+import math
 from collections.abc import Callable
 
 from orchestration.console.progress import Progress
@@ -16,8 +17,19 @@ class Scheduling:
     rungs: range | frozenset[int] = frozenset()  # the validations at which a scheduler may act
     population_end = 0  # the trials below this number belong to a population, so all of them have to run
 
+    slots = 1  # how many assignments can run at once
+
     def __init__(self, suggestions: Suggestions) -> None:
         self.suggestions = suggestions
+
+    @property
+    def room(self) -> float:
+        """How many new trials may be suggested now."""
+        return math.inf
+
+    def is_rung(self, number: int, validation: int) -> bool:
+        """Whether the scheduler is to judge this trial there."""
+        return validation in self.rungs
 
     def suggest(self, number: int) -> Params | None:
         """None if the searcher has to wait for results. Raises Exhausted."""
@@ -42,17 +54,26 @@ class Scheduling:
 
 
 def choose_scheduling(
-    plan: SearchPlan, recorder: Recorder, progress: Progress, budget: int, is_local: bool
+    plan: SearchPlan, recorder: Recorder, progress: Progress, trial_limit: int, is_local: bool
 ) -> Scheduling:
     """Importing Tune takes a second, which `--local` saves if nothing would listen to the results."""
     search = plan.experiment.search
-    suggestions = Suggestions(plan, recorder.ledger, trial_ids(recorder.folder.manifest["id"]))
+    model = None
+    if search and (search.budget or search.algorithm == "gp"):
+        from orchestration.search.budget.model import ScoreModel  # imports SciPy
+
+        model = ScoreModel(plan, recorder)
+    suggestions = Suggestions(plan, recorder.ledger, trial_ids(recorder.folder.manifest["id"]), model)
+    if search and search.budget and model:
+        from orchestration.search.budget.scheduling import BudgetScheduling
+
+        return BudgetScheduling(plan, recorder, progress, suggestions, trial_limit, model)
     has_scheduler = search and search.scheduler.name != "none"
     if is_local and not (has_scheduler or suggestions.searcher.is_adaptive or plan.callbacks):
         return Scheduling(suggestions)
     from orchestration.search.tune_scheduling import TuneScheduling
 
-    return TuneScheduling(plan, recorder, progress, suggestions, budget)
+    return TuneScheduling(plan, recorder, progress, suggestions, trial_limit)
 
 
 def trial_ids(folder_id: str) -> Callable[[int], str]:

@@ -9,7 +9,7 @@ def check_searcher_and_scheduler(plan: SearchPlan) -> None:
     search = plan.experiment.search
     if search and search.algorithm not in ALGORITHMS:
         make_searcher(plan, str)
-    if search and search.scheduler.name not in ("none", "asha", "median"):
+    if search and search.scheduler.name not in ("none", "budget", "asha", "median"):
         from orchestration.search.schedulers import make_scheduler  # imports Tune
 
         make_scheduler(plan)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestration.config.space import point_key
 from orchestration.config.values import Named
@@ -11,11 +11,16 @@ from orchestration.records.trials import Trial
 from orchestration.search.plan import SearchPlan
 from orchestration.search.searchers import Grid, Params, Random, Searcher
 
+if TYPE_CHECKING:
+    from orchestration.search.budget.model import ScoreModel
+
 
 class Suggestions:
-    def __init__(self, plan: SearchPlan, ledger: Ledger, trial_id: Callable[[int], str]) -> None:
+    def __init__(
+        self, plan: SearchPlan, ledger: Ledger, trial_id: Callable[[int], str], model: ScoreModel | None
+    ) -> None:
         self.ledger, self.trial_id = ledger, trial_id
-        self.searcher = make_searcher(plan, trial_id)
+        self.searcher = make_searcher(plan, trial_id, model)
         search = plan.experiment.search
         # With promotion most trials stay paused until the end, so the searcher learns each one's first rung.
         self.learns_at = search.scheduler.grace_period if search and search.scheduler.promote else None
@@ -23,7 +28,8 @@ class Suggestions:
         self.told: set[int] = set()  # the trials whose final score the searcher has had
 
         priors = ledger.priors or []
-        given = [*(search.start if search else ()), *(params for params, _ in priors[:1])]
+        own = [plan.own_values] if search and search.budget and plan.own_values else []
+        given = [*own, *(search.start if search else ()), *(params for params, _ in priors[:1])]
         filler = Random(plan.space, plan.experiment.seed)  # for the keys that a starting point leaves out
         self.starts = [filler.draw(index, given=point) for index, point in enumerate(given)]
         for index, (params, costs) in enumerate(priors, start=1):
@@ -70,7 +76,7 @@ class Suggestions:
         return point_key(params) not in self.seen
 
 
-def make_searcher(plan: SearchPlan, trial_id: Callable[[int], str]) -> Searcher:
+def make_searcher(plan: SearchPlan, trial_id: Callable[[int], str], model: ScoreModel | None = None) -> Searcher:
     """Ray and Optuna are imported only for the searchers that need them."""
     search, seed = plan.experiment.search, plan.experiment.seed
     if search is None:
@@ -79,6 +85,10 @@ def make_searcher(plan: SearchPlan, trial_id: Callable[[int], str]) -> Searcher:
         from orchestration.search.tune_searcher import TuneSearcher
 
         return TuneSearcher(search.algorithm, plan.importable[search.algorithm.name], search.space, seed, trial_id)
+    if search.algorithm == "gp" and model:
+        from orchestration.search.budget.searcher import ModelSearcher, design_size
+
+        return ModelSearcher(model, seed, design_size(search))
     if search.algorithm == "tpe":
         from orchestration.search.tpe import Tpe
 

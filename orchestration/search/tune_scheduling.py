@@ -79,12 +79,12 @@ class _Search(SearchAlgorithm):
 
 class TuneScheduling(Scheduling):
     def __init__(
-        self, plan: SearchPlan, recorder: Recorder, progress: Progress, suggestions: Suggestions, budget: int
+        self, plan: SearchPlan, recorder: Recorder, progress: Progress, suggestions: Suggestions, trial_limit: int
     ) -> None:
         super().__init__(suggestions)
         self.plan, self.recorder, self.ledger = plan, recorder, recorder.ledger
         logging.getLogger("ray.tune").setLevel(logging.ERROR)  # the journal has what the scheduler decides
-        self.callbacks = Callbacks(plan.callbacks, recorder.folder, progress, budget)
+        self.callbacks = Callbacks(plan.callbacks, recorder.folder, progress, trial_limit)
         self.log_folders = LogFolders(self.callbacks.local_folder, plan.experiment.name)
         self.search = _Search(self)
         self.tune_trials: dict[int, TuneTrial] = {}
@@ -95,8 +95,7 @@ class TuneScheduling(Scheduling):
         self.has_population = self.is_replaying = False
         self.calls = 0
         if (search := plan.experiment.search) and search.scheduler.name != "none":
-            self.rungs = rungs_of(search.scheduler)
-            self._restore_scheduler(budget)
+            self._restore_scheduler(trial_limit)
         if plan.callbacks:
             self._restore_last_results()
 
@@ -130,7 +129,7 @@ class TuneScheduling(Scheduling):
         is_at_rung = (
             controller is not self.unscheduled
             and is_for_scheduler
-            and latest in self.rungs
+            and self.is_rung(trial.number, latest)
             and latest > trial.last_rung
         )
         for validation in trial.validations_after(self.reported.get(trial.number, 0)):
@@ -168,7 +167,9 @@ class TuneScheduling(Scheduling):
         self.callbacks.close()
 
     @_errors_are_fatal()
-    def _restore_scheduler(self, budget: int) -> None:
+    def _restore_scheduler(self, trial_limit: int) -> None:
+        assert self.plan.experiment.search
+        self.rungs = rungs_of(self.plan.experiment.search.scheduler)
         self.has_population = needs_whole_population(scheduler := make_scheduler(self.plan))
         self.scheduled.append(Controller(self.search, scheduler, self.callbacks))
         self.is_replaying = self.callbacks.is_muted = True
@@ -179,8 +180,8 @@ class TuneScheduling(Scheduling):
         if self.has_population:
             imported = sum(trial.origin is not None for trial in self.ledger.trials.values())
             self.population_end = max(self.controller_of, default=imported - 1) + 1
-            if budget > self.population_end:
-                self._call("population", self.population_end, budget)
+            if trial_limit > self.population_end:
+                self._call("population", self.population_end, trial_limit)
 
     def _restore_last_results(self) -> None:
         """Callbacks are given all trials, also those that an earlier command has trained."""
@@ -229,9 +230,12 @@ class TuneScheduling(Scheduling):
         """Stored journals call a decision a verdict."""
         self.recorder.record("verdict", trial=trial.number, verdict=decision, validation=rung)
 
+    def _journal(self, call: tuple[Any, ...]) -> None:
+        self.recorder.record("scheduler", call=list(call))
+
     def _call(self, *call: Any) -> set[int]:
         """Journals a call, makes it, and journals what the scheduler has decided."""
-        self.recorder.record("scheduler", call=list(call))
+        self._journal(call)
         changed = self._make_call(*call)
         for tune_trial in changed:
             trial, donor = self.ledger.trials[tune_trial.number], tune_trial.take_donor()
@@ -249,6 +253,7 @@ class TuneScheduling(Scheduling):
         "result", trial, validation, cost, params, seconds
         "end", trial, whether it failed
         "stall", the index of a controller in `scheduled`
+        "choose", likewise; the scheduler is only asked for a paused trial to resume
         """
         self.calls += 1
         with _seeded(derive_seed("scheduler", self.plan.experiment.seed, self.calls)):
@@ -261,14 +266,14 @@ class TuneScheduling(Scheduling):
                 for member in range(number, details[0]):
                     self._admit(self.scheduled[-1], member, {})  # its settings come when it is suggested
                 return []
-            controller = self.scheduled[number] if kind == "stall" else self.controller_of[number]
+            controller = self.scheduled[number] if kind in ("stall", "choose") else self.controller_of[number]
             if kind == "result":
                 self._report(number, *details)
             elif kind == "end":
                 controller.end(
                     self.tune_trials[number], (self.ledger.trials[number].error or "") if details[0] else None
                 )
-            else:
+            elif kind == "stall":
                 controller.break_stall()
             controller.resume_chosen()
         return controller.take_changed()

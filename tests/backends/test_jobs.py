@@ -65,6 +65,6 @@ def test_a_stopped_job_checkpoints_and_the_same_job_carries_on(head, results, to
 
 def test_htru2_as_a_job(head, results, htru2):
     shutil.copy(htru2, ".")
-    done = head.submit("sweep", "htru2", "data.path=HTRU_2.csv", "search.trials=24")
+    done = head.submit("sweep", "htru2", "data.path=HTRU_2.csv", "search.budget=8")
     assert done.returncode == 0, done.stdout
     assert result_of("status", "htru2", "--storage", results).best.metrics["val/accuracy"] >= 0.977

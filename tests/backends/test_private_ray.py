@@ -207,8 +207,8 @@ def test_extra_packages_reach_the_driver_and_the_workers(toy):
 
 
 @pytest.mark.slow
-def test_htru2_with_tpe_and_asha(htru2):
-    result = result_of("sweep", "htru2", f"data.path={htru2}", "search.trials=24")
+def test_htru2_within_a_budget(htru2):
+    result = result_of("sweep", "htru2", f"data.path={htru2}", "search.budget=8")
     assert result.best.metrics["val/accuracy"] >= 0.977
     assert result.trials.pruned > 0
     assert Path(result.best.checkpoint).exists()

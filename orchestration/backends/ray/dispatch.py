@@ -35,6 +35,7 @@ def dispatch(coordinator: Coordinator, pool: Pool) -> None:
         if coordinator.is_done or (max(waits, default=0) > _GRACE_SECONDS and not coordinator.out_of_time):
             return
 
+        coordinator.queue.suggest_ahead(slots)  # while the workers train
         reports, printed = ray.get(broker.receive.remote(_POLL_SECONDS))
         coordinator.progress.relay(printed)
         for number, report in reports:

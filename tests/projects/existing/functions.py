@@ -68,3 +68,20 @@ def misbehaves(params):
 
 def reads_a_file(params):
     return float(Path("number.txt").read_text())
+
+
+def has_a_best_x(params):
+    """Best at x = 0.3, and diverges above 0.95. With `late`, the better that it ends the more slowly it starts."""
+    trial = orchestration.current_trial()
+    can_resume = params.get("checkpoints", "used") == "used"
+    done = int((trial.checkpoint / "epoch").read_text()) if can_resume and trial.checkpoint else 0
+    for epoch in range(done + 1, params["epochs"] + 1):
+        with (trial.folder / "epochs").open("a") as log:
+            print(epoch, file=log)
+        distance = abs(params["x"] - params.get("best", 0.3)) + abs(params.get("y", 0.6) - 0.6)
+        loss = distance + 1 / epoch if params["x"] <= 0.95 else float("nan")
+        if params.get("late") and epoch < params["epochs"]:
+            loss = 4 - distance + 1 / epoch
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "epoch").write_text(str(epoch))
+            trial.report({"loss": loss}, checkpoint=None if params.get("checkpoints") == "none" else folder)

@@ -1,0 +1,1 @@
+"""`search.budget`: a model of the scores proposes settings, and decides which paused trials go on."""
