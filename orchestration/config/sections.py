@@ -57,7 +57,7 @@ def without_displaced(search: dict[str, Any], top: Mapping[str, Any]) -> dict[st
     if top.get("budget") and not budget:
         return {name: part for name, part in search.items() if name not in ("trials", "algorithm", "scheduler")}
     is_replaced = any(top.get(name) and not search.get(name) for name in ("trials", "scheduler"))
-    if is_replaced and type(budget) in (int, float) and not (search.get("scheduler") or top.get("budget")):
+    if is_replaced and isinstance(budget, int | float) and not (search.get("scheduler") or top.get("budget")):
         return {"trials": math.ceil(budget)} | {name: part for name, part in search.items() if name != "budget"}
     return search
 

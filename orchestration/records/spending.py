@@ -22,13 +22,16 @@ class Spending:
         self.amount = Amount()
         self.furthest = 1  # the most validations of any trial
         self.finished = 0
-        self._finished_validations = 0.0
+        self._finished_validations = self._first_length = 0.0
         self._by_trial: dict[int, tuple[Amount, float]] = {}
 
     @property
     def length(self) -> float:
-        """The validations in a whole run: the mean of the finished trials, or until there is one, a lower bound."""
-        return self._finished_validations / self.finished if self.finished else self.furthest
+        """The validations in a whole run: the first finished trial's, or the mean of them all if that is more.
+
+        Poor trials often stop themselves early, and shouldn't shrink a budget. Until one finishes, it is a lower bound.
+        """
+        return max(self._first_length, self._finished_validations / self.finished) if self.finished else self.furthest
 
     @property
     def total(self) -> float:
@@ -48,6 +51,7 @@ class Spending:
         before, length_before = self._by_trial.get(trial.number, (Amount(), 0))
         self._by_trial[trial.number] = amount, length
         self.amount = Amount(*(whole + new - old for whole, new, old in zip(self.amount, amount, before, strict=True)))
+        self._first_length = self._first_length or length
         self.finished += bool(length) - bool(length_before)
         self._finished_validations += length - length_before
         self.furthest = max(self.furthest, int(validations))

@@ -62,11 +62,11 @@ class Result(BaseModel):
 
     def leaderboard(self) -> pd.DataFrame:
         """A row for each trial, with its settings and its best metrics. The best trial comes first."""
-        return _views().leaderboard(Folder(self.folder))
+        return _views().leaderboard(self.folder)
 
     def curves(self) -> pd.DataFrame:
         """A row for each trial, replicate and step, and a column for each metric."""
-        return _views().curves(Folder(self.folder))
+        return _views().curves(self.folder)
 
     def _repr_html_(self) -> str | None:
         return _views().as_html(self, folder) if (folder := Folder(self.folder)).exists() else None

@@ -21,17 +21,22 @@ def result(folder: str | os.PathLike[str], *, storage: str | None = None) -> Res
     return summarise(found, inspect_for_damage(found))
 
 
-def leaderboard(folder: Folder) -> pd.DataFrame:
-    ledger = inspect(folder)
+def leaderboard(folder: str) -> pd.DataFrame:
+    ledger = inspect(_find(folder))
     ranks = {trial.number: rank for rank, trial in enumerate(ledger.ranked())}
     frame = tables.trials_table(ledger, None).to_pandas()
     return frame.sort_values("trial", key=lambda numbers: numbers.map(ranks), kind="stable", ignore_index=True)
 
 
-def curves(folder: Folder) -> pd.DataFrame:
-    points = tables.metrics_table(inspect(folder)).to_pandas()
+def curves(folder: str) -> pd.DataFrame:
+    points = tables.metrics_table(inspect(_find(folder))).to_pandas()
     wide = points.pivot_table("value", ["trial", "replicate", "step", "epoch"], "metric", "last", sort=False)
     return wide.rename_axis(columns=None).rename(columns=_apart_from_index).reset_index()
+
+
+def _find(folder: str) -> Folder:
+    """That of `--debug`, for one, is gone."""
+    return find_folder(folder, storage_root(None))
 
 
 def _apart_from_index(metric: str) -> str:

@@ -85,6 +85,13 @@ def test_pruning_and_finishing_end_the_whole_process_group():
     assert len(files) == 2
 
 
+def test_a_script_that_prints_is_stopped_although_its_source_could_report():
+    script_file = Path("with_argparse.py")
+    script_file.write_text(f"{script_file.read_text()}# current_trial().report(metrics)\n")
+    result = sweep(script({"x": [1, 8]}, "asha", " --helper ${trial.folder}/helper"), {"resources.timeout": "20s"})
+    assert column(result, "state") == ["finished", "pruned"]
+
+
 def test_a_killed_driver_leaves_no_script_running():
     Path("own.yaml").write_text(yaml_text.dump(script(x=2, more=" --helper helper")))
     with start("run", "own.yaml", "--local") as running:

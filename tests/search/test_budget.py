@@ -69,6 +69,18 @@ def test_code_that_ignores_its_checkpoints_is_soon_no_longer_paused():
     assert 1 <= sum(len(each) - len(set(each)) for each in trained) <= 5
 
 
+def test_leaders_that_crash_late_cost_at_most_one_run_more():
+    result = sweep(on_a_function(5, {"x": {"uniform": [0.1, 0.7]}}, crash_at=19, epochs=20, x=0.7))
+    assert result.trials.failed > 1
+    assert sum(map(len, epochs_trained(result))) <= 6 * 20
+
+
+def test_trials_that_give_up_early_do_not_shrink_the_budget():
+    result = sweep(on_a_function(5, epochs=40, gives_up_above=0.6))
+    assert 2 in column(result, "steps")
+    assert_within_budget(result, epochs=40, least_unused=2)
+
+
 def test_a_function_that_only_returns_gets_that_many_trials():
     settings = on_a_function(7, {"x": {"uniform": [0, 5]}}) | {"trainable": "functions.py:returns"}
     assert column(sweep(settings), "state") == ["finished"] * 7

@@ -53,6 +53,7 @@ class CommandRunner(Runner):
             job.source.mentions("current_trial") and job.source.mentions(".report(")
         )
         self.logs_metrics = not self.reports_itself and job.source.mentions("log_metric", "autolog", "MLFlowLogger")
+        self.only_prints = False  # an earlier trial has shown that those calls aren't made after all
         self.may_use_mlflow = not self.script or job.source.mentions("mlflow", "MLFlow", "transformers")
         self.server: ScriptServer | None = None
 
@@ -148,6 +149,7 @@ class _Process:
                 silence = f"reported nothing for {timeout:g}" if timeout else f"was idle for {_IDLE_SECONDS:g}"
                 return self._with_output(f"The command {silence} seconds (resources.timeout), and was taken for hung.")
         for metrics in self.set_aside if self.status == 0 and not self.session.validations else ():
+            self.runner.only_prints = True
             self._report(metrics)
         if self.status == 0 and not (self.has_reported or self.was_stopped or self.session.validations):
             line = f"{self.session.assignment.objective}=0.31"
@@ -215,7 +217,7 @@ class _Process:
             print(shown)
         if self.was_stopped or not (metrics := metrics_in(line)):
             return
-        if not (self.runner.reports_itself or self.runner.logs_metrics):
+        if self.runner.only_prints or not (self.runner.reports_itself or self.runner.logs_metrics):
             self._report(metrics)
         elif not self.session.validations:
             self.set_aside.append(metrics)
@@ -224,6 +226,7 @@ class _Process:
         for metrics in self.store.new_metrics() if self.store else ():
             is_reported_otherwise = self.runner.reports_itself and self.session.assignment.objective in metrics
             if not is_reported_otherwise:
+                self.runner.only_prints &= self.session.assignment.objective not in metrics
                 self._report(metrics)
 
     def _answer(self) -> None:
@@ -235,6 +238,7 @@ class _Process:
                 self.runner.files_read.known.add(str(path := self.session.checkpoint))
                 answer = str(path) if path else None
             elif request:
+                self.runner.only_prints = False
                 self._report(request["metrics"], request["checkpoint"])
                 answer = "stop" if self.session.should_stop() else "go on"
                 self.is_leaving = answer == "stop"

@@ -18,6 +18,9 @@ class Accounts:
     def can_afford(self, number: int, target: float) -> bool:
         return self._spare(self.targets | {number: target}) >= 0
 
+    def can_overrun(self, number: int) -> bool:
+        return self.ledger.spending.total + self._cost(number, END) <= self.budget + 1 + _ROUNDING
+
     def room(self, target: float) -> int:
         """How many new trials could train as far as the target."""
         spare = self._spare(self.targets | {-1: target})

@@ -27,7 +27,7 @@ class Encoding:
 
     def features(self, positions: np.ndarray) -> np.ndarray:
         """Positions that give the same settings give the same features."""
-        columns, chosen, applies = [], {}, dict[str, np.ndarray]()
+        columns, chosen, applies = [], dict[str, list[Any]](), dict[str, np.ndarray]()
         for (key, values), shares in zip(self.space.items(), np.clip(positions, 0, _BELOW_ONE).T, strict=True):
             applies[key] = np.ones(len(shares), bool)
             for parent, wanted in (values.when or {}).items():

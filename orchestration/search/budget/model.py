@@ -35,7 +35,7 @@ class ScoreModel:
 
     def on_one_thread(self) -> AbstractContextManager[Any]:
         """The matrices are small, and the other cores are training."""
-        return self._threads.limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
+        return self._threads.limit(limits=1, user_api="blas")
 
     def positions(self, numbers: Sequence[int]) -> np.ndarray:
         for number in set(numbers) - self._positions.keys():
@@ -59,7 +59,7 @@ class ScoreModel:
             if not (process := self.process):
                 return numbers[0]
             points = self.at_the_end(self.positions(numbers), numbers)
-            return numbers[self.optimistic_scores(process, points, optimism).argmin()]
+            return numbers[int(self.optimistic_scores(process, points, optimism).argmin())]
 
     @property
     def process(self) -> GaussianProcess | None:

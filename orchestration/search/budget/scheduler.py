@@ -186,9 +186,10 @@ class BudgetScheduler(FIFOScheduler):
         return None
 
     def _for_the_rest_of_the_budget(self) -> int | None:
-        """The leader goes on in any case, even if runs have turned out longer than the budget allowed for."""
+        """If runs have turned out long, or a leader has failed, finishing the leader may take one run more."""
         able = list(filter(self._can_afford_next, sorted(self.paused))) if self.accounts.can_pause else []
         if able:
             return self.model.most_promising(able, _OPTIMISM)
         leader = self.curves.leader
-        return leader.number if leader and leader.number in self.paused and not self.targets else None
+        is_waiting = leader and leader.number in self.paused and not self.targets
+        return leader.number if leader and is_waiting and self.accounts.can_overrun(leader.number) else None

@@ -75,11 +75,13 @@ def has_a_best_x(params):
     trial = orchestration.current_trial()
     can_resume = params.get("checkpoints", "used") == "used"
     done = int((trial.checkpoint / "epoch").read_text()) if can_resume and trial.checkpoint else 0
-    for epoch in range(done + 1, params["epochs"] + 1):
+    for epoch in range(done + 1, 1 + (2 if params["x"] > params.get("gives_up_above", 1) else params["epochs"])):
         with (trial.folder / "epochs").open("a") as log:
             print(epoch, file=log)
         distance = abs(params["x"] - params.get("best", 0.3)) + abs(params.get("y", 0.6) - 0.6)
         loss = distance + 1 / epoch if params["x"] <= 0.95 else float("nan")
+        if epoch == params.get("crash_at") and distance < 0.3:
+            raise ValueError("the best settings crash late")
         if params.get("late") and epoch < params["epochs"]:
             loss = 4 - distance + 1 / epoch
         with tempfile.TemporaryDirectory() as folder:
