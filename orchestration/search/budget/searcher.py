@@ -13,6 +13,7 @@ from orchestration.search.budget.model import ScoreModel
 from orchestration.search.searchers import IsNew, Params, Random, Searcher
 
 _OPTIMISM = 3.0  # in standard deviations. Scores from short trainings are cheap, so it pays to explore
+_ONE_AT_RANDOM_IN = 4  # trials, since a model that has missed a good region can be sure that there is none
 _CANDIDATES = 128  # of each kind: anywhere, near the leaders, and near the best of those
 _MOST_PENDING = 64
 _MOST_REPEATS = 32
@@ -37,7 +38,8 @@ class ModelSearcher(Searcher):
     def propose(self, number: int, is_new: IsNew) -> Params:
         generator = np.random.default_rng(derive_seed("gp", self.seed, number))
         with self.model.on_one_thread():
-            process = self.model.process if number >= len(self.design) else None
+            is_guided = number >= len(self.design) and number % _ONE_AT_RANDOM_IN
+            process = self.model.process if is_guided else None
             positions = self._by_promise(process, generator) if process else self._unguided(number, generator)
         params = next(filter(is_new, map(self.encoding.params, positions[:_MOST_REPEATS])), None)
         self.accept(number, params := params or Random(self.encoding.space, self.seed).propose(number, is_new))
