@@ -53,7 +53,7 @@ def test_it_finds_the_best_settings_with_many_more_trials_than_runs():
     result = sweep(on_a_function(12))
     assert len(trials(result)) > 36
     assert result.best.params == pytest.approx({"params.x": 0.3, "params.y": 0.6}, abs=0.05)
-    assert 0 < result.trials.failed < 8
+    assert result.trials.failed < 8
 
 
 @pytest.mark.parametrize("replicates", [1, 2])

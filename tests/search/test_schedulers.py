@@ -193,7 +193,7 @@ def test_tunes_own_classes_by_dotted_path(toy):
         ({"scheduler": "torch.nn.Linear"}, "should be a subclass"),
         ({"scheduler": {"name": "ray.tune.schedulers.ASHAScheduler", "rungs": 2}}, "unexpected keyword"),
         ({"algorithm": {"name": "ray.tune.search.optuna.OptunaSearch", "mode": "max"}}, "follow from the objective"),
-        ({"algorithm": "bayes"}, "should be grid, random or tpe"),
+        ({"algorithm": "bayes"}, "should be grid, random, tpe or gp"),
     ],
 )
 def test_wrong_plug_ins_are_refused_before_there_is_a_folder(toy, settings, expected):
