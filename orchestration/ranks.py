@@ -1,6 +1,6 @@
 """This process's place among the workers of one trial."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -20,18 +20,23 @@ class Ranks:
     size: int = 1
     host_group: Any = None  # a gloo group, so that talk between ranks never waits for a GPU
     auxiliary: torch.device | None = None  # for `resources.auxiliary`
+    background_group: Any = None  # for the thread that stores checkpoints
 
     @classmethod
     def of_process_group(cls, device: torch.device) -> Ranks:
         if dist.get_world_size() == 1:
             return cls(device)
-        return cls(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=LONGEST_WAIT))
+        host, background = (dist.new_group(backend="gloo", timeout=LONGEST_WAIT) for _ in range(2))
+        return cls(device, dist.get_rank(), dist.get_world_size(), host, background_group=background)
 
     def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.host_group)
         return values
+
+    def gather_in_background[T](self, value: T) -> list[T]:
+        return replace(self, host_group=self.background_group).gather(value)
 
     def from_first[T](self, value: T) -> T:
         holder = [value]

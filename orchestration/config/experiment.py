@@ -111,6 +111,8 @@ class Trainer(Settings):
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    activation_checkpointing: bool = False
     compile: bool = False
     cuda_graphs: bool = True
     loader_workers: NonNegativeInt = 0

@@ -68,6 +68,9 @@ class Fetcher:
         return (self.collate or default_collate)(samples)
 
 
+Loader = Callable[[Fetcher, Iterable[list[Draw]], torch.device, int], Iterator[list[tuple[Any, int]]]]  # as `load` is
+
+
 def _can_fetch_ahead(dataset: Any) -> bool:
     """An iterable's position goes into checkpoints, so it has to stay at the current step, and in this process."""
     return not any(

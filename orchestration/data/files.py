@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -88,6 +89,18 @@ def read(location: str) -> bytes:
         return file.read()
 
 
+@contextlib.contextmanager
+def on_this_machine(location: str) -> Iterator[str]:
+    """The file's own path, or that of a temporary copy."""
+    filesystem, path = locate(location)
+    if isinstance(filesystem, fs.LocalFileSystem):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as local, open_file(location) as original:
+        original.download(local.name)
+        yield local.name
+
+
 def write(location: str, content: bytes, durable: bool = True) -> None:
     """Readers see the old file or the new one, never a part. A durable write also survives a power cut."""
     filesystem, path = locate(location)
@@ -97,6 +110,11 @@ def write(location: str, content: bytes, durable: bool = True) -> None:
     else:  # an object store publishes an object when it is closed, and has no rename
         with filesystem.open_output_stream(path, compression=None) as stream:
             stream.write(content)
+
+
+def copy(source: str, target: str) -> None:
+    with open_file(source) as original, drafting(target) as file:
+        shutil.copyfileobj(original, file, 2**22)
 
 
 @contextlib.contextmanager

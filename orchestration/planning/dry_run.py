@@ -1,11 +1,14 @@
 """Tries settings out on the model in this process, where reading them isn't enough."""
 
+from dataclasses import replace
+
 import torch
 
 from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
 from orchestration.data.batches import Fetcher
 from orchestration.data.samples import content_digest
+from orchestration.planning.model_size import TooLarge, at_most
 from orchestration.ranks import Ranks
 from orchestration.training.checkpointing import checkpoints, resuming
 from orchestration.training.cohort import Cohort
@@ -18,9 +21,11 @@ from orchestration.training.run_types import new_run, run_type
 from orchestration.training.trainable import overrides
 from orchestration.trial.messages import RunId
 
+_MOST_PARAMETERS_IN_THE_DRIVER = 50_000_000
 
-def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job) -> None:
-    """The driver may be a small machine, so the model is built only if a setting refers to it."""
+
+def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job) -> Job:
+    """The driver may be a small machine, so it builds only a small model, and only if a setting refers to it."""
     has_validation = bool(workload.sources_with("val"))
     run_type(experiment, workload).stage_plan(
         experiment, workload, has_batch_norm=False
@@ -31,9 +36,8 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
         metrics = workload.new_trainable().metrics(workload.splits)
         certain |= {f"val/{name}" for key, metric in metrics.items() for name in getattr(metric, "score_names", [key])}
     scheduler, trainer = experiment.lr_scheduler, experiment.trainer
-    if experiment.inference or {*goals, scheduler and scheduler.metric} - certain - {None}:
-        dry_run(experiment, workload, job)
-    elif (
+    needs_a_batch = bool(experiment.inference or {*goals, scheduler and scheduler.metric} - certain - {None})
+    needs_the_model = (
         not run_type(experiment, workload).has_static_step
         or experiment.resources.auxiliary
         or scheduler
@@ -41,8 +45,17 @@ def check_names_and_starts(experiment: Experiment, workload: Workload, job: Job)
         or experiment.optimizers
         or trainer.pretrained
         or trainer.resume_from
-    ):
-        _start(experiment, workload, job)
+        or trainer.activation_checkpointing
+    )
+    try:
+        with at_most(_MOST_PARAMETERS_IN_THE_DRIVER):
+            if needs_a_batch:
+                try_one_batch(start_run(experiment, workload, job))
+            elif needs_the_model:
+                start_run(experiment, workload, job)
+    except TooLarge:
+        return replace(job, needs_dry_run=needs_a_batch)
+    return job
 
 
 def cuts_after(experiment: Experiment, workload: Workload, job: Job) -> dict[str, int]:
@@ -54,16 +67,15 @@ def cuts_after(experiment: Experiment, workload: Workload, job: Job) -> dict[str
     return {f"curriculum.{index}.cut_at": step for index, step in cuts.items()}
 
 
-def dry_run(experiment: Experiment, workload: Workload, job: Job) -> tuple[Run, dict[str, float]]:
-    """Trains one batch and validates one, on the CPU."""
-    run = _start(experiment, workload, job)
+def try_one_batch(run: Run) -> dict[str, float]:
+    """Trains one batch and validates one."""
     Cohort([run]).take_step()
     metrics = run.training_metrics() | evaluate(run, "val", most_batches=1)
     metrics |= run.derived_metrics(metrics)
     run.require_metrics(metrics)
-    if experiment.inference:
+    if run.experiment.inference:
         next(predictions(run))
-    return run, metrics
+    return metrics
 
 
 def depends_on_workers(experiment: Experiment, workload: Workload) -> str | None:
@@ -87,7 +99,7 @@ def _collates_at_random(run: Run) -> bool:
     return content_digest(randomness.capture(run.ranks.device)) != before
 
 
-def _start(experiment: Experiment, workload: Workload, job: Job) -> Run:
+def start_run(experiment: Experiment, workload: Workload, job: Job) -> Run:
     run = _built(experiment, workload)
     resuming.start(run, job, ())
     return run

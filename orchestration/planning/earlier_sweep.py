@@ -52,6 +52,7 @@ def _within(space: Space, settings: dict[str, Any]) -> dict[str, Any] | None:
 
 def _import(earlier: Folder, trials: list[Trial], recorder: Recorder) -> None:
     numbers = {trial.number: new for new, trial in enumerate(trials)}
+    side_files = earlier.read_ledger().side_files
     for seen_rows in seen_rows_files(earlier.location) if trials else ():
         files.write(recorder.folder / seen_rows, files.read(earlier / seen_rows))
     for event in JournalReader(earlier.location):
@@ -62,8 +63,9 @@ def _import(earlier: Folder, trials: list[Trial], recorder: Recorder) -> None:
         old, new = event["trial"], numbers[event["trial"]]
         if name := event.get("checkpoint"):
             event["checkpoint"] = name.replace(f"trial-{old:04d}", f"trial-{new:04d}")
+            event["heads"] = side_files.get(name, [])  # a winner has since been made whole
             if files.exists(earlier / name):
-                recorder.adopt(earlier / name, event.get("heads", ()), new, event["checkpoint"])
+                recorder.adopt(earlier / name, event["heads"], new, event["checkpoint"])
         event.pop("artifacts", None)
         event |= {"trial": new, "imported": f"{files.name_of(earlier.location)}, trial {old}"}
         recorder.record(**event)

@@ -153,7 +153,7 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
             code = {name: digest(content) for name, content in project.source.files.items()}
             is_unchanged = _continues_unchanged(first, inputs, code)
             if inherited and not (
-                is_unchanged and is_scored_alike(checkpoints.load_ours(inherited.checkpoint), first, workload, job)
+                is_unchanged and is_scored_alike(checkpoints.read(inherited.checkpoint), first, workload, job)
             ):
                 inherited = None
             if cuts := cuts_after(first, workload, job):
@@ -161,7 +161,7 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
                 shortened = make_plan(cut, outline, data_rules)
                 assert isinstance(shortened, Plan)
                 return replace(shortened, inherited=inherited)
-            check_names_and_starts(first, workload, job)
+            job = check_names_and_starts(first, workload, job)
 
     contents |= {key: [fingerprint(location)] for key, location in locations(experiment) if key in STARTS}
     contents |= {"search.start_from": [earlier_sweep.manifest["id"]]} if earlier_sweep else {}

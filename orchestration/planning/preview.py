@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import psutil
+
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.search import MAX_TRIALS, Search
 from orchestration.config.values import DataSettings
@@ -9,28 +11,39 @@ from orchestration.console import text
 from orchestration.data import files
 from orchestration.data.datasets import Splits
 from orchestration.data.imbalance import ClassWeights
+from orchestration.data.memory_limit import memory_limit
 from orchestration.data.order import ENDLESS
-from orchestration.planning.dry_run import dry_run
+from orchestration.planning.dry_run import start_run, try_one_batch
 from orchestration.planning.folder_choice import folder_for
+from orchestration.planning.model_size import (
+    Sizes,
+    TooLarge,
+    at_most,
+    counting_activations,
+    describe_disk,
+    describe_memory,
+)
 from orchestration.planning.plan import Plan
 from orchestration.planning.resume_check import check_resume
 from orchestration.planning.upload import upload_problems
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.training.checkpointing import checkpoints
-from orchestration.training.curriculum.stages import PlannedStage
+from orchestration.training.curriculum.stages import PlannedStage, StagePlan
+from orchestration.training.run_types import run_type
+
+_BYTES_FOR_A_PARAMETER = 40  # its weight, gradient and two moments; a checkpoint of them; and room to spare
 
 
 def preview(plan: Plan, resume: bool) -> str:
     experiment, splits = plan.experiment, plan.workload.splits
+    process_bytes = psutil.Process().memory_info().rss
     with plan.project.document.blame(), inbox_for(plan.project.source)():
-        run, metrics = dry_run(plan.project.first_replicate(), plan.workload, plan.job)
-        checkpoints.require_loadable(run.state_dict(), "The trainable's state()")
+        stages, sizes, metrics, notes = _try_out(plan)
         proof = check_resume(plan) if resume else None
-    timeline, resources, search = run.timeline, experiment.resources, experiment.search
+    timeline, resources, search = stages.timeline, experiment.resources, experiment.search
     folder, about_the_folder = folder_for(plan)
-    parameters = sum(parameter.numel() for parameter in run.model.parameters())
     facts = {
-        "Trainable": f"{experiment.trainable}, {parameters:,} parameters",
+        "Trainable": f"{experiment.trainable}, {sizes.parameters:,} parameters",
         "Code": ", ".join(plan.project.source.files),
         "Data": "; ".join(
             _describe_data(name, source.splits)
@@ -41,7 +54,7 @@ def preview(plan: Plan, resume: bool) -> str:
         "Training": f"{timeline.total:,} steps, with {len(timeline.validation_steps):,} validations",
         **{
             f"Stage {index}" if experiment.curriculum else " ": _describe_stage(stage)
-            for index, stage in enumerate(run.stages.planned)
+            for index, stage in enumerate(stages.planned)
         },
         "Optimizer": f"{experiment.optimizer.name} {text.pairs(experiment.optimizer.arguments)}",
         "Objective": f"{experiment.objective.mode} {experiment.objective.metric}",
@@ -49,6 +62,8 @@ def preview(plan: Plan, resume: bool) -> str:
         "Replicates": experiment.replicates.count > 1 and text.pairs(experiment.replicates.dump(exclude_defaults=True)),
         "Per trial": text.pairs(resources.dump(include={"workers", "cpus", "gpus", "retries", "timeout"})),
         "Beside it": text.pairs(Counter(plan.roles)),
+        "Memory": describe_memory(sizes, experiment, process_bytes),
+        "Disk": describe_disk(sizes, experiment),
         "One batch": text.pairs(text.overall(metrics)),
         "Folder": f"{folder} ({'exists, and would carry on' if folder.exists() else 'new'})",
         "MLflow": files.without_credentials(plan.mlflow_uri),
@@ -59,7 +74,7 @@ def preview(plan: Plan, resume: bool) -> str:
             None,
             [
                 *lines,
-                *run.notes,
+                *notes,
                 *(note for note in plan.notes if not note.startswith("Data: ")),
                 *upload_problems([*plan.project.source.originals.values(), *plan.job.files]),
                 *about_the_folder,
@@ -68,6 +83,21 @@ def preview(plan: Plan, resume: bool) -> str:
             ],
         )
     )
+
+
+def _try_out(plan: Plan) -> tuple[StagePlan, Sizes, dict[str, float], list[str]]:
+    experiment, workload = plan.project.first_replicate(), plan.workload
+    try:
+        with at_most(min(psutil.virtual_memory().available, memory_limit()) / _BYTES_FOR_A_PARAMETER):
+            run = start_run(experiment, workload, plan.job)
+    except TooLarge:
+        stages = run_type(experiment, workload).stage_plan(experiment, workload, has_batch_norm=False)
+        note = "The model is too large to train on this machine's CPU, so no batch was tried."
+        return stages, Sizes.without_weights(experiment, workload), {}, [note]
+    with counting_activations() as activations:
+        metrics = try_one_batch(run)
+    checkpoints.require_loadable(run.state_dict(), "The trainable's state()")
+    return run.stages, Sizes.of(run, sum(activations.values())), metrics, run.notes
 
 
 def _describe_data(name: str, splits: Splits) -> str:

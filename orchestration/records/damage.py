@@ -26,6 +26,12 @@ def lost_checkpoints(folder: Folder, ledger: Ledger) -> list[tuple[RunRecord, st
     return lost
 
 
+def remove_damaged_frozen_file(folder: Folder, ledger: Ledger, replicate: RunRecord) -> None:
+    """Workers write it only if it is missing."""
+    if replicate.best and (name := ledger.frozen_file_of(replicate.best.checkpoint)) and _problem(folder, name):
+        files.remove(folder / name)
+
+
 def describe_loss(folder: Folder, ledger: Ledger) -> str | None:
     for replicate, problem in lost_checkpoints(folder, ledger):
         return f"{problem} Restore it, or repeat the experiment's command, which trains trial {replicate.id} again."

@@ -16,7 +16,7 @@ from orchestration.config.search import Replicates
 from orchestration.records.journal import Event
 from orchestration.records.spending import Amount, Spending
 from orchestration.records.trials import Clone, RunRecord, Trial, Validation, WorkerSpan
-from orchestration.trial.messages import Row, RunId, beside
+from orchestration.trial.messages import FROZEN, Row, RunId, beside
 
 
 class Gain(NamedTuple):
@@ -85,6 +85,11 @@ class Ledger:
 
     def files_of(self, checkpoint: str) -> list[str]:
         return [checkpoint, *(beside(checkpoint, name) for name in self.side_files.get(checkpoint, ()))]
+
+    def frozen_file_of(self, checkpoint: str) -> str | None:
+        return next(
+            (beside(checkpoint, name) for name in self.side_files.get(checkpoint, ()) if name.startswith(FROZEN)), None
+        )
 
     def seconds_at(self, now: float) -> float:
         return self.seconds + now - (self._clock or now)
@@ -203,7 +208,7 @@ class Ledger:
         replicate.halvings += "out_of_memory" in run_report
         if checkpoint := run_report.get("checkpoint"):
             replicate.checkpoints[replicate.step] = checkpoint
-            if side_files := run_report.get("heads"):
+            if (side_files := run_report.get("heads", ())) or checkpoint in self.side_files:
                 self.side_files[checkpoint] = list(map(sys.intern, side_files))
             if run_report.get("numbered"):
                 replicate.numbered.add(checkpoint)

@@ -258,6 +258,8 @@ class Mirror:
         assert best.lead.best
         if not best.lead.best.checkpoint.endswith(".pt"):  # only our own loop's checkpoints have known weights
             return
+        if self.ledger.frozen_file_of(best.lead.best.checkpoint):  # the command was killed before it made it whole
+            return
         checkpoint, *heads = self.ledger.files_of(best.lead.best.checkpoint)
         paths = {checkpoint: "best.pt"} | {head: os.path.basename(head) for head in heads}
         found = [

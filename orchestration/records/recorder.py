@@ -12,7 +12,7 @@ from orchestration.records.folder import Folder
 from orchestration.records.journal import SUMMARY, JournalWriter
 from orchestration.records.retention import Retention
 from orchestration.records.summary import Result, summarise
-from orchestration.trial.messages import RunReport, beside
+from orchestration.trial.messages import FROZEN, RunReport, beside
 
 _PUBLISH_SECONDS = 5.0
 _MOST_TIME_ON_PUBLISHING = 0.02
@@ -47,8 +47,11 @@ class Recorder:
     def adopt(self, location: str, side_files: Sequence[str], trial: int, checkpoint: str) -> None:
         """Copies a checkpoint, so that its first owner is free to drop it."""
         for name in side_files:
-            files.write(self.folder / beside(checkpoint, name), files.read(files.join(files.parent(location), name)))
-        files.write(self.folder / checkpoint, files.read(location))
+            if not name.startswith(FROZEN):
+                files.copy(files.join(files.parent(location), name), self.folder / beside(checkpoint, name))
+            elif not files.exists(target := self.folder / beside(checkpoint, name)):
+                files.copy(files.join(files.parent(files.parent(location)), name), target)
+        files.copy(location, self.folder / checkpoint)
         if side_files:
             self.record("heads", checkpoint=checkpoint, heads=list(side_files))
         self.retention.add(trial, checkpoint)

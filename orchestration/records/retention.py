@@ -7,7 +7,7 @@ from orchestration.records import standings
 from orchestration.records.folder import Folder
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import RunRecord
-from orchestration.trial.messages import checkpoint_folder
+from orchestration.trial.messages import FROZEN, checkpoint_folder
 
 
 class Retention:
@@ -19,18 +19,23 @@ class Retention:
         self.keep = keep
         self.pinned: Callable[[], set[str]] = set  # what other trials are to go on from
         self.stored: dict[int, set[str]] = {}
+        self.frozen: set[str] = set()  # the files of frozen weights, which belong to no one trial
         for entry in files.listing(folder / "checkpoints", recursive=True):
             name = "checkpoints" + entry.path.rpartition("/checkpoints")[2]
             trial = name.split("/")[1].removeprefix("trial-")
             if entry.is_file and trial.isdigit() and entry.base_name.startswith(("step-", "head-", ".")):
                 self.stored.setdefault(int(trial), set()).add(name)
+            elif entry.is_file and (trial.startswith(FROZEN) or trial.endswith(".draft")):
+                self.frozen.add(name)
 
     @property
     def kept(self) -> set[str]:
         return set().union(*self.stored.values())
 
     def add(self, trial: int, checkpoint: str) -> None:
-        self.stored.setdefault(trial, set()).update(self.ledger.files_of(checkpoint))
+        frozen = set(filter(None, [self.ledger.frozen_file_of(checkpoint)]))
+        self.frozen |= frozen
+        self.stored.setdefault(trial, set()).update(set(self.ledger.files_of(checkpoint)) - frozen)
 
     def to_resume(self, replicate: RunRecord) -> tuple[str, ...]:
         """The checkpoints that a run can resume from, newest first."""
@@ -60,6 +65,11 @@ class Retention:
             if not self.stored[trial.number]:
                 del self.stored[trial.number]
                 files.remove_if_empty(self.folder / checkpoint_folder(trial.number))
+        if self.frozen:  # a worker writes one again if it finds it gone
+            in_use = set(map(ledger.frozen_file_of, self.kept))
+            for name in self.frozen - in_use:
+                files.remove(self.folder / name)
+            self.frozen &= in_use
 
     def _needed(self, replicate: RunRecord, may_resume: bool) -> set[str]:
         needed = {replicate.last_checkpoint, replicate.best and replicate.best.checkpoint}

@@ -12,7 +12,7 @@ from orchestration.console.progress import Progress
 from orchestration.credentials import redacted
 from orchestration.data import files
 from orchestration.errors import InputError, cause_of
-from orchestration.records.damage import describe_loss, lost_checkpoints
+from orchestration.records.damage import describe_loss, lost_checkpoints, remove_damaged_frozen_file
 from orchestration.records.recorder import Recorder
 from orchestration.records.trials import RunRecord, Trial
 from orchestration.search.failures import Failures
@@ -109,16 +109,14 @@ class Coordinator:
                 member = RunSpec(replicate.id, self._settings(replicate, params), (replicate.best.checkpoint,))
                 return self._issue((member,), task)
             running = [self.ledger[run] for run in self._assigned() if not self.ledger[run].has_ended]
-            cohort, measure = self.queue.take(slots, len(running), sum(1 - run.share_done for run in running))
+            cohort, how = self.queue.take(slots, len(running), sum(1 - run.share_done for run in running))
             if not cohort and self.active:
                 return None
             if members := tuple(filter(None, map(self._spec_for, cohort))):
                 if self.final.has_begun:
-                    return self._issue(members, "confirm", measure_up_to=measure)
+                    return self._issue(members, "confirm", **how)
                 within = (self.time_budget or math.inf) / 4  # a cohort should leave most of the time for others
-                return self._issue(
-                    members, "train", rungs=self.scheduling.rungs, measure_up_to=measure, measure_within=within
-                )
+                return self._issue(members, "train", rungs=self.scheduling.rungs, measure_within=within, **how)
         return None
 
     def receive(self, number: int, report: Report) -> list[RunId]:
@@ -135,6 +133,10 @@ class Coordinator:
         if assignment.task in ("test", "figures"):
             self._take_scores(assignment, report)
             return []
+        if report.lockstep:
+            self.queue.learn_lockstep(report.lockstep)
+        if report.must_run_alone:
+            self.queue.have_raised.add(report.must_run_alone)
         if report.fusion:
             self.queue.learn(assignment.members[0].run, report.fusion)
 
@@ -165,6 +167,8 @@ class Coordinator:
         self.progress.tick()
 
     def close(self, crash: str | None = None) -> None:
+        if not (crash or self.fatal):  # which may be a full disk
+            self._make_winner_whole()
         self.ledger.damage = describe_loss(self.recorder.folder, self.ledger)
         error = crash or self.fatal or self.ledger.damage or self.failures.overall()
         was_cut_short = self.signal.number and not self.fatal
@@ -174,12 +178,20 @@ class Coordinator:
         self.recorder.commit()
         self.scheduling.close()
 
+    def _make_winner_whole(self) -> None:
+        checkpoint = (trial := self.ledger.best) and trial.lead.best and trial.lead.best.checkpoint
+        if checkpoint and self.ledger.frozen_file_of(checkpoint):
+            self.recorder.journal.flush()
+            if self.plan.runner.make_whole(self.recorder.folder / checkpoint):
+                self.recorder.record("heads", checkpoint=checkpoint, heads=[])
+
     def _retrain_lost(self) -> bool:
         """A result needs its checkpoint, so a run that has lost it runs again, once, and whatever the time."""
         with files.storage_errors():
             lost = [(record.id, problem) for record, problem in lost_checkpoints(self.recorder.folder, self.ledger)]
         for run, problem in (lost := [entry for entry in lost if entry[0] not in self.retrained]):
             self.progress.warn(f"{problem} Trial {run} is trained again.")
+            remove_damaged_frozen_file(self.recorder.folder, self.ledger, self.ledger[run])
             self.recorder.record("lost", **run._asdict())
             self.retrained.add(run)
             self.time_budget = None

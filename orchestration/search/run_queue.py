@@ -12,7 +12,7 @@ from orchestration.search.plan import SearchPlan
 from orchestration.search.scheduling import Scheduling
 from orchestration.search.searchers import Exhausted
 from orchestration.search.shared_prefixes import SharedPrefixes
-from orchestration.trial.messages import Fusion, RunId
+from orchestration.trial.messages import Fusion, Lockstep, RunId
 
 WIDEST = 128
 _LOOKAHEAD = 1024
@@ -27,6 +27,8 @@ _MAY_ALWAYS_DIFFER = (  # among the members of a cohort
     "trainer.patience",
     "trainer.min_delta",
 )
+_LEAVE_BATCHES_ALONE = ("model.", "optimizer", *(key for key in _MAY_ALWAYS_DIFFER if key != "seed"))
+_HOPED_FOR_SPEEDUP = 4  # from fusing, until it has been timed
 
 
 class Waiting(NamedTuple):
@@ -69,6 +71,10 @@ class RunQueue:
             self.fixed_width = 1
         if not plan.runner.can_ever_fuse:
             self.obstacle = None
+        self.widest_in_lockstep = WIDEST if fuse == "auto" else int(fuse)
+        may_step_together = plan.runner.can_step_together and self.widest_in_lockstep > 1 and trial_limit > 1
+        self.lockstep = None if may_step_together else Lockstep()  # None until a worker has found out
+        self.have_raised: set[RunId] = set()  # in a cohort
 
         self.waiting: OrderedDict[RunId, Waiting] = OrderedDict()
         self.is_open = True
@@ -88,7 +94,12 @@ class RunQueue:
         """They go to the front of the queue."""
         for run in reversed(runs):
             replicate, params = self.ledger[run], self.ledger.trials[run.trial].params
-            self.waiting[run] = Waiting(run, params, next(reversed(replicate.checkpoints), 0), bool(replicate.halvings))
+            self.waiting[run] = Waiting(
+                run,
+                params,
+                next(reversed(replicate.checkpoints), 0),
+                bool(replicate.halvings) or run in self.have_raised,
+            )
             self.waiting.move_to_end(run, last=False)
 
     def remove(self, runs: list[RunId]) -> None:
@@ -102,32 +113,54 @@ class RunQueue:
         self.waiting.clear()
         self.unsuggested.clear()
 
-    def take(self, slots: int, running: int, unfinished: float) -> tuple[list[Waiting], int]:
-        """The next cohort, and up to what width its worker should measure, if that is still to do.
+    def take(self, slots: int, running: int, unfinished: float) -> tuple[list[Waiting], dict[str, Any]]:
+        """The next cohort, and the fields of its `Assignment` that say how it is to step.
 
         `running` runs have a worker already, and `unfinished` whole runs' worth of work is left in them.
         """
-        if self.obstacle:
-            self.say(f"Trials run one at a time, since {self.obstacle}.")
+        if self.obstacle and self.lockstep:
+            self._say_why_not_fused("Trials", self.obstacle)
         in_flight = self._most_in_flight(slots)
         self._suggest(max(1, in_flight - running), may_wait=bool(running))
         if not (first := next(self._ready(), None)):
-            return [], 0
-
+            return [], {}
         together = self.design.count
+
+        def even_width(most: int) -> int:
+            """Cohorts of one size that come out even, so that all slots finish together."""
+            widest = min(most, max(together, math.ceil(in_flight / slots)))
+            fair_share = (len(self) + unfinished) / slots
+            return min(widest, math.ceil(fair_share / max(1, math.ceil(fair_share / widest - 0.2))))
+
         learnt = self.learnt.get(self._shape(first.params))
-        share_in_flight = max(together, math.ceil(in_flight / slots))
-        widest = min(self.fixed_width or WIDEST, learnt.width if learnt else WIDEST, share_in_flight)
-        # Cohorts of one size that come out even, so that all slots finish together.
-        fair_share = (len(self) + unfinished) / slots
-        width = min(widest, math.ceil(fair_share / max(1, math.ceil(fair_share / widest - 0.2))))
+        width = even_width(min(self.fixed_width or WIDEST, learnt.width if learnt else WIDEST))
         width = width // together * together or width  # replicates that are apart have to wait for each other
-        alike = (other for other in self._ready() if self._cohort_key(other) == self._cohort_key(first))
-        cohort = list(itertools.islice(alike, width))
+        cohort = self._alike(first, self._cohort_key, width)
         if learnt and len(cohort) < learnt.narrowest:
             cohort = [first]
+        how: dict[str, Any] = {"measure_up_to": 0 if len(cohort) == 1 or learnt or self.fixed_width else width}
+        if self._steps_together and self.lockstep:
+            in_step = self._alike(first, self._batch_key, even_width(min(self.widest_in_lockstep, self.lockstep.width)))
+            if len(cohort) == 1:  # it shouldn't take trials that are known to gain from fusing
+                in_step = [one for one in in_step if one == first or not self._speedup_of(one)]
+            speedup = 1 if len(cohort) == 1 else self._speedup_of(first) or _HOPED_FOR_SPEEDUP
+            share = self.lockstep.share
+            if share / len(in_step) + 1 - share < share / len(cohort) + (1 - share) / speedup:  # time for each trial
+                cohort, how = in_step, {"is_in_lockstep": True}
         self.remove([waiting.run for waiting in cohort])
-        return cohort, 0 if len(cohort) == 1 or learnt or self.fixed_width else width
+        return cohort, how | {"lockstep": self.lockstep}
+
+    def learn_lockstep(self, lockstep: Lockstep) -> None:
+        if self.lockstep and lockstep.width >= self.lockstep.width and lockstep.share:  # two slots have measured
+            return
+        if lockstep.width > 1 and not self.lockstep:
+            what = "batches and the outputs of frozen modules" if lockstep.has_frozen_modules else "batches"
+            self.say(f"Trials share their {what}, which are {lockstep.share:.0%} of a step's time.")
+            if lockstep.has_frozen_modules:  # what is left to fuse is small
+                self.fixed_width, self.obstacle = 1, None
+        if lockstep.reason:
+            self.say(f"Trials don't step together on shared batches, since {lockstep.reason}.")
+        self.lockstep = lockstep
 
     def suggest_ahead(self, slots: int) -> None:
         """One at a time. In a large sweep a suggestion loses little by missing the latest results."""
@@ -144,10 +177,22 @@ class RunQueue:
         if fusion.speedup and shape not in self.learnt:
             self.say(f"Fusing up to {fusion.width} trials at a time, which steps {fusion.speedup:.1f} times as fast.")
         if fusion.reason and not (shape in self.learnt and self.learnt[shape].reason):
-            which = "Trials" if not shape else "Some trials"
-            self.say(f"{which} run one at a time, since {fusion.reason}.")
+            self._say_why_not_fused("Some trials" if shape else "Trials", fusion.reason)
         if not (fusion.speedup and shape in self.learnt):  # two slots may both have measured
             self.learnt[shape] = fusion
+
+    @property
+    def _steps_together(self) -> bool:
+        return bool(self.lockstep and self.lockstep.width > 1)
+
+    def _say_why_not_fused(self, which: str, reason: str) -> None:
+        self.say(f"{which} {"aren't fused" if self._steps_together else 'run one at a time'}, since {reason}.")
+
+    def _speedup_of(self, waiting: Waiting) -> float | None:
+        return self.learnt.get(self._shape(waiting.params), Fusion()).speedup
+
+    def _alike(self, first: Waiting, key: Callable[[Waiting], Hashable], most: int) -> list[Waiting]:
+        return list(itertools.islice((other for other in self._ready() if key(other) == key(first)), most))
 
     def _suggest(self, enough: int, may_wait: bool) -> None:
         while len(self.waiting) < enough and self._upcoming:
@@ -184,13 +229,21 @@ class RunQueue:
         fold = self.fold_kinds[waiting.run.replicate % self.design.splits]
         return self._shape(waiting.params), waiting.step, fold, waiting.must_run_alone and waiting.run
 
+    def _batch_key(self, waiting: Waiting) -> Hashable:
+        """Runs with the same key get the same batches."""
+        settings = (repr(waiting.params.get(key)) for key in self.space if not key.startswith(_LEAVE_BATCHES_ALONE))
+        return *settings, waiting.step, waiting.run.replicate, waiting.must_run_alone and waiting.run
+
     def _most_in_flight(self, slots: int) -> int:
         """How many runs may be suggested but unfinished. TPE has to choose those without each other's results."""
         nothing_fuses = self.fixed_width == 1 or (self.learnt and all(f.width < 2 for f in self.learnt.values()))
+        is_alone = self.fixed_width == 1 and not self._steps_together
         if not (self.is_adaptive and self.is_open) or self.is_one_population:
-            return 1 if self.fixed_width == 1 and not self.sharing else max(_LOOKAHEAD, slots * WIDEST)
+            return 1 if is_alone and not self.sharing else max(_LOOKAHEAD, slots * WIDEST)
         # With only a time budget, the trials so far stand in for the total.
         allowed = min(self.expected_trials, max(256, 2 * len(self.ledger.trials))) // _SHARE_IN_FLIGHT
+        if self._steps_together:
+            return max(slots, allowed * self.design.count)
         shapes = math.prod(
             len(values.values or range(WIDEST)) for k, values in self.space.items() if k not in self.may_differ
         )

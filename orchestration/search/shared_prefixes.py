@@ -93,7 +93,7 @@ class SharedPrefixes:
             for name, step in self._files(self.ledger[start.donor], start.step).items()
         }
         for theirs, ours in names.items():
-            self.recorder.adopt(self.recorder.folder / theirs, (), run.trial, ours)
+            self.recorder.adopt(self.recorder.folder / theirs, self.ledger.side_files.get(theirs, ()), run.trial, ours)
         self.recorder.record("branch", **run._asdict(), donor=start.donor, step=start.step, checkpoints=names)
         return True
 

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from orchestration.data.batches import load
 from orchestration.data.order import Draw
 
 if TYPE_CHECKING:
@@ -16,7 +15,9 @@ MicroBatches = list[tuple[tuple[Any, int], float]]  # each batch with its number
 def data_batches(run: Run) -> Iterator[MicroBatches]:
     shares: deque[list[float]] = deque()  # the loader draws ahead of the step
     device, draws = run.ranks.device, _draws_of_rank(run, run.progress.step, shares)
-    loaded = load(run.workload.fetcher("train", device), draws, device, run.experiment.trainer.loader_workers)
+    loaded = run.load_batches(
+        run.workload.fetcher("train", device), draws, device, run.experiment.trainer.loader_workers
+    )
     return (list(zip(batches, shares.popleft(), strict=True)) for batches in loaded)
 
 

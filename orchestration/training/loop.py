@@ -23,11 +23,12 @@ def train(cohort: Cohort, validates_elsewhere: bool = False) -> Iterator[int]:
         logs, validates = timeline.logs(step), timeline.validates(step)
         if logs:
             cohort.sync_state(means_only=not validates)
-        for run in cohort.runs:
-            metrics = run.training_metrics() if logs else {}
+        trained = {run: run.training_metrics() if logs else {} for run in cohort.runs}
+        scores = cohort.validate() if validates and not validates_elsewhere else {}
+        for run, metrics in trained.items():
             run.progress.validations += validates
-            if validates and not validates_elsewhere:
-                metrics |= evaluate(run, "val", run.experiment.trainer.val_batches, cohort.kernels)
+            if run in scores:
+                metrics |= scores[run]
                 run.record_validation(metrics)
             if logs:
                 run.log(metrics)

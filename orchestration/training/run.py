@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -13,22 +14,26 @@ from torch.optim import Optimizer
 
 from orchestration.config.experiment import Experiment
 from orchestration.data import randomness
-from orchestration.data.batches import load
+from orchestration.data.batches import Loader, load
 from orchestration.data.order import Order, derive_seed
 from orchestration.errors import SettingError, suggest
 from orchestration.ranks import Ranks
 from orchestration.training.batches import MicroBatches, data_batches
+from orchestration.training.checkpointing import checkpoints
 from orchestration.training.curriculum.stages import StagePlan
 from orchestration.training.distributed import synchronise_batch_norm
 from orchestration.training.evaluation.means import Means, combine
 from orchestration.training.loading.workload import Job, Workload
 from orchestration.training.model import weights
+from orchestration.training.model.blocks import checkpoint_activations
+from orchestration.training.model.frozen import FrozenWeights, WeightPool
 from orchestration.training.model.modes import (
     evaluating,
     set_switches,
     switched_since,
     switches_of,
 )
+from orchestration.training.model.ownership import with_own_memory
 from orchestration.training.model.submodules import has_batch_norm, named_module, place_on_device
 from orchestration.training.optim.optimizer_modes import evaluation_weights, has_modes
 from orchestration.training.optim.optimizers import (
@@ -37,6 +42,7 @@ from orchestration.training.optim.optimizers import (
     optimizer_state,
 )
 from orchestration.training.optim.schedules import Schedule
+from orchestration.training.sharding import ShardedModel
 from orchestration.training.trainable import Output, build_model, metrics_on
 from orchestration.trial.messages import Row, RunId, RunReport
 
@@ -63,7 +69,13 @@ class Run:
     can_halve_batches: ClassVar[bool] = True  # after running out of memory
 
     def __init__(
-        self, run: RunId, experiment: Experiment, workload: Workload, ranks: Ranks, channels_last: bool = False
+        self,
+        run: RunId,
+        experiment: Experiment,
+        workload: Workload,
+        ranks: Ranks,
+        channels_last: bool = False,
+        pool: WeightPool | None = None,
     ) -> None:
         self.experiment = experiment
         self.workload = workload
@@ -74,15 +86,20 @@ class Run:
         self.provenance: dict[str, Any] = {}
         self.progress = Progress()
         self.means = Means()
+        self.load_batches: Loader = load
         trainer = experiment.trainer
+        shards = trainer.strategy == "fsdp" and ranks.size > 1
+        self.frozen = FrozenWeights(pool if self.has_static_step and not shards else None)
 
         randomness.seed_all(experiment.seed)
         self.trainable = workload.new_trainable()
-        self.core = self._build_model()  # what the trainable's `model()` gave
+        self.core = self._build_model(shards)  # what the trainable's `model()` gave
         for module in self.core.modules() if channels_last else ():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d):
                 layout = torch.channels_last if module.weight.dim() == 4 else torch.channels_last_3d
                 module.to(memory_format=layout)
+        self._share_frozen(self.core)  # again, since pretrained weights and a new layout replace some
+        self.sharded = ShardedModel(self.core, ranks) if shards else None
         self.model = self._wrap(self.core)  # what its `loss` and `step` are given
         self.parameters = list(self.core.parameters())  # those that the current step may train
         self.optimizers = self._build_optimizers()
@@ -165,9 +182,18 @@ class Run:
     def _build_metrics(self) -> dict[str, Any]:
         return metrics_on(self.ranks.device, self.trainable, self.workload.splits)
 
-    def _build_model(self) -> nn.Module:
+    def _share_frozen(self, model: nn.Module) -> nn.Module:
+        self.frozen.share(model, self.ranks.device if self.ranks.size == 1 else None)  # DDP writes to every weight
+        return model
+
+    def _build_model(self, shards: bool) -> nn.Module:
         trainer, device = self.experiment.trainer, self.ranks.device
-        model = build_model(self.trainable, self.experiment.model, self.workload.splits, device)
+
+        def place(model: nn.Module) -> nn.Module:
+            # A model to shard may not fit on one device, and goes there in parts.
+            return with_own_memory(model) if shards else with_own_memory(self._share_frozen(model)).to(device)
+
+        model = build_model(self.trainable, self.experiment.model, self.workload.splits, device, place)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             if not self.has_static_step:
                 raise SettingError("trainable", "has Tasks or actors, so its modules need sizes and can't be lazy.")
@@ -180,6 +206,8 @@ class Run:
         if trainer.pretrained:
             info = self.workload.splits.info
             self.notes.append(weights.load_whole_model(model, trainer.pretrained, self.trainable, info))
+        if trainer.activation_checkpointing:
+            checkpoint_activations(model)
         if self.ranks.size > 1:
             synchronise_batch_norm(model)
         if auxiliary := self.experiment.resources.auxiliary:
@@ -274,8 +302,19 @@ class Run:
             state["evaluation_model"] = evaluated.state_dict()
         return state
 
+    def read_checkpoint(self, location: str) -> dict[str, Any]:
+        """For `load`. It reads no frozen weight that the run has already, and no other rank's shard."""
+        rank, ranks = (self.ranks.rank, self.ranks.size) if self.sharded else (0, 1)
+        return checkpoints.load_ours(location, self.frozen.by_digest(), rank, ranks)
+
+    def gathered(self) -> AbstractContextManager[Any]:
+        """Goes around any use of the model outside a step."""
+        return self.sharded.gathered() if self.sharded else nullcontext()
+
     def load_weights(self, state: dict[str, Any]) -> None:
-        self.core.load_state_dict(state["model"])
+        self.frozen.load_state_dict(
+            self.core, self.sharded.sharded_weights(state["model"]) if self.sharded else state["model"]
+        )
         for name, part in self.extra.items():
             part.load_state_dict(state["extra"][name])
         if "evaluation_model" in state:
@@ -292,7 +331,10 @@ class Run:
             else:
                 schedule.load_state_dict(state["schedules"][name])
         for name, optimizer in self.optimizers.items():
-            load_optimizer_state(optimizer, state["optimizers"][name], from_other_run)
+            saved_state = state["optimizers"][name]
+            if self.sharded:
+                saved_state = self.sharded.sharded_optimizer_state(optimizer, saved_state)
+            load_optimizer_state(optimizer, saved_state, from_other_run)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         for name, iterable in self.workload.iterables.items():

@@ -17,7 +17,7 @@ from orchestration.training.model.modes import autocast
 from orchestration.training.model.submodules import has_cudnn_dropout
 from orchestration.training.profiling import stopwatch
 from orchestration.training.run import Run
-from orchestration.training.trainable import LossFunction, Output, as_output, overrides
+from orchestration.training.trainable import LossFunction, LossModule, Output, overrides
 
 _MOST_SHAPES_TO_BENCHMARK = 8
 
@@ -40,33 +40,24 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-class LossModule(nn.Module):
-    """Makes a loss function a module's forward, so that DDP sees every way in which it uses the model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, loss: LossFunction, batch: Any) -> Output:
-        return as_output(loss(self.model, batch))
-
-
 class SingleStepper:
     """Steps one run. It is also the `update` that the trainable's `step` calls."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, may_use_graph: bool = True) -> None:
         self.run = run
         self.step = run.progress.step
         self.trainer = run.experiment.trainer
         self.precision = precision(run)
         module = LossModule(run.model)
-        self.ddp = DataParallel(module, run.ranks) if run.ranks.size > 1 and run.has_fixed_parameters else None
+        is_replicated = run.ranks.size > 1 and run.has_fixed_parameters and not run.sharded
+        self.ddp = DataParallel(module, run.ranks) if is_replicated else None
         self.unknown_to_ddp = [parameter for parameter in run.parameters if not parameter.requires_grad]
-        self.forward = self.ddp.module if self.ddp else module.forward
+        wrapper = self.ddp or run.sharded
+        self.forward = wrapper.module if wrapper else module.forward
         if self.trainer.compile:
             self.forward = torch.compile(self.forward)
         # A step of the trainable's own may change anything between two updates.
-        is_static = run.has_static_step and not overrides(run.trainable, "step")
+        is_static = may_use_graph and run.has_static_step and not overrides(run.trainable, "step")
         is_one_pass = run.ranks.size == self.trainer.micro_batches == 1
         self.graphs = StepGraphs(run) if is_static and is_one_pass and may_use_graphs(run) else None
         self.is_on_gpu = run.ranks.device != devices.CPU
@@ -144,8 +135,8 @@ class SingleStepper:
                 run.scaler.scale(output.loss * weight if counted or share != 1 else output.loss).backward()
             if share:
                 run.record_loss(output, samples, loss_name)
-        # DDP is tied to the parameters that were trainable when it was made.
-        run.ranks.average_gradients(self.unknown_to_ddp if self.ddp else run.parameters)
+        if not run.sharded:  # DDP is tied to the parameters that were trainable when it was made
+            run.ranks.average_gradients(self.unknown_to_ddp if self.ddp else run.parameters)
         if counted:
             self._divide_gradients_by_mean(sum(counted))
 

@@ -166,7 +166,21 @@ class Trainable(ABC):
         raise NotImplementedError
 
 
-def build_model(trainable: Trainable, settings: Any, data: Splits, place: device) -> nn.Module:
+class LossModule(nn.Module):
+    """Makes a loss function a module's forward, so that DDP or FSDP sees every way in which it uses the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: LossFunction, batch: Any) -> Output:
+        return as_output(loss(self.model, batch))
+
+
+def build_model(
+    trainable: Trainable, settings: Any, data: Splits, place: device, placing: Callable[[nn.Module], Any] | None = None
+) -> nn.Module:
+    """`placing` takes over giving the model memory of its own on the device."""
     trainable._model_device = place
     with noting_eval_calls() as chosen:
         model = trainable.model(settings, data)
@@ -175,7 +189,7 @@ def build_model(trainable: Trainable, settings: Any, data: Splits, place: device
     for helper in vars(trainable).values():
         if isinstance(helper, nn.Module):  # a loss with class weights, say
             helper.to(place)
-    return for_training(with_own_memory(model), chosen).to(place)
+    return placing(for_training(model, chosen)) if placing else with_own_memory(for_training(model, chosen)).to(place)
 
 
 def metrics_on(place: device, trainable: Trainable, data: Splits) -> dict[str, Any]:

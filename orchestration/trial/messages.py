@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 COPIED = "-from-"  # in the name of a checkpoint that was taken over from another trial
+FROZEN = "frozen-"  # begins the name of a side file of frozen weights
 
 Task = Literal["train", "confirm", "test", "figures"]
 
@@ -14,7 +15,8 @@ def checkpoint_folder(trial: int) -> str:
 
 
 def beside(checkpoint: str, name: str) -> str:
-    return f"{checkpoint.rpartition('/')[0]}/{name}"
+    """Where a side file is. Frozen weights serve every trial, and so lie one folder up."""
+    return f"checkpoints/{name}" if name.startswith(FROZEN) else f"{checkpoint.rpartition('/')[0]}/{name}"
 
 
 class RunId(NamedTuple):
@@ -54,6 +56,16 @@ class RunSpec:
 
 
 @dataclass(frozen=True)
+class Lockstep:
+    """What a worker has found out about sharing batches and the outputs of frozen modules among trials."""
+
+    width: int = 1
+    share: float = 0.0  # of a step's time; 0 if sharing doesn't pay
+    has_frozen_modules: bool = False
+    reason: str | None = None  # why trials don't step together, if they have anything to share
+
+
+@dataclass(frozen=True)
 class Assignment:
     """Work for one worker group: a single run, or a cohort of runs that step together."""
 
@@ -64,6 +76,8 @@ class Assignment:
     rungs: range | frozenset[int] = frozenset()  # the validations after which to wait for the scheduler
     measure_up_to: int = 0  # if set, time cohorts of up to this width, to find the best
     measure_within: float = math.inf  # a cohort of that width should take no more seconds than this
+    lockstep: Lockstep | None = Lockstep()  # None asks the worker to find out
+    is_in_lockstep: bool = False  # if not, several members are fused
 
 
 @dataclass(frozen=True)
@@ -113,6 +127,8 @@ class Report:
     runs: list[RunReport] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the user; each is shown once
     fusion: Fusion | None = None
+    lockstep: Lockstep | None = None
+    must_run_alone: RunId | None = None  # the member whose error has ended its cohort
     handed_back: list[RunId] = field(default_factory=list)  # members that the cohort has left out
     seconds: dict[str, float] = field(default_factory=dict)  # by activity, under --profile
     files_read: dict[str, str] = field(default_factory=dict)  # by the user's code, with their digests

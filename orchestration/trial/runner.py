@@ -76,6 +76,7 @@ class RunnerPlan(ABC):
 
     fusion_obstacle: str | None = "this kind of trial can't be fused"  # completes "Trials run one at a time, since"
     can_ever_fuse = True  # if not, the obstacle isn't worth a line
+    can_step_together = False  # in lockstep, even where they can't be fused
     may_use_ray = False  # even with `--local`
     fold_sizes: Sequence[int] = ()  # each fold's training rows; only folds of one size can be fused
     validations: int | None = None  # in a whole run, if that is known beforehand
@@ -93,3 +94,7 @@ class RunnerPlan(ABC):
     @abstractmethod
     def runner_factory(self) -> Callable[[WorkerContext], Runner]:
         """It is pickled and sent to each worker."""
+
+    def make_whole(self, checkpoint: str) -> bool:
+        """Writes the frozen weights that a checkpoint refers to into it. False if one of the files is damaged."""
+        raise NotImplementedError

@@ -6,6 +6,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, SupportsBytes
 
@@ -16,7 +17,7 @@ from orchestration.trial.archives import Position
 from orchestration.trial.heartbeat import heartbeat
 from orchestration.trial.messages import Assignment, Report, Row, RunId, RunReport
 
-Files = dict[str, SupportsBytes]  # by their names in the experiment folder
+Files = dict[str, SupportsBytes | Future[None]]  # by their names in the experiment folder; a Future stores itself
 
 _SECONDS_BETWEEN_SENDS = 1.0  # for metrics that nothing waits for
 
@@ -146,7 +147,10 @@ class Session(ABC):
     def _store(self, saved: Files) -> None:
         with files.storage_errors():
             for name, content in saved.items():
-                files.write(files.join(self.folder, name), bytes(content))
+                if isinstance(content, Future):
+                    content.result()
+                else:
+                    files.write(files.join(self.folder, name), bytes(content))
 
     @abstractmethod
     def _deliver(self, report: Report, saved: Files) -> list[RunId]: ...

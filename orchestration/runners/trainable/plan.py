@@ -24,7 +24,7 @@ class TrainablePlan(RunnerPlan):
         if workload.splits.val is not None and not workload.tasks and workload.overrides("figures"):
             self.final_tasks.append("figures")
         if best := plan.inherited:
-            side_files = checkpoints.side_files_of(best.checkpoint) if workload.tasks else []
+            side_files = checkpoints.side_files_of(best.checkpoint)
             self.inherited = InheritedBest(best.step, best.metrics, best.checkpoint, side_files)
         # A trial that goes on from another's checkpoint would lack the files from before it.
         leaves_files = (
@@ -54,27 +54,44 @@ class TrainablePlan(RunnerPlan):
         experiment, workload = self.plan.experiment, self.plan.workload
         return len(run_type(experiment, workload).stage_plan(experiment, workload, False).timeline.validation_steps)
 
+    def make_whole(self, checkpoint: str) -> bool:
+        try:
+            checkpoints.make_whole(checkpoint)
+        except checkpoints.DamagedCheckpoint:
+            return False
+        return True
+
+    @cached_property
+    def can_step_together(self) -> bool:  # type: ignore[override]
+        return not any(self._obstacles_to_any_cohort.values())
+
     @cached_property
     def fusion_obstacle(self) -> str | None:  # type: ignore[override]
         """What rules fusion out before any model is built."""
-        plan, experiment, trainer = self.plan, self.plan.experiment, self.plan.experiment.trainer
+        plan, trainer = self.plan, self.plan.experiment.trainer
         methods = list(filter(plan.workload.overrides, ("step", "parameters", "state", "evaluation_model")))
-        unfusable = {f"trainer.{key}" for key in ("compile", "micro_batches", "precision")} & set(
-            searched_keys(plan.project.space)
-        )
-        obstacles = {
-            "each has several workers": experiment.resources.workers > 1,
+        keys = {f"trainer.{key}" for key in ("compile", "micro_batches", "precision", "activation_checkpointing")}
+        unfusable = keys & set(searched_keys(plan.project.space))
+        obstacles = self._obstacles_to_any_cohort | {
             f"the trainable has its own {' and '.join(methods)}": bool(methods),
+            "trainer.compile is on": trainer.compile,
+            "trainer.activation_checkpointing is on": trainer.activation_checkpointing,
+            "trainer.micro_batches is above 1": trainer.micro_batches > 1,
+            "fp16 scales each one's loss differently": trainer.precision == "fp16",
+            f"the search varies {', '.join(sorted(unfusable))}": bool(unfusable),
+        }
+        return next((why for why, applies in obstacles.items() if applies), None)
+
+    @property
+    def _obstacles_to_any_cohort(self) -> dict[str, bool]:
+        plan, experiment = self.plan, self.plan.experiment
+        return {
+            "each has several workers": experiment.resources.workers > 1,
             "the trainable logs artifacts": plan.project.source.logs_artifacts(),
             "they follow a curriculum": bool(experiment.curriculum),
             "each has actors or an evaluator": bool(self.roles),
             "a module has a device of its own": bool(experiment.resources.auxiliary),
             "they have several tasks": bool(plan.workload.tasks),
             "the data set is iterable": bool(plan.workload.iterables),
-            "trainer.compile is on": trainer.compile,
-            "trainer.micro_batches is above 1": trainer.micro_batches > 1,
-            "fp16 scales each one's loss differently": trainer.precision == "fp16",
-            f"the search varies {', '.join(sorted(unfusable))}": bool(unfusable),
             "the data set's items don't repeat": not plan.job.data_is_repeatable,
         }
-        return next((why for why, applies in obstacles.items() if applies), None)

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from orchestration import devices
 from orchestration.data import files, opened
 from orchestration.data.seen_rows import encode_seen_rows, united
-from orchestration.data.transfer import tensors_in
-from orchestration.ranks import Ranks
 from orchestration.runners.files_read import FilesRead
+from orchestration.runners.trainable.checkpoint_writer import CheckpointWriter
 from orchestration.training.artifacts import Take
 from orchestration.training.checkpointing import checkpoints, resuming
-from orchestration.training.checkpointing.snapshots import Snapshot
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import observations
 from orchestration.training.loading.workload import Job, Workload
@@ -20,17 +17,16 @@ from orchestration.trial.messages import Report, RunId, RunReport, beside
 from orchestration.trial.session import Files, Session
 
 _MOST_UNSENT_BYTES = 2**26
-_FEWEST_BYTES_FOR_A_SNAPSHOT = 2**22  # below this, encoding is as quick as copying
-_MOST_BYTES_IN_A_SNAPSHOT = 2**31  # it takes pinned memory
-_MOST_BYTES_IN_A_COPY = 2**28
 
 
 class Reporter:
     """Every rank has one and calls it alike. Only the first rank's sends anything."""
 
-    def __init__(self, job: Job, ranks: Ranks, session: Session, take_artifacts: Take, files_read: FilesRead) -> None:
-        self.job, self.ranks, self.session, self.take_artifacts = job, ranks, session, take_artifacts
-        self.files_read = files_read
+    def __init__(
+        self, job: Job, writer: CheckpointWriter, session: Session, take_artifacts: Take, files_read: FilesRead
+    ) -> None:
+        self.job, self.writer, self.session, self.take_artifacts = job, writer, session, take_artifacts
+        self.ranks, self.files_read = writer.ranks, files_read
         self.state_is_loadable = False
         self.seen_rows_saved: set[str] = set()
 
@@ -43,7 +39,8 @@ class Reporter:
             run.report.step = run.progress.step
             report.runs.append(run.report)
             report.notes += run.notes
-            run.report, run.notes = RunReport(run.id), []
+            run.notes.clear()
+            run.report = RunReport(run.id)
         dropped = []
         if self.ranks.rank == 0:
             report.files_read = self.files_read.take()
@@ -60,7 +57,7 @@ class Reporter:
             for name, content in run.new_side_files() if self.ranks.rank == 0 else ():
                 saved[beside(run.id.checkpoint(run.progress.step), name)] = content
                 # All of them at once may not fit in memory.
-                if sum(len(bytes(content)) for content in saved.values()) > _MOST_UNSENT_BYTES:
+                if sum(len(content) for content in saved.values() if isinstance(content, bytes)) > _MOST_UNSENT_BYTES:
                     self.session.send(Report(), saved)
                     saved = {}
             run.report.side_files = run.side_files()
@@ -71,26 +68,17 @@ class Reporter:
         return run.state_dict() | resuming.provenance(run, self.job)
 
     def checkpoint(self, run: Run, state: dict[str, Any]) -> Files:
-        if self.ranks.rank:
-            return {}
-        if not self.state_is_loadable:
+        name, is_numbered = run.id.checkpoint(run.progress.step), run.progress.step in run.timeline.numbered
+        if not (self.state_is_loadable or self.ranks.rank):
             users_own = [state["extra"], state["schedules"], state["iterables"]]
             checkpoints.require_loadable(users_own, "The trainable's state()")
             self.state_is_loadable = True
-        run.report.checkpoint = run.id.checkpoint(run.progress.step)
-        run.report.numbered = run.progress.step in run.timeline.numbered
-        return self._seen_rows(run.workload, state["exposure"]) | self._file(run.report.checkpoint, state)
-
-    def _file(self, name: str, state: dict[str, Any]) -> Files:
-        """A copy for the session to store, so that training can go on; but no second copy of a large model."""
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(state))
-        if self.ranks.device != devices.CPU and _FEWEST_BYTES_FOR_A_SNAPSHOT < size < _MOST_BYTES_IN_A_SNAPSHOT:
-            return {name: Snapshot(state, self.ranks.device)}
-        if size < _MOST_BYTES_IN_A_COPY:
-            return {name: checkpoints.encode(state)}
-        with files.storage_errors(), files.drafting(files.join(self.job.folder, name)) as file:
-            checkpoints.save(state, file)
-        return {}
+        saved, side_files = self.writer.files_for(run, name, state, is_whole=is_numbered)
+        if self.ranks.rank:
+            return {}
+        run.report.checkpoint, run.report.numbered = name, is_numbered
+        run.report.side_files = [*run.report.side_files, *side_files]
+        return self._seen_rows(run.workload, state["exposure"]) | saved
 
     def _seen_rows(self, workload: Workload, name: str) -> Files:
         with files.storage_errors():

@@ -15,13 +15,13 @@ from orchestration.figures import FIGURES_FILE
 from orchestration.records.user_mlflow import inbox_for
 from orchestration.runners.files_read import FilesRead
 from orchestration.runners.trainable.async_validation import AsyncValidation
-from orchestration.runners.trainable.cohort_builder import CohortBuilder, after_fused_error
-from orchestration.runners.trainable.out_of_memory import SplitTheBatch, explaining_memory
+from orchestration.runners.trainable.checkpoint_writer import CheckpointWriter
+from orchestration.runners.trainable.cohort_builder import CohortBuilder, after_cohort_error
+from orchestration.runners.trainable.out_of_memory import SplitTheBatch, explaining_memory, is_out_of_memory
 from orchestration.runners.trainable.report_schedule import ReportSchedule
 from orchestration.runners.trainable.reporter import Reporter
 from orchestration.training.actor_learner.checks import has_evaluator
 from orchestration.training.artifacts import collecting
-from orchestration.training.checkpointing import checkpoints
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import observations
 from orchestration.training.evaluation.scoring import evaluate
@@ -29,6 +29,7 @@ from orchestration.training.loading.workload import Job
 from orchestration.training.loop import train
 from orchestration.training.model.modes import torch_settings
 from orchestration.training.profiling import stopwatch, traced
+from orchestration.training.reuse.worker import Reuse
 from orchestration.training.run import Run
 from orchestration.trial.messages import Assignment, Fusion, Report, RunReport, RunSpec
 from orchestration.trial.runner import Runner, WorkerContext
@@ -48,6 +49,7 @@ class TrainableRunner(Runner):
             self.helpers = HelperActors(context.helpers, job)
         self.has_helpers = ranks.from_first(self.helpers is not None)
         self.builder = CohortBuilder(job, ranks, context.shared_data)
+        self.writer = CheckpointWriter(job.folder, ranks)
         self.inbox = inbox_for(job.source)
         self.files_read = FilesRead(job.source, job.folder, job.files)
         self.wants_trace = job.profile and ranks.rank == 0
@@ -64,8 +66,10 @@ class TrainableRunner(Runner):
             raise
         except (Exception, SystemExit) as error:
             # These two fail no trial: the runs are tried again, in a narrower cohort or with smaller micro-batches.
+            if is_out_of_memory(error.__cause__ or error):
+                self.builder.reuse.cache.clear()
             if len(assignment.members) > 1:
-                session.send(Report(fusion=after_fused_error(error, len(assignment.members)), last=True))
+                session.send(after_cohort_error(error, assignment))
             elif isinstance(error, SplitTheBatch):
                 session.send(Report([RunReport(assignment.members[0].run, out_of_memory=True)], last=True))
             raise
@@ -82,11 +86,14 @@ class TrainableRunner(Runner):
             torch_settings(experiment),
             nullcontext() if is_built_in else self.files_read.watching(),
         ):
-            reporter = Reporter(self.job, self.ranks, session, take_artifacts, self.files_read)
+            reporter = Reporter(self.job, self.writer, session, take_artifacts, self.files_read)
             if assignment.task in ("test", "figures"):
                 self._score_or_draw(first, assignment.task, reporter)
+                return
+            cohort, fusion = self.builder.build_cohort(assignment, session.send)
+            if not cohort:  # the driver makes another, by what has been found
+                session.send(Report(fusion=fusion, last=True))
             else:
-                cohort, fusion = self.builder.build_cohort(assignment)
                 self._watch(cohort.runs)
                 with explaining_memory(cohort.runs[0]) if len(assignment.members) == 1 else nullcontext():
                     self._train(assignment, cohort, fusion, reporter)
@@ -98,17 +105,30 @@ class TrainableRunner(Runner):
         if self.ranks.device != devices.CPU:
             devices.gpu_module().empty_cache()
 
+    def close(self) -> None:
+        self.writer.close()
+        self.builder.reuse = Reuse()
+
     def _watch(self, runs: list[Run]) -> None:
         self.weights.update(
-            {weight: weight.numel() * weight.element_size() for run in runs for weight in run.model.parameters()}
+            {
+                weight: weight.numel() * weight.element_size()
+                for run in runs
+                for weight in run.model.parameters()
+                if not run.frozen.is_shared(weight)
+            }
         )
 
     def _score_or_draw(self, member: RunSpec, task: str, reporter: Reporter) -> None:
         self._watch([run := self.builder.build(member)])
-        run.load(checkpoints.load_ours(location := files.join(self.job.folder, member.checkpoints[0])), location)
+        run.load(run.read_checkpoint(location := files.join(self.job.folder, member.checkpoints[0])), location)
         if task == "test":
             run.log(evaluate(run, "test", self.job.step_limit))
-        drawn: Files = {FIGURES_FILE: observations.figures(run)} if task == "figures" and not self.ranks.rank else {}
+        drawn: Files = (
+            {FIGURES_FILE: observations.figures(run)}
+            if task == "figures" and (run.sharded or not self.ranks.rank)
+            else {}
+        )
         reporter.send([run], drawn, last=True)
 
     def _train(self, assignment: Assignment, cohort: Cohort, fusion: Fusion | None, reporter: Reporter) -> None:

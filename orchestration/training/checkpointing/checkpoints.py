@@ -3,6 +3,8 @@
 import io
 import pickle
 import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, BinaryIO
 
@@ -11,8 +13,10 @@ import torch
 
 from orchestration.data import files
 from orchestration.errors import InputError
+from orchestration.training.checkpointing import frozen_file, shards
 
-FORMAT = 1
+FORMAT = 2
+_WHOLE_FORMAT = 1  # a checkpoint that needs no file of frozen weights and no shards stays open to earlier releases
 
 # While we save, every tensor is labelled as the CPU's, so that a plain `torch.load` works on a machine with no GPU.
 _location: ContextVar[str | None] = ContextVar("location", default=None)
@@ -26,7 +30,7 @@ class DamagedCheckpoint(InputError):
 def save(state: dict[str, Any], file: BinaryIO) -> None:
     token = _location.set("cpu")
     try:
-        torch.save({"format": FORMAT, **state}, file)
+        torch.save({**state, "format": FORMAT if {"frozen", "shards"} & state.keys() else _WHOLE_FORMAT}, file)
     finally:
         _location.reset(token)
 
@@ -60,15 +64,36 @@ def require_loadable(part: Any, what: str) -> None:
         raise InputError(f"{what} can't go in a checkpoint ({culprit}). Use only {allowed}.") from None
 
 
-def load(location: str) -> Any:
+def load(location: str, frozen: Mapping[str, torch.Tensor] = {}, rank: int = 0, ranks: int = 1) -> Any:
+    """With the weights that other files hold for it. `frozen` has any that are at hand, by their digests."""
+    state = read(location)
+    if _is_ours(state) and "shards" in state:
+        return shards.joined(state, location, read, rank, ranks)
+    return frozen_file.with_frozen(state, location, read, frozen) if _is_ours(state) and "frozen" in state else state
+
+
+def make_whole(location: str) -> None:
+    """Writes the frozen weights into a checkpoint. They pass through the file cache, and not this process's memory."""
+    with ExitStack() as stack:
+
+        def mapped(location: str) -> Any:
+            return read(stack.enter_context(files.on_this_machine(location)), is_mapped=True)
+
+        if "frozen" in (state := mapped(location)):
+            with files.drafting(location) as file:
+                save(frozen_file.with_frozen(state, location, mapped, {}), file)
+
+
+def read(location: str, is_mapped: bool = False) -> Any:
+    """One file, as it is."""
     shown = files.without_credentials(location)
     try:
-        buffer = io.BytesIO(files.read(location))
-        # torch doesn't check the archive's checksums.
-        if zipfile.is_zipfile(buffer) and zipfile.ZipFile(buffer).testzip():
-            raise DamagedCheckpoint(f"{shown} is damaged: a checksum is wrong.")
-        buffer.seek(0)
-        return torch.load(buffer, weights_only=True, map_location="cpu")
+        with files.on_this_machine(location) as path, open(path, "rb") as file:
+            # torch doesn't check the archive's checksums.
+            if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():
+                raise DamagedCheckpoint(f"{shown} is damaged: a checksum is wrong.")
+            file.seek(0)
+            return torch.load(path if is_mapped else file, weights_only=True, map_location="cpu", mmap=is_mapped)
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{shown} is missing.") from None
     except pickle.PickleError, RuntimeError, EOFError, ValueError, LookupError, zipfile.BadZipFile:
@@ -82,13 +107,19 @@ def load_head(checkpoint: str, name: str) -> dict[str, Any]:
 
 
 def side_files_of(checkpoint: str) -> list[str]:
-    return list((load_ours(checkpoint).get("heads") or {"files": {}})["files"].values())
+    state = read(checkpoint)
+    heads, shard_files = (state.get("heads") or {"files": {}})["files"], state.get("shards", {"files": []})["files"]
+    return [*heads.values(), *shard_files, *([state["frozen"]["file"]] if "frozen" in state else [])]
 
 
-def load_ours(location: str) -> dict[str, Any]:
-    state = load(location)
+def _is_ours(state: Any) -> bool:
+    return isinstance(state, dict) and {"format", "progress"} <= set(state)
+
+
+def load_ours(location: str, frozen: Mapping[str, torch.Tensor] = {}, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
+    state = load(location, frozen, rank, ranks)
     shown = files.without_credentials(location)
-    if not isinstance(state, dict) or not {"format", "progress"} <= set(state):
+    if not _is_ours(state):
         raise InputError(f"{shown} is not one of our checkpoints. To take its weights, use trainer.pretrained.")
     if state["format"] > FORMAT:
         raise InputError(f"{shown} has format {state['format']}, from a newer release. Upgrade orchestration.")

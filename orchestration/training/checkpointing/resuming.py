@@ -64,7 +64,7 @@ def start(run: Run, job: Job, own_checkpoints: tuple[str, ...]) -> None:
         try:
             with files.storage_errors():
                 location = files.join(job.folder, name)
-                run.load(checkpoints.load_ours(location), location, from_other_run=COPIED in name)
+                run.load(run.read_checkpoint(location), location, from_other_run=COPIED in name)
             return
         except checkpoints.DamagedCheckpoint as error:
             fallback = "the checkpoint before it" if name != own_checkpoints[-1] else "its start"
@@ -81,7 +81,7 @@ def is_scored_alike(state: dict[str, Any], experiment: Experiment, workload: Wor
 
 
 def _continue_other_run(run: Run, job: Job, location: str) -> None:
-    state = checkpoints.load_ours(location)
+    state = run.read_checkpoint(location)
     ours, theirs = (keys.flatten(record["settings"]) for record in (provenance(run, job), state))
     fix = "To take only the weights, use trainer.pretrained."
     step = state["progress"]["step"]

@@ -87,7 +87,7 @@ def _of_any_length(kind: pa.DataType) -> pa.DataType:
 
 def figures(run: Run) -> bytes:
     model = run.trainable.evaluation_model(run.model)
-    with evaluation_weights(run.optimizers.values()), evaluating(model), precision(run)():
+    with run.gathered(), evaluation_weights(run.optimizers.values()), evaluating(model), precision(run)():
         return FIGURES.dump_json(list(run.trainable.figures(model, run.workload.splits, _batches(run, "val"))))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any
@@ -13,7 +13,7 @@ from torch import nn
 
 from orchestration.config.experiment import Trainer
 from orchestration.data import randomness
-from orchestration.data.batches import Fetcher, load
+from orchestration.data.batches import Fetcher, Loader, load
 from orchestration.data.datasets import shuffler_of
 from orchestration.data.order import Order, derive_seed
 from orchestration.ranks import Ranks
@@ -32,6 +32,13 @@ def evaluate(
     run: Run, split: str, most_batches: int | None = None, kernels: Callable[[], Any] = nullcontext
 ) -> dict[str, float]:
     """Leaves the global random generators changed; see `randomness.preserved`."""
+    return _to_the_end(evaluate_by_batch(run, split, most_batches, kernels))
+
+
+def evaluate_by_batch(
+    run: Run, split: str, most_batches: int | None = None, kernels: Callable[[], Any] = nullcontext
+) -> Generator[None, None, dict[str, float]]:
+    """Yields after each batch, so that runs can take turns."""
     if not (sources := run.workload.sources_with(split)):
         return {}
     model, trainer = run.trainable.evaluation_model(run.model), run.experiment.trainer
@@ -41,12 +48,24 @@ def evaluate(
         if run.ranks.size > 1:
             for buffer in model.buffers():  # batch-norm statistics, as the checkpoint has them
                 dist.broadcast(buffer, 0)
-        batches = batches_of(source.fetcher(split, run.ranks.device), run.trainable, trainer, run.ranks, most_batches)
-        with evaluation_weights(run.optimizers.values()):
-            scores[name] = score(run.trainable, model, metrics, batches, run.ranks, precision(run), kernels)
-        if LATENCY not in scores[name] and f"{split}/{LATENCY}" in {goal.metric for goal in goals}:
-            scores[name][LATENCY] = _latency(run, model, source.fetcher(split, run.ranks.device))
+        fetcher = source.fetcher(split, run.ranks.device)
+        batches = batches_of(fetcher, run.trainable, trainer, run.ranks, most_batches, run.load_batches)
+        with run.gathered():
+            with evaluation_weights(run.optimizers.values()):
+                scores[name] = yield from _score(
+                    run.trainable, model, metrics, batches, run.ranks, precision(run), kernels
+                )
+            if LATENCY not in scores[name] and f"{split}/{LATENCY}" in {goal.metric for goal in goals}:
+                scores[name][LATENCY] = _latency(run, model, fetcher)
     return named_scores(split, scores)
+
+
+def _to_the_end[T](work: Generator[None, None, T]) -> T:
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value
 
 
 def _latency(run: Run, model: nn.Module, fetcher: Fetcher) -> float:
@@ -68,18 +87,27 @@ def named_scores(split: str, by_source: dict[str, dict[str, float]]) -> dict[str
 
 
 def batches_of(
-    fetcher: Fetcher, trainable: Trainable, trainer: Trainer, ranks: Ranks, most: int | None = None
+    fetcher: Fetcher,
+    trainable: Trainable,
+    trainer: Trainer,
+    ranks: Ranks,
+    most: int | None = None,
+    loader: Loader = load,
 ) -> Iterator[tuple[Any, int]]:
     """This rank's batches, each with its number of samples."""
     by_default = None if most else trainable.val_batch_size
     batch_size = trainer.val_batch_size or by_default or -(-trainer.batch_size // trainer.micro_batches)
     # A capped validation takes a fixed random sample, since the first rows may all be of one class.
     order = Order(len(fetcher.dataset), batch_size, seed=0, shuffle=bool(most), shuffler=shuffler_of(fetcher.dataset))
-    draws = order.draws(0, min(order.steps_per_epoch, most or order.steps_per_epoch))
-    of_rank = ([draw] for draw in islice(draws, ranks.rank, None, ranks.size))
-    for [batch] in load(fetcher, of_rank, ranks.device, trainer.loader_workers):
+    count = min(order.steps_per_epoch, most or order.steps_per_epoch)
+    of_rank = ([draw] for draw in islice(order.draws(0, count), ranks.rank, None, ranks.size))
+    for [batch] in loader(fetcher, of_rank, ranks.device, trainer.loader_workers):
         heartbeat.beat()
         yield batch
+    if trainer.strategy == "fsdp" and 0 < count % ranks.size <= ranks.rank:
+        # The others need this rank's weights for their last batch, so it runs one that doesn't count.
+        [[(batch, _)]] = load(fetcher, [list(order.draws(0, 1))], ranks.device)
+        yield batch, 0
 
 
 def score(
@@ -89,18 +117,32 @@ def score(
     batches: Iterable[tuple[Any, int]],
     ranks: Ranks,
     autocast: Callable[[], Any],
-    kernels: Callable[[], Any] = nullcontext,
 ) -> dict[str, float]:
+    return _to_the_end(_score(trainable, model, metrics, batches, ranks, autocast, nullcontext))
+
+
+def _score(
+    trainable: Trainable,
+    model: nn.Module,
+    metrics: Mapping[str, Any],
+    batches: Iterable[tuple[Any, int]],
+    ranks: Ranks,
+    autocast: Callable[[], Any],
+    kernels: Callable[[], Any],
+) -> Generator[None, None, dict[str, float]]:
     means, feed = Means(), MetricFeed(metrics.values())
     randomness.seed_all(derive_seed("evaluation", ranks.rank))
     with evaluating(model):
         for batch, samples in batches:
             with autocast(), kernels():
                 output = as_output(trainable.evaluate(model, batch))
+            if not samples:
+                continue
             means.add_output(output, samples)
             # Metrics may raise on NaN, and the loss will end this run anyway.
             if metrics and (output.prediction is not None if output.weight == 0 else math.isfinite(output.loss)):
                 _update_metrics(feed, output)
+            yield
         feed.finish(ranks)
 
     scores = means.take(ranks)

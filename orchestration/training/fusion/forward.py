@@ -12,7 +12,8 @@ from orchestration.training.fusion import kernels
 from orchestration.training.fusion.dropout import DropoutMode, attention_weights
 from orchestration.training.fusion.masks import MaskRequest, Masks
 from orchestration.training.run import Run
-from orchestration.training.step import LossModule, precision
+from orchestration.training.step import precision
+from orchestration.training.trainable import LossModule
 
 _READ_VALUES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.item, Tensor.data_ptr, Tensor.__dlpack__}
 _OUR_OWN: dict[Any, Any] = {

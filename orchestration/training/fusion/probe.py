@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 
 from orchestration import devices
@@ -112,12 +111,9 @@ class Probe:
 
     def fitting_in_memory(self) -> int:
         first = self.runs[0]
-        weights = sum(tensor.nbytes for tensor in (*first.model.parameters(), *first.model.buffers()))
-        free: float
-        if first.ranks.device != devices.CPU:
-            free = devices.free_memory(first.ranks.device)
-        else:
-            free = psutil.virtual_memory().available * min(1, first.experiment.resources.cpus / psutil.cpu_count())
+        tensors = [*first.model.parameters(), *first.model.buffers()]
+        weights = sum(tensor.nbytes for tensor in tensors if not first.frozen.is_shared(tensor))
+        free = devices.free_share(first.ranks.device, first.experiment.resources.cpus)
         return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * weights + 3 * self.traces[0].activation_bytes)))
 
     def _trace(self, run: Run) -> Trace:

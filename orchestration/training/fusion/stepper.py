@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from orchestration import devices
-from orchestration.data.batches import load
 from orchestration.data.transfer import shapes_of
 from orchestration.training.fusion.forward import FusedForward
 from orchestration.training.fusion.masks import Masks
@@ -18,6 +17,7 @@ from orchestration.training.fusion.replay import record
 from orchestration.training.fusion.stacks import make_blocks
 from orchestration.training.fusion.tracing import CannotFuse, Dropout
 from orchestration.training.gpu.cuda_graphs import StepGraphs, may_use_graphs
+from orchestration.training.model.tensors import place_of
 from orchestration.training.profiling import stopwatch
 from orchestration.training.run import Run
 
@@ -35,7 +35,9 @@ class FusedStepper:
         self.blocks = make_blocks(runs, trained)
         self.leaves = {name: leaf for block in self.blocks for name, leaf in block.leaves.items()}
         self.buffers = _stack([dict(run.model.named_buffers()) for run in runs])
-        frozen = [{name: p for name, p in run.model.named_parameters() if name not in trained} for run in runs]
+        stacked = [name for name, _ in first.model.named_parameters() if name not in trained]
+        stacked = [name for name in stacked if not _is_common(runs, name)]  # the rest stay the first member's own
+        frozen = [{name: run.model.get_parameter(name) for name in stacked} for run in runs]
         self.tensors = self.leaves | self.buffers | _stack(frozen)
         self.idle = [name for name, parameter in frozen[0].items() if parameter.requires_grad]  # so far
         for name in self.idle:
@@ -54,7 +56,7 @@ class FusedStepper:
         self.clip_value, self.clip_norm = limits("clip_value"), limits("clip_norm")
         workers = first.experiment.trainer.loader_workers
         self.batches = {
-            (workload, order): load(
+            (workload, order): first.load_batches(
                 workload.fetcher("train", device),
                 ([draw] for draw in order.draws(first.progress.step, first.timeline.total)),
                 device,
@@ -160,6 +162,13 @@ class FusedStepper:
             generator.set_state(state)
         tensors, masks = self.tensors, self.masks  # without `self`, so that no cycle keeps the memory
         return recording and (lambda batch: recording(tensors, batch, [masks.draw(request) for request in requests]))
+
+
+def _is_common(runs: list[Run], name: str) -> bool:
+    """Whether all members have one and the same frozen weight."""
+    weights = {run: run.model.get_parameter(name) for run in runs}
+    are_shared = all(run.frozen.is_shared(one) and not one.requires_grad for run, one in weights.items())
+    return are_shared and len(set(map(place_of, weights.values()))) == 1
 
 
 def _stack(members: list[dict[str, Any]]) -> dict[str, Tensor]:

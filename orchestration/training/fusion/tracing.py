@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from orchestration.data import randomness
 from orchestration.data.transfer import tensors_in
 from orchestration.training.fusion.dropout import DropoutMode
-from orchestration.training.gpu.python_state import PythonState
+from orchestration.training.python_state import PythonState
 from orchestration.training.run import Run
 from orchestration.training.step import precision
 from orchestration.training.trainable import as_output

@@ -1,1 +1,1 @@
-"""CUDA graphs, and the check that a step is safe to capture in one."""
+"""CUDA graphs."""

@@ -14,9 +14,10 @@ from torch import Tensor
 from orchestration import devices
 from orchestration.data import randomness
 from orchestration.data.transfer import shapes_of, tensors_in
-from orchestration.training.gpu.python_state import PythonState
 from orchestration.training.model.submodules import has_cudnn_dropout
+from orchestration.training.model.tensors import is_copy_on_write
 from orchestration.training.profiling import stopwatch
+from orchestration.training.python_state import PythonState
 from orchestration.training.run import Run
 
 EAGER_STEPS = 3  # with each shape of batch, before it gets a graph
@@ -39,7 +40,12 @@ def may_use_graphs(run: Run) -> bool:
     return (
         run.ranks.device != devices.CPU
         and trainer.cuda_graphs
-        and not (trainer.compile or run.experiment.resources.auxiliary or has_cudnn_dropout(run.model))
+        and not (
+            trainer.compile
+            or trainer.activation_checkpointing
+            or run.experiment.resources.auxiliary
+            or has_cudnn_dropout(run.model)
+        )
         and run.timeline.total - run.progress.step >= _STEPS_THAT_REPAY_A_GRAPH
     )
 
@@ -136,7 +142,8 @@ def _checked_graph(
 ) -> _Graph:
     """Runs the step eagerly and from a new graph, compares the two, and undoes both."""
     gpu = devices.gpu_module()
-    dense = [tensor for tensor in weights if tensor.layout == torch.strided]
+    # Shared frozen weights can't be changed in place, and so need no copy to undo a step.
+    dense = [tensor for tensor in weights if tensor.layout == torch.strided and not is_copy_on_write(tensor)]
     if 2 * gpu.memory_reserved(device) > devices.free_memory(device):
         raise CannotCapture("a graph needs memory of its own, and too little is free")
 

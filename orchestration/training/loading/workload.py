@@ -50,6 +50,7 @@ class Job:
     samples: dict[str, str | None] = field(default_factory=dict)  # a digest of some items, by source
     step_limit: int | None = None  # for --debug
     profile: bool = False
+    needs_dry_run: bool = False  # on a worker, since the model is too large for the driver
     data_rules: int = rules.LATEST
     working_folder: str = field(default_factory=os.getcwd)  # the command's, for relative paths in the user's code
 

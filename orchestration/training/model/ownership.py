@@ -5,18 +5,19 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from orchestration.errors import InputError
+from orchestration.training.model.tensors import is_copy_on_write, is_plain
 
 _taken = WeakIdKeyDictionary()
 
 
 def with_own_memory(model: nn.Module) -> nn.Module:
     """Gives a model its own copy of what training changes, which may share memory with `data()` or an import."""
-    for parameter in (one for one in model.parameters() if one.requires_grad and _is_plain(one)):
+    for parameter in (one for one in model.parameters() if one.requires_grad and _has_own_memory(one)):
         if parameter in _taken:
             raise InputError("model() and head() have to make new modules each time, or trials would share weights.")
         _taken[parameter] = True
     buffers = {}
-    for group in _by_memory(model):  # frozen parameters too, since a step may thaw them
+    for group in by_memory(model):  # frozen parameters too, since a step may thaw them
         for tensor, duplicate in zip(group, _copied(group), strict=True):
             if isinstance(tensor, nn.Parameter):
                 tensor.data = duplicate
@@ -29,20 +30,22 @@ def with_own_memory(model: nn.Module) -> nn.Module:
 
 
 def is_tied_to(head: nn.Module, shared: nn.Module) -> bool:
-    trained = {one.untyped_storage().data_ptr() for one in shared.parameters() if one.requires_grad and _is_plain(one)}
-    return any(one.untyped_storage().data_ptr() in trained for one in head.parameters() if _is_plain(one))
+    trained = {
+        one.untyped_storage().data_ptr() for one in shared.parameters() if one.requires_grad and _has_own_memory(one)
+    }
+    return any(one.untyped_storage().data_ptr() in trained for one in head.parameters() if _has_own_memory(one))
 
 
 def has_tied_memory(model: nn.Module) -> bool:
     """Whether distinct tensors are views of one, as a decoder's weight may be of the encoder's."""
-    return any(len(group) > 1 for group in _by_memory(model))
+    return any(len(group) > 1 for group in by_memory(model))
 
 
-def _by_memory(model: nn.Module) -> list[list[torch.Tensor]]:
+def by_memory(model: nn.Module) -> list[list[torch.Tensor]]:
     """The model's tensors, with those that overlap in one group."""
     groups: list[list[torch.Tensor]] = []
     end = 0
-    for tensor in sorted(filter(_is_plain, [*model.parameters(), *model.buffers()]), key=torch.Tensor.data_ptr):
+    for tensor in sorted(filter(_has_own_memory, [*model.parameters(), *model.buffers()]), key=torch.Tensor.data_ptr):
         if tensor.data_ptr() >= end:
             groups.append([])
         groups[-1].append(tensor)
@@ -66,5 +69,5 @@ def _end_of(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and bool(tensor.data_ptr())
+def _has_own_memory(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and not is_copy_on_write(tensor)

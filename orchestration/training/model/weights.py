@@ -113,7 +113,9 @@ def head_donors(location: str) -> dict[str, Callable[[], Donor]]:
 
 def saved_facts(location: str) -> tuple[dict[str, Any] | None, str | None]:
     """The `Splits.info` that weights were trained with, and the file of rows they have seen, if we saved them."""
-    facts = _metadata(location) if files.name_of(location).endswith(".safetensors") else _read(location)[1]
+    facts = (
+        _metadata(location) if files.name_of(location).endswith(".safetensors") else _facts(checkpoints.read(location))
+    )
     return facts.get("info"), facts.get("exposure")
 
 
@@ -135,8 +137,12 @@ def _read(location: str) -> tuple[Weights, dict[str, Any]]:
         raise SettingError(_KEY, f"holds a {type(content).__name__}, and not a state_dict.")
     inner = (content.get(name) for name in ("evaluation_model", "model", "state_dict", "model_state_dict"))
     weights = next((found for found in inner if isinstance(found, Mapping)), content)
-    facts = {name: content[name] for name in _FACTS if name in content and "progress" in content}
-    return _tensors(weights), facts
+    return _tensors(weights), _facts(content)
+
+
+def _facts(content: Any) -> dict[str, Any]:
+    is_ours = isinstance(content, Mapping) and "progress" in content
+    return {name: content[name] for name in _FACTS if is_ours and name in content}
 
 
 def _metadata(location: str) -> dict[str, Any]:

@@ -58,7 +58,9 @@ def has_fusable_update(model: nn.Module, parameters: Iterable[nn.Parameter]) -> 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Fused kernels walk through memory, and so would silently update the wrong numbers of a slice."""
-    return tensor.layout == torch.strided and tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+    if tensor.layout != torch.strided:
+        return False
+    return tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
 
 
 def build_optimizer(key: str, chosen: settings.Optimizer, groups: Any, can_fuse: bool = False) -> Optimizer:
@@ -95,6 +97,7 @@ def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any], keeps_its_
                 and value.shape == parameter.shape
                 and value.dim() > 1
                 and not value.is_sparse
+                and value.stride() != parameter.stride()
             ):
                 parameter_state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 

@@ -4,6 +4,7 @@ A fused step runs the user's Python once for all trials, and a CUDA graph not at
 """
 
 import itertools
+import logging
 import operator
 import random
 import sys
@@ -18,8 +19,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from orchestration.training.trainable import Trainable
-
 _DEPTH = 6
 _MOST_ITEMS = 99  # of a longer collection, only the length and the ends count
 _MOST_BYTES = 2**16  # of a larger array, the values don't count
@@ -28,13 +27,14 @@ _NOT_USERS = ("orchestration", "trainables", "torch")
 
 
 class PythonState:
-    """The attributes of the trainable and the model, and of every network, user's class and file that they lead to."""
+    """The attributes of some objects, and of every network, user's class and file that they lead to."""
 
-    def __init__(self, trainable: Trainable, model: nn.Module) -> None:
+    def __init__(self, *roots: Any) -> None:
         self.seen: dict[int, Any] = {}  # it keeps each object alive, so that no later one gets its id
         self.fingerprints: dict[tuple[int, str], Any] = {}  # by the holder's id and the attribute's name
         self._holders: list[Any] = []
-        self._follow(trainable, *model.modules())
+        for root in roots:
+            self._follow(*(root.modules() if isinstance(root, nn.Module) else [root]))
         for holder in self._holders:  # it grows meanwhile
             self._follow(*_definitions(holder))
             for name, value in _attributes(holder).items():
@@ -45,6 +45,11 @@ class PythonState:
         """The name of an attribute that differs."""
         before, after = earlier.fingerprints, self.fingerprints
         return next((key[1] for key in after | before if before.get(key) != after.get(key)), None)
+
+    def without_references(self) -> PythonState:
+        """It can still be compared, and keeps nothing alive."""
+        self.seen, self._holders = {}, []
+        return self
 
     def tensors(self) -> list[Tensor]:
         return [value for value in self.seen.values() if isinstance(value, Tensor)]
@@ -86,7 +91,7 @@ class PythonState:
 def _tensor_state(tensor: Tensor, is_weight: bool) -> Any:
     is_dense = tensor.layout == torch.strided
     if is_weight:  # its values are meant to change, but not its place
-        return tensor.requires_grad, is_dense and tensor.data_ptr()
+        return tensor.requires_grad, is_dense and tensor.const_data_ptr()
     is_cheap_to_read = is_dense and tensor.is_cpu and tensor.numel() <= _MOST_ITEMS
     # A change through `.data` leaves the version as it was.
     return tensor.is_inference() or tensor._version, repr(tensor.tolist()) if is_cheap_to_read else None
@@ -123,7 +128,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, FunctionType) and _is_users(value.__module__):
         cells = [cell.cell_contents for cell in value.__closure__ or () if not repr(cell).endswith(": empty>")]
         return [*cells, value.__defaults__, *vars(value).values()]
-    return () if isinstance(value, FunctionType | type | ModuleType) else _attributes(value)
+    return () if isinstance(value, FunctionType | type | ModuleType | logging.Logger) else _attributes(value)
 
 
 def _attributes(holder: Any) -> dict[str, Any]:

@@ -1,0 +1,29 @@
+"""All that a worker keeps from one trial for the next."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+from orchestration.training.model.frozen import WeightPool
+from orchestration.training.reuse.batches import SharedBatches
+from orchestration.training.reuse.cache import ResultCache
+from orchestration.training.reuse.frozen_modules import FrozenCalls, frozen_modules
+
+if TYPE_CHECKING:
+    from orchestration.training.run import Run
+
+
+class Reuse:
+    def __init__(self) -> None:
+        self.weights = WeightPool()
+        self.cache = ResultCache()
+        self.batches = SharedBatches(self.cache)
+        self._checked: dict[str, set[str]] = defaultdict(set)  # by the model's settings
+
+    def attach(self, run: Run, with_frozen_modules: bool = True) -> None:
+        """From now on the run takes the batches and outputs that others have left, and leaves its own."""
+        run.load_batches = self.batches.load
+        if with_frozen_modules and not run.experiment.trainer.compile:
+            checked = self._checked[repr(run.experiment.model)]
+            calls = FrozenCalls(run.frozen, self.cache, checked, run.ranks.device, run.notes)
+            for module in frozen_modules(run.model):
+                calls.intercept(module)
