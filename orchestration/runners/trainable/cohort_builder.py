@@ -25,7 +25,7 @@ from orchestration.training.model.ownership import has_tied_memory
 from orchestration.training.reuse.batches import CannotShare
 from orchestration.training.reuse.lockstep import MemberFailed, blaming, unseen_by
 from orchestration.training.reuse.probe import fitting_in_memory, has_something_to_share, measure
-from orchestration.training.reuse.worker import Reuse
+from orchestration.training.reuse.worker import Reuse, shape_of
 from orchestration.training.run import Run
 from orchestration.training.run_types import new_run
 from orchestration.trial.messages import Assignment, Fusion, Lockstep, Report, RunSpec
@@ -125,7 +125,7 @@ class CohortBuilder:
 
     def build(self, member: RunSpec) -> Run:
         experiment, workload = self.workloads.prepare(member.settings)
-        key, pool = repr((experiment.model, experiment.data)), self.reuse.weights
+        key, pool = repr((shape_of(experiment.model), experiment.data)), self.reuse.weights
         if key not in self.takes_channels_last:
             run = new_run(member.run, experiment, workload, self.ranks, pool=pool)
             if not _gains_from_channels_last(run):

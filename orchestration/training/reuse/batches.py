@@ -13,6 +13,8 @@ from orchestration.data.order import Draw
 from orchestration.training.python_state import PythonState
 from orchestration.training.reuse.cache import ResultCache
 
+_CHECKED = "the data sets have been checked"
+
 
 class CannotShare(Exception):
     """Its text completes "Trials run one at a time, since ..."."""
@@ -21,6 +23,7 @@ class CannotShare(Exception):
 class SharedBatches:
     def __init__(self, cache: ResultCache) -> None:
         self.cache = cache
+        self.checks_every_member = False  # of a cohort, and not only once for each step
         self._names: WeakKeyDictionary[Fetcher, object] = WeakKeyDictionary()  # so that no key keeps old data alive
         self._state = PythonState()  # of the data sets, after the latest fetch
 
@@ -37,7 +40,11 @@ class SharedBatches:
             self._note_state()
         [remaining], loader = itertools.tee(steps, 1), None
         while (draws := next(remaining, None)) is not None:
-            self.check_data_sets()
+            step = self.cache.of_this_step
+            if step is None or self.checks_every_member or _CHECKED not in step:
+                self.check_data_sets()
+            if step is not None:
+                step[_CHECKED] = True
             key = self._names[fetcher], *((draw.rows.numpy().tobytes(), draw.seed) for draw in draws)
             if loader is not None or (batches := self.cache.get(key)) is None:
                 if loader is None and (workers or device.type != "cpu"):  # it fetches ahead, so it goes on from here

@@ -155,8 +155,10 @@ class _ReusedModule:
             self.state = _ModuleState(self.module)
             if any(map(_has_hooks, list(self.module.modules())[1:])):
                 raise _CannotReuse("modules inside it have hooks")
-        if any(tensor.requires_grad or not tensors.is_plain(tensor) for tensor in self.state.tensors if tensor.numel()):
-            raise _CannotReuse("some of its tensors are trained, sparse or quantised")
+            if not all(tensors.is_plain(tensor) for tensor in self.state.tensors if tensor.numel()):
+                raise _CannotReuse("some of its tensors are sparse or quantised")
+        if any(tensor.requires_grad for tensor in self.state.tensors):
+            raise _CannotReuse("some of its weights are trained after all")
         digests = tuple(map(self.calls.weights.digest_of, self.state.tensors))
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         # torch chooses other kernels for some layers when no gradient is being recorded.
