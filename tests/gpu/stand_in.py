@@ -229,5 +229,7 @@ def install():
     torch.UntypedStorage.clone = lambda own: (
         clone(own) if own.device.type == "cpu" else _on_device(torch.ByteTensor(clone(own.host))).untyped_storage()
     )
+    lazy_clone = torch._lazy_clone  # our storages do not own their memory, and so cannot share it
+    torch._lazy_clone = lambda tensor: lazy_clone(tensor) if tensor.is_cpu else tensor.clone()
     torch.autograd.set_multithreading_enabled(False)
     devices.GPU_TYPE = NAME

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import history, last_state, sweep, trials
+from training import test_reuse
 from training.test_fusion import CLOSE, MEMBERS, assert_fused_equals_single, settings, widths
 
 
@@ -60,3 +61,16 @@ def test_draws_from_the_cpus_generator_keep_trials_apart(toy, capsys):
     overrides = {"trainable": "project/on_gpu.py:Quirky", "model.free.quirk": "cpu coin", "trainer.epochs": 1}
     assert widths(sweep(toy, overrides | {"search": {"space": {"seed": [0, 1]}, "fuse": 2}})) == [1, 1]
     assert "draws random numbers other than for dropout" in capsys.readouterr().out
+
+
+def test_trials_that_share_batches_and_a_frozen_encoder_train_as_they_would_alone(toy):
+    overrides = test_reuse.settings(**{"data.is_slow": True, "model.habit": "batch norm", "trainer.epochs": 7})
+    together = sweep(toy, overrides)
+    assert widths(together) == [4] * 4
+    assert len(test_reuse.frozen_files(together)) == 1
+    torch.testing.assert_close(history(together), history(test_reuse.alone(toy, overrides)), **CLOSE)
+
+
+@pytest.mark.real_gpu
+def test_frozen_weights_stay_shared_on_the_gpu(toy, strike, monkeypatch):
+    test_reuse.test_a_cohort_holds_frozen_weights_once_also_after_it_has_resumed(toy, strike, monkeypatch)

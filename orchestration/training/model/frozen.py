@@ -51,7 +51,9 @@ class FrozenWeights:
             assert device
             if digest not in self.originals:
                 self.originals[digest] = self.pool.originals[digest, device] = parameter.detach().to(device, copy=True)
-            parameter.data = tensors.copy_on_write(self.originals[digest])
+            # As in `Module.to`, which otherwise makes new parameters. Those are shared by the next call.
+            if torch._has_compatible_shallow_copy_type(parameter, self.originals[digest]):  # type: ignore[attr-defined]
+                parameter.data = tensors.copy_on_write(self.originals[digest])
         self._index()
 
     @property

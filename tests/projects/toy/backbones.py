@@ -32,8 +32,8 @@ class Decoded(Augmented):
 class Encoder(nn.Module):
     def __init__(self, settings):
         super().__init__()
-        with torch.random.fork_rng():
-            torch.manual_seed(settings.base)
+        with torch.random.fork_rng(devices=[], device_type="cpu"):
+            torch.default_generator.manual_seed(settings.base)
             self.first, self.second = nn.Linear(6, 512), nn.Linear(512, 512)
         self.norm = nn.BatchNorm1d(512) if settings.habit == "batch norm" else nn.Identity()
         self.dropout = nn.Dropout(0.5 * (settings.habit == "dropout"))
