@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
 import torch
 
 from orchestration.config.roles import Auxiliary
@@ -88,13 +87,6 @@ def free_memory(device: torch.device) -> int:
     free, total = gpu.mem_get_info(device)
     limit = min(free + gpu.memory_reserved(device), total * gpu.get_per_process_memory_fraction(device))
     return int(limit - gpu.memory_allocated(device))
-
-
-def free_share(device: torch.device, cpus: float) -> float:
-    """The bytes that a worker can still take. Workers divide a machine's memory as they do its cores."""
-    if device != CPU:
-        return free_memory(device)
-    return psutil.virtual_memory().available * min(1, cpus / psutil.cpu_count())
 
 
 @functools.cache

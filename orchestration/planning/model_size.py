@@ -62,7 +62,7 @@ class Sizes(NamedTuple):
     def without_weights(cls, experiment: Experiment, workload: Workload) -> Sizes:
         """Builds the model on the meta device, and takes the optimizer's state to be Adam's."""
 
-        def on_meta(module: nn.Module, name: str, one: nn.Parameter) -> nn.Parameter:
+        def on_meta(module: nn.Module, name: str, one: nn.Parameter) -> Any:
             return one if one.is_meta or nn.parameter.is_lazy(one) else nn.Parameter(one.to("meta"), one.requires_grad)
 
         with register_module_parameter_registration_hook(on_meta):

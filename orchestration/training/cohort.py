@@ -7,6 +7,7 @@ from orchestration.training.evaluation.scoring import evaluate, evaluate_by_batc
 from orchestration.training.fusion.kernels import FastLinear
 from orchestration.training.fusion.probe import Probe
 from orchestration.training.fusion.stepper import FusedStepper
+from orchestration.training.model.frozen import note_on_idle_weights
 from orchestration.training.reuse.cache import ResultCache
 from orchestration.training.reuse.lockstep import LockstepStepper, in_turn
 from orchestration.training.run import Run
@@ -30,6 +31,8 @@ class Cohort:
     def take_step(self) -> int:
         self.stepper = self.stepper or self._new_stepper()
         self.stepper.take_step()
+        if not (self.is_fused or (first := self.runs[0]).progress.step) and first.frozen.pool:
+            first.notes += note_on_idle_weights(first.core)
         self.is_synced = False
         for run in self.runs:
             run.progress.step += 1

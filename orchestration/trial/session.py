@@ -86,7 +86,7 @@ class Session(ABC):
         if checkpoint is not None:
             pending.checkpoint, self._names_in_step = self._run.checkpoint(pending.step, ".zip"), None
             position = Position(pending.step, self.validations)
-            saved = archives.save(Path(checkpoint), position, self.folder, pending.checkpoint)
+            saved |= archives.save(Path(checkpoint), position, self.folder, pending.checkpoint)
         if is_last:
             self.finish(has_completed=True, saved=saved)
         elif pending.validation or pending.checkpoint or time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:

@@ -205,3 +205,10 @@ def test_checkpoints_without_frozen_weights_can_be_branched_cloned_paused_and_co
     first = run(toy, overrides | {"trainer.epochs": 2, "name": "first"})
     longer = run(toy, overrides | {"trainer.resume_from": first.folder})
     assert series(longer, "val/loss")[12] == series(run(toy, overrides | {"name": "whole"}), "val/loss")[12]
+
+
+def test_an_encoder_that_is_only_under_no_grad_gets_a_line_on_how_to_share_it(toy, capsys):
+    run(toy, {"trainable": "project/backbones.py:OnlyWithoutGradients"})
+    assert "such as 0.first.weight. If they are meant to be frozen" in capsys.readouterr().out
+    run(toy, {"trainable": "project/backbones.py:Frozen"})
+    assert "meant to be frozen" not in capsys.readouterr().out

@@ -16,7 +16,8 @@ from orchestration.records.user_mlflow import inbox_for
 from orchestration.runners.files_read import FilesRead
 from orchestration.runners.trainable.async_validation import AsyncValidation
 from orchestration.runners.trainable.checkpoint_writer import CheckpointWriter
-from orchestration.runners.trainable.cohort_builder import CohortBuilder, after_cohort_error
+from orchestration.runners.trainable.cohort_builder import CohortBuilder
+from orchestration.runners.trainable.cohort_errors import after_cohort_error
 from orchestration.runners.trainable.out_of_memory import SplitTheBatch, explaining_memory, is_out_of_memory
 from orchestration.runners.trainable.report_schedule import ReportSchedule
 from orchestration.runners.trainable.reporter import Reporter

@@ -15,6 +15,7 @@ from orchestration.training.fusion.stacks import FUSABLE_OPTIMIZERS
 from orchestration.training.fusion.stepper import FusedStepper
 from orchestration.training.fusion.tracing import CannotFuse, Trace, trace
 from orchestration.training.gpu.cuda_graphs import EAGER_STEPS
+from orchestration.training.memory import free_share
 from orchestration.training.model.ownership import has_tied_memory
 from orchestration.training.run import Run
 from orchestration.training.step import SingleStepper
@@ -113,7 +114,7 @@ class Probe:
         first = self.runs[0]
         tensors = [*first.model.parameters(), *first.model.buffers()]
         weights = sum(tensor.nbytes for tensor in tensors if not first.frozen.is_shared(tensor))
-        free = devices.free_share(first.ranks.device, first.experiment.resources.cpus)
+        free = free_share(first.ranks.device, first.experiment.resources.cpus)
         return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * weights + 3 * self.traces[0].activation_bytes)))
 
     def _trace(self, run: Run) -> Trace:

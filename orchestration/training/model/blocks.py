@@ -38,7 +38,7 @@ def checkpoint_activations(model: nn.Module) -> None:
         fix = "Put the model's layers in an nn.ModuleList or nn.Sequential of modules that each have several."
         raise SettingError("trainer.activation_checkpointing", f"finds no blocks to compute again. {fix}")
     for block in blocks:
-        block.forward = types.MethodType(forward, block)  # type: ignore[method-assign]
+        block.forward = types.MethodType(forward, block)
 
 
 def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from orchestration.training.model import tensors
 from orchestration.training.model.ownership import by_memory
 
 FEWEST_FROZEN_BYTES = 2**18  # less isn't worth sharing
+_FEWEST_IDLE_PARAMETERS = 250_000
 
 
 class WeightPool:
@@ -52,13 +53,9 @@ class FrozenWeights:
             if digest not in self.originals:
                 self.originals[digest] = self.pool.originals[digest, device] = parameter.detach().to(device, copy=True)
             # As in `Module.to`, which otherwise makes new parameters. Those are shared by the next call.
-            if torch._has_compatible_shallow_copy_type(parameter, self.originals[digest]):  # type: ignore[attr-defined]
+            if torch._has_compatible_shallow_copy_type(parameter, self.originals[digest]):
                 parameter.data = tensors.copy_on_write(self.originals[digest])
         self._index()
-
-    @property
-    def nbytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.at_start if self.is_shared(parameter))
 
     def is_shared(self, tensor: Tensor) -> bool:
         return bool(self._digests) and tensors.is_plain(tensor) and tensors.place_of(tensor) in self._digests
@@ -71,7 +68,7 @@ class FrozenWeights:
         if not self.at_start:
             return {}
         self.at_start = {one: digest for one, digest in self.at_start.items() if self.digest_of(one) == digest}
-        for digest in self.originals.keys() - self.at_start.values():
+        for digest in self.originals.keys() - {digest for one, digest in self.at_start.items() if self.is_shared(one)}:
             del self.originals[digest]
         self._index()
         named = model.state_dict(keep_vars=True).items()
@@ -92,3 +89,13 @@ class FrozenWeights:
 
     def _index(self) -> None:
         self._digests = {tensors.place_of(original): digest for digest, original in self.originals.items()}
+
+
+def note_on_idle_weights(model: nn.Module) -> list[str]:
+    """Call this after a step. Code often freezes an encoder only with `torch.no_grad()`."""
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    idle = {name: parameter.numel() for name, parameter in trained.items() if parameter.grad is None}
+    if sum(idle.values()) < max(_FEWEST_IDLE_PARAMETERS, 0.9 * sum(map(Tensor.numel, trained.values()))):
+        return []
+    fix = "If they are meant to be frozen, call requires_grad_(False) on them, so that trials share them."
+    return [f"Most weights got no gradient in a step, such as {next(iter(idle))}. {fix}"]

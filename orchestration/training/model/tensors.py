@@ -14,7 +14,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
 
 def is_copy_on_write(tensor: Tensor) -> bool:
-    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+    return bool(torch._C._is_cow_tensor(tensor))
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestration import devices
+from orchestration.training.memory import free_share
 
 _MEMORY_SHARE = 0.2
 _MOST_BYTES = 2**32
@@ -56,7 +56,7 @@ class ResultCache:
         if self.room is not None and self.room <= 0 and not self.was_used:
             self.clear()  # it is full of what later trials don't need
         if self.room is None:
-            self.room = min(_MOST_BYTES, _MEMORY_SHARE * devices.free_share(device, cpus))
+            self.room = min(_MOST_BYTES, _MEMORY_SHARE * free_share(device, cpus))
         self.was_used = False
 
     def clear(self) -> None:

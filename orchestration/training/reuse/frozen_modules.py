@@ -71,7 +71,7 @@ class FrozenCalls:
 
         forward.__module__ = __name__
         setattr(forward, _MARK, True)
-        module.forward = types.MethodType(forward, module)  # type: ignore[method-assign]
+        module.forward = types.MethodType(forward, module)
 
 
 class _ModuleState(ObjectDigest):

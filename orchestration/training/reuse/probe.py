@@ -7,6 +7,7 @@ import torch
 
 from orchestration import devices
 from orchestration.training.fusion.probe import next_batch
+from orchestration.training.memory import free_share
 from orchestration.training.reuse.frozen_modules import frozen_modules
 from orchestration.training.reuse.worker import Reuse
 from orchestration.training.run import Run
@@ -59,7 +60,7 @@ def fitting_in_memory(run: Run) -> int:
     """Members take turns, so only one has activations at a time."""
     tensors: list[torch.Tensor] = [*run.model.parameters(), *run.model.buffers()]
     own = sum(one.numel() * one.element_size() for one in tensors if not run.frozen.is_shared(one))
-    free = devices.free_share(run.ranks.device, run.experiment.resources.cpus)
+    free = free_share(run.ranks.device, run.experiment.resources.cpus)
     return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * own + 1)))
 
 

@@ -119,3 +119,13 @@ class Table(Trainable):
 
     def loss(self, model, batch):
         return F.cross_entropy(model(batch[0]), batch[1])
+
+
+class OnlyWithoutGradients(Frozen):
+    def encoder(self, settings):
+        return Encoder(settings)
+
+    def loss(self, model, batch):
+        with torch.no_grad():
+            features = model[0](batch[0])
+        return F.cross_entropy(model[1:](features), batch[1])
