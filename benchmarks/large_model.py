@@ -6,6 +6,7 @@ python benchmarks/large_model.py
 import json
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -28,6 +29,19 @@ class Large(orchestration.Trainable):
 
     def loss(self, model, batch):
         return F.mse_loss(model(batch[0]), batch[0])
+
+
+class Timed(Large):
+    """Prints the time between two steps, which is when a checkpoint is saved, and that of copying the state."""
+
+    def step(self, model, update):
+        if update.step == 2:
+            saving, began = time.perf_counter() - self.ended, time.perf_counter()
+            copies = [parameter.detach().clone() for parameter in model.parameters() for _ in range(3)]
+            print(f"saving stalls training for {saving:.2f} s; a copy takes {time.perf_counter() - began:.2f} s")
+            del copies
+        update(self.loss)
+        self.ended = time.perf_counter()
 
 
 def plain():
@@ -55,6 +69,11 @@ def main():
             measured = measure("-m", "orchestration", "sweep", "large.json", "--local", cwd=folder)
             disk = sum(path.stat().st_size for path in Path(folder).rglob("*"))
         print(f"{trials} trials: {measured}, {disk / 1e9:.1f} GB of disk")
+    with tempfile.TemporaryDirectory() as folder:
+        experiment |= {"trainable": f"{__file__}:Timed", "checkpoint": {"every": "2 steps"}}
+        Path(folder, "large.json").write_text(json.dumps(experiment))
+        printed = measure("-m", "orchestration", "run", "large.json", cwd=folder).printed
+    print(*(line for line in printed.splitlines() if "stalls" in line))
 
 
 if __name__ == "__main__":

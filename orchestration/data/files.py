@@ -131,7 +131,7 @@ def drafting(location: str, durable: bool = True) -> Iterator[BinaryIO]:
     os.makedirs(folder, exist_ok=True)
     draft = os.path.join(folder, f".{uuid.uuid4().hex}.draft")
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "w+b") as file:
             yield file
             if durable:
                 file.flush()

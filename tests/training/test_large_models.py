@@ -1,5 +1,8 @@
 """FSDP on CPU workers, activation checkpointing, and what a large model must not cost the driver."""
 
+import io
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,6 +25,7 @@ import orchestration
 from orchestration.planning import dry_run
 from orchestration.runners.trainable import checkpoint_writer
 from orchestration.training.checkpointing import checkpoints
+from orchestration.training.checkpointing.checksums import add_checksums
 
 BLOCKS = {
     "trainable": "project/blocks.py:Blocks",
@@ -115,3 +119,16 @@ def test_check_estimates_memory_and_disk_also_for_a_model_that_no_machine_holds(
     printed = command("check", toy, "model.width=200000000", "trainer.strategy=fsdp", "resources.workers=8").stdout
     assert "1,800,000,002 parameters" in printed
     assert "about 3.6 GB for a trial on each worker" in printed
+
+
+def test_checksums_that_are_added_later_give_the_file_that_torch_would_write():
+    state = {"large": torch.randn(3_000_000), "empty": torch.zeros(0), "small": torch.ones(3)}
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        file = io.BytesIO(checkpoints.encode(state))
+        with ThreadPoolExecutor() as other_thread:  # as the one that stores a snapshot is
+            expected = other_thread.submit(checkpoints.encode, state).result()
+    assert zipfile.ZipFile(file).testzip()
+    add_checksums(file)
+    assert zipfile.ZipFile(file).testzip() is None
+    for ours, theirs in zip(*(zipfile.ZipFile(one).infolist() for one in (file, io.BytesIO(expected))), strict=True):
+        assert ours.CRC == theirs.CRC or ours.filename.endswith("serialization_id")

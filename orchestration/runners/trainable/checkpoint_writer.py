@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
+from torch.utils.serialization import config as serialization_config
+
 from orchestration import devices
 from orchestration.data import files
 from orchestration.data.transfer import tensors_in
 from orchestration.ranks import Ranks
 from orchestration.training.checkpointing import checkpoints, frozen_file, shards
+from orchestration.training.checkpointing.checksums import add_checksums
 from orchestration.training.checkpointing.snapshots import Snapshot
 from orchestration.training.model.tensors import for_saving
 from orchestration.training.run import Run
@@ -79,11 +82,19 @@ class CheckpointWriter:
     def _draft(self, location: str, state: dict[str, Any]) -> Callable[[], None]:
         """Copies the state into the system's file cache, which takes none of this process's memory.
 
-        What it returns does the slow part: it waits for the disk or the upload, and gives the file its name.
+        What it returns does the slow part: it adds the checksums, and waits for the disk or the upload.
         """
         with files.storage_errors(), ExitStack() as stack:
-            checkpoints.save(state, stack.enter_context(files.drafting(location)))
-            return stack.pop_all().close
+            file = stack.enter_context(files.drafting(location))
+            with serialization_config.patch({"save.compute_crc32": False}):
+                checkpoints.save(state, file)
+            draft = stack.pop_all()
+
+        def publish() -> None:
+            with draft:
+                add_checksums(file)
+
+        return publish
 
 
 def _readable(state: dict[str, Any], frozen: dict[str, str]) -> dict[str, Any]:

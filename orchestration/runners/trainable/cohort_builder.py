@@ -99,7 +99,7 @@ class CohortBuilder:
         return [run for run in runs if (run.progress.step, run.timeline) == (first.progress.step, first.timeline)]
 
     def _fused_with(self, first: Run, assignment: Assignment) -> tuple[Probe | None, Fusion | None]:
-        size = sum(one.numel() for one in first.model.parameters() if not first.frozen.is_shared(one))
+        size = sum(parameter.numel() for parameter in first.model.parameters())
         if assignment.measure_up_to and size > _MOST_PARAMETERS_TO_TRY_FUSING:
             return None, Fusion(reason=f"a model with {size:,} parameters is too large to gain from fusing")
         probe, learnt = Probe(first), None
