@@ -3,7 +3,7 @@ PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: python setup sweep test test-all lint schema install-check gpu-check
+.PHONY: python setup sweep test test-all test-models lint schema install-check gpu-check
 
 setup: .venv/installed
 
@@ -27,6 +27,10 @@ test: setup
 
 test-all: setup
 	$(PYTEST)
+
+# The pretrained models that some tests need, about 500 MB. Without them, those tests are skipped.
+test-models: setup
+	$(BIN)/python tests/pretrained.py
 
 lint: setup
 	$(BIN)/ruff check .

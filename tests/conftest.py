@@ -12,6 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+import pretrained  # noqa: E402, F401  # finds the downloaded models, before anything imports huggingface_hub
 from support import PROJECTS  # noqa: E402
 
 from orchestration import torchscript  # noqa: E402
