@@ -75,7 +75,7 @@ def export(
     folder: FolderName,
     out: Annotated[str | None, typer.Option(help="Default: below the folder's export/.", metavar="PATH")] = None,
     format: Annotated[
-        str | None, typer.Option(help="mlflow, safetensors or onnx. Default: by --out, else mlflow.")
+        str | None, typer.Option(help="mlflow, safetensors, onnx or huggingface. Default: by --out, else mlflow.")
     ] = None,
     register: Annotated[str | None, typer.Option(help="Add it to MLflow's model registry.", metavar="NAME")] = None,
     trial: Trial = None,

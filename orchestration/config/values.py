@@ -26,6 +26,10 @@ class Settings(BaseModel):
         """Plain values, as they would be written in a file."""
         return self.model_dump(mode="json", by_alias=True, **options)
 
+    def hub_models(self) -> dict[str, str]:
+        """The Hugging Face models that this section names, each by its key for a revision, which is set to a commit."""
+        return {}
+
 
 def _truth_of_a_word(value: Any) -> Any:
     words = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}

@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from orchestration.config.source import is_library
+from orchestration.data import hub
 from orchestration.data.fingerprints import cache_folder, fingerprint, fingerprint_by_ending
 
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/secrets/", "/var/run/", "/usr/share/", "/usr/lib/")
@@ -40,10 +41,11 @@ class Opened:
     has_connected: bool = False
 
     def inputs(self) -> set[str]:
-        """The files that were only read. One that the code also writes is a cache or a log."""
+        """The Hub's models, and the files that were only read. One that the code also writes is a cache or a log."""
+        models = set(filter(None, map(hub.place_of, self.read | self.written)))
         existing = map(os.path.abspath, filter(os.path.isfile, list(self.named)))
         named = {path for path in existing if os.path.getmtime(path) < self.began}
-        return set(filter(is_an_input, map(_source_of, (self.read | named) - self.written)))
+        return models | set(filter(is_an_input, map(_source_of, (self.read | named) - self.written)))
 
 
 _watchers: list[Opened] = []
@@ -140,20 +142,20 @@ def _source_of(path: str) -> str:
 def is_an_input(path: str) -> bool:
     """False for the files of Python, of a library, of the system and of caches."""
     is_hidden = os.path.basename(path).startswith(".")  # such as .env, whose tokens change
-    return not (is_hidden or path.startswith(_not_the_users(cache_folder())) or is_library(path)) and os.path.isfile(
-        path
-    )
+    is_anothers = path.startswith(_not_the_users(cache_folder(), hub.cache_folder())) or is_library(path)
+    return not (is_hidden or is_anothers) and os.path.isfile(path)
 
 
 @cache
-def _not_the_users(our_cache: Path) -> tuple[str, ...]:
+def _not_the_users(our_cache: Path, hub_cache: str) -> tuple[str, ...]:
     ours = (
         f"{Path(__file__).parents[2]}/{name}/" for name in ("orchestration", "orchestration.egg-info", "trainables")
     )
     caches = (f"{our_cache.parent}/{name}/" for name in ("orchestration", "huggingface", "torch", "matplotlib"))
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_"
     configuration = (f"{Path.home()}/.{name}/" for name in ("aws", "azure", "config", "ray", "triton", "nv"))
-    return (*_OF_THE_SYSTEM, *ours, *caches, compiled, *configuration)
+    models = (f"{folder}/models--" for folder in (hub_cache, os.path.realpath(hub_cache)))  # known by their commits
+    return (*_OF_THE_SYSTEM, *ours, *caches, *models, compiled, *configuration)
 
 
 def outside(known: set[str], places: Iterable[str]) -> set[str]:
@@ -164,9 +166,10 @@ def outside(known: set[str], places: Iterable[str]) -> set[str]:
 def widened_to_patterns(paths: Iterable[str]) -> set[str]:
     """Widens the files of a few items to patterns for all items: the same ending, below the same folder."""
     by_ending: dict[str, list[str]] = {}
-    for path in paths:
+    models = set(filter(hub.model_at, paths := set(paths)))
+    for path in paths - models:
         by_ending.setdefault(Path(path).suffix.lower(), []).append(path)
-    places = {alike[0] for alike in by_ending.values() if len(alike) == 1}
+    places = models | {alike[0] for alike in by_ending.values() if len(alike) == 1}
     for ending, alike in ((ending, alike) for ending, alike in by_ending.items() if len(alike) > 1):
         folders = {os.path.dirname(path) for path in alike}
         common = Path(os.path.commonpath(folders))
@@ -183,6 +186,8 @@ def digests_of(places: Iterable[str], base: str, storage: str | None = None) -> 
 
 def digest_at(place: str, base: str, storage: str | None = None) -> str | None:
     """The digest of a file or pattern, or None if nothing is there."""
+    if model := hub.model_at(place):
+        return hub.cached_commit(*model)
     folder, pattern, ending = os.path.join(base, place).partition(_ALL_BELOW)
     if not os.path.exists(folder):
         return None

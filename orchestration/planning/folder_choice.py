@@ -10,7 +10,7 @@ from orchestration.data.rules import LATEST
 from orchestration.errors import InputError
 from orchestration.planning.base_plan import BasePlan
 from orchestration.planning.code_plan import CodePlan
-from orchestration.planning.inputs import OF_THE_DATA
+from orchestration.planning.inputs import OF_THE_DATA, OTHER_REVISION
 from orchestration.planning.plan import Plan, make_plan
 from orchestration.records.folder import Folder, find_folder, folders_in, storage_root
 from orchestration.records.identity import choose_folder, is_readable, require_resumable
@@ -63,6 +63,10 @@ def _may_have_finished(folder: Folder) -> bool:
 def _changed_data(plan: BasePlan, folder: Folder) -> list[str]:
     """A fix to the code may change the items. With a changed file, or the same code, it is the data that has."""
     changes = plan.inputs.changes(folder)
+    for change in (change for change in changes if change.startswith(OTHER_REVISION)):
+        raise InputError(
+            f"{folder} was trained from another model: {change}. To carry on there, name the earlier revision."
+        )
     has_new_code = plan.identity.code != folder.manifest["identity"]["code"] or any(
         change.startswith("the code") for change in changes
     )

@@ -10,12 +10,12 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from orchestration import credentials
-from orchestration.data import opened
+from orchestration.data import hub, opened
 from orchestration.data.evidence import SECONDS_FOR_ALL_ITEMS, DataEvidence
 from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.rules import LATEST, Rules
@@ -27,6 +27,7 @@ from orchestration.records.journal import DamagedJournal, JournalReader
 
 OF_THE_DATA = ("the data's items", "what the data set holds")
 OTHER_RULES = "how the data is read or split"
+OTHER_REVISION = "the revision of"
 _HIDDEN = "a setting that is hidden as a possible secret"
 _OUR_CODE = "orchestration's code"
 
@@ -46,10 +47,14 @@ class Inputs:
         self.project, self.settings, self.storage = project, settings, storage
         self.evidence = {name: source for name, source in evidence.items() if source.datasets}
         self.rules = rules
+        self._commit_of = cache(hub.commit_of)
         self.base = project.source.base
         self._read, self._known = set(read), {*known, *project.source.originals.values()}
         if not Path(self.base).is_relative_to(storage):  # which would make the project's own files count as results
             self._known.add(storage)
+        self.models: dict[str, list[str]] = {}  # the commits of those from the Hub that the settings name
+        for (name, revision), commit in project.commits.items():
+            self.models[name] = sorted({*self.models.get(name, ()), commit or revision or hub.MAIN})
         likely = credentials.likely_secrets(settings)
         # A slow hash, in case one is a password that could be guessed.
         self.unsure = likely and hashlib.scrypt(repr(likely).encode(), salt=b"settings", n=2**15, r=4, p=1).hex()[:16]
@@ -66,6 +71,7 @@ class Inputs:
             },
             "hidden_settings": self.unsure or None,
             "libraries": self._libraries,
+            "models": self.models,
         }
 
     def changes(self, folder: Folder) -> list[str]:
@@ -82,9 +88,15 @@ class Inputs:
             found.append(OF_THE_DATA[0])
         if any("held" in recorded and recorded["held"] != now.held for now, recorded in data):
             found.append(OF_THE_DATA[1])
+        for name, commits in then.get("models", {}).items():
+            found += [_revised(name, commits, self.models[name])] if self.models.get(name, commits) != commits else []
         is_all_ours = self.project.is_ours and not self.project.source.files
         by_workers = set() if is_all_ours else _read_by_workers(folder, then["time"])
         for place, before in sorted(by_workers | set(then["files"].items())):
+            if model := hub.model_at(place):
+                commit = self._commit_of(*model) or before
+                found += [_revised(model[0], [before], [commit])] if commit != before else []
+                continue
             now = opened.digest_at(place, self.base, self.storage)
             is_a_nodes_own = os.path.isabs(place) and place not in then["files"]
             is_moved = now is None and (
@@ -167,6 +179,10 @@ class Inputs:
         home = Path(__file__).parents[2]
         ours = digest([fingerprint(str(home / name)) for name in ("orchestration", "trainables")])[:16]
         return {name: str(version) for name, version in versions.items() if version} | {_OUR_CODE: ours}
+
+
+def _revised(name: str, before: list[str], now: list[str]) -> str:
+    return f"{OTHER_REVISION} {name}, {' and '.join(before)} -> {' and '.join(now)}"
 
 
 def _read_by_workers(folder: Folder, since: float) -> set[tuple[str, str]]:

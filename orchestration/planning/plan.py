@@ -26,6 +26,7 @@ from orchestration.data.splits import SplitRows
 from orchestration.errors import InputError, SettingError, describe
 from orchestration.planning.base_plan import BasePlan, deciding_settings, find_earlier_sweep, named_folder
 from orchestration.planning.code_plan import CodePlan, make_code_plan
+from orchestration.planning.completion import hub_models, left_open
 from orchestration.planning.dry_run import check_names_and_starts, cuts_after
 from orchestration.planning.inputs import OF_THE_DATA, Inputs
 from orchestration.planning.project import STARTS, Project
@@ -140,6 +141,9 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
             fingerprints = {place: fingerprint(place, storage) for place in dict.fromkeys(p for _, p in named_files)}
             contents = _contents(workload, [(key, fingerprints[location]) for key, location in named_files])
             deciding = deciding_settings(experiment.model_copy(update={"search": outline.search}), document)
+            for key, *_ in hub_models(experiment):  # `Inputs` compares the commit, however it was written
+                deciding.pop(key, None)
+            deciding = {key: value for key, value in deciding.items() if key not in project.varying_defaults}
             known = [*fingerprints, *(place for key, place in locations(experiment) if key in STARTS)]
             inputs = Inputs(project, evidence, read, known, deciding, storage, followed)
             settings = credentials.scrubbed(deciding)
@@ -173,7 +177,7 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
     shown = {"search": outline.search, "trainable": trainable, "storage": storage}
     return Plan(
         project,
-        experiment.model_copy(update=shown),
+        left_open(experiment, project.varying_defaults).model_copy(update=shown),
         identity,
         inputs,
         storage,

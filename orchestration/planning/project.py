@@ -15,11 +15,12 @@ from orchestration.config.source import Source, is_users_module, module_name, re
 from orchestration.config.space import VARIANT, as_settings, branches
 from orchestration.config.validation import locations, typed_experiment, with_absolute_locations
 from orchestration.config.values import names_code
-from orchestration.data import files, opened
+from orchestration.data import files, hub, opened
 from orchestration.data.fingerprints import digest, fingerprint
 from orchestration.data.object_digests import ObjectDigest
 from orchestration.errors import SettingError, suggest
 from orchestration.planning import packages
+from orchestration.planning.completion import completed
 from orchestration.records.folder import in_ray_job
 from orchestration.training.loading.workload import import_code, import_trainable
 from orchestration.training.optim.optimizers import build_optimizer, optimizer_class
@@ -50,6 +51,8 @@ class Project:
             objects={name: part for name, part in document.objects.items() if _is_code(name, document)}
         )
         self.importable: dict[str, str] = {}
+        self.commits: dict[tuple[str, str | None], str | None] = {}  # of the Hub's models, by name and revision
+        self._filled: list[dict[str, Any]] = []  # the different sets of defaults that trials have been given
         self._collect_code(document, outline)
         shipped = shipped_trainables().get(outline.trainable)
         self.is_shipped = shipped is not None
@@ -101,7 +104,26 @@ class Project:
         names |= {key: self.importable[written[key]] for key in self.code_keys if names_code(written.get(key))}
         values = keys.with_values(document.values, names | {"trainable": self._trainable})
         with document.blame():
-            return with_absolute_locations(replace(document, values=values), self.trainable)
+            values, typed = with_absolute_locations(replace(document, values=values), self.trainable)
+            values, typed, filled = completed(values, typed, self.trainable, self._commit_of)
+        self._filled += [] if filled in self._filled else [filled]
+        return values, typed
+
+    @property
+    def varying_defaults(self) -> list[str]:
+        """The keys that the file leaves open, and that the trials seen so far don't all fill alike."""
+        first, *others = self._filled
+        unlike = [key for key, value in first.items() if any(other.get(key, value) != value for other in others)]
+        # A trial's data is read again from the saved settings, so those mustn't stand in the way of its defaults.
+        return unlike + [key for other in others for key in other if key.startswith("data.") and key not in first]
+
+    def _commit_of(self, name: str, revision: str | None) -> str | None:
+        """Asked once, so that every trial gets the same weights."""
+        if (name, revision) not in self.commits:
+            self.commits[name, revision] = commit = hub.commit_of(name, revision)
+            if commit:
+                hub.remember(name, revision, commit)
+        return self.commits[name, revision]
 
     def settings_of(self, params: dict[str, Any], replicate: int, halvings: int = 0) -> dict[str, Any]:
         """One run's settings, after its micro-batches have been halved so many times."""

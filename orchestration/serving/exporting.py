@@ -20,7 +20,7 @@ from orchestration.records.tracking import tracking_uri_of
 from orchestration.serving.model import NeedsData, trained_models
 from orchestration.serving.saved import Choice, Saved
 
-_NAMES = {"mlflow": "model", "safetensors": "model.safetensors", "onnx": "model.onnx"}
+_NAMES = {"mlflow": "model", "safetensors": "model.safetensors", "onnx": "model.onnx", "huggingface": "huggingface"}
 CPU = torch.device("cpu")
 
 
@@ -39,7 +39,10 @@ def export(
     register: str | None = None,
     **choice: Any,
 ) -> Export:
-    """Writes an MLflow model, safetensors weights or an ONNX graph. The other keywords are those of `Choice`."""
+    """Writes an MLflow model, safetensors weights, an ONNX graph or a Hugging Face folder.
+
+    The other keywords are those of `Choice`.
+    """
     format = format or next((name for name in _NAMES if str(out).lower().endswith(f".{name}")), "mlflow")
     if format not in _NAMES:
         raise InputError(f"There is no format '{format}'. {suggest(format, _NAMES)}")
@@ -66,7 +69,13 @@ def export(
         raise InputError(f"The folder for {target} can't be made: {error.strerror}. Choose another --out.") from None
     with tempfile.TemporaryDirectory(dir=Path(target).parent, prefix=".export-") as scratch:
         draft = Path(scratch, Path(target).name)
-        {"mlflow": _as_mlflow, "safetensors": _as_safetensors, "onnx": _as_onnx}[format](saved, draft, origin)
+        writers = {
+            "mlflow": _as_mlflow,
+            "safetensors": _as_safetensors,
+            "onnx": _as_onnx,
+            "huggingface": _as_huggingface,
+        }
+        writers[format](saved, draft, origin)
         shutil.rmtree(target, ignore_errors=True)
         for written in Path(scratch).iterdir():  # ONNX keeps large weights in a second file
             written.replace(Path(target).with_name(written.name))
@@ -98,6 +107,15 @@ def _as_onnx(saved: Saved, path: Path, origin: dict[str, str]) -> None:
     if others:
         raise InputError(f"An ONNX graph is for one task. Name it with --task. {suggest('', models)}")
     save_onnx(model, path, origin | {"info": _as_json(model.info)})
+
+
+def _as_huggingface(saved: Saved, path: Path, origin: dict[str, str]) -> None:
+    from orchestration.serving.huggingface import save_huggingface
+
+    model, *others = (models := saved.models(saved.lead, CPU)).values()
+    if others:
+        raise InputError(f"A Hugging Face folder is for one task. Name it with --task. {suggest('', models)}")
+    save_huggingface(model, path)
 
 
 def _as_mlflow(saved: Saved, path: Path, origin: dict[str, str]) -> None:

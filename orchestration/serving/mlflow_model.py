@@ -147,10 +147,10 @@ def _requirements(source: Source, model: TrainedModel, home: Path) -> list[str]:
     for kind in type(model.trainable).__mro__:
         if (parts := kind.__module__.split("."))[0] == "trainables":
             code_files = [
-                file
-                for name in (f"{parts[1]}/**/*", parts[1], "common/*")
-                for file in home.glob(f"trainables/{name}.py")
+                file for name in (f"{parts[1]}/**/*", parts[1]) for file in home.glob(f"trainables/{name}.py")
             ]
+            code = "".join(file.read_text("utf-8") for file in code_files)
+            code_files += [file for file in home.glob("trainables/common/*.py") if f"common.{file.stem} " in code]
             imported |= Source(
                 files={file.relative_to(home).as_posix(): file.read_bytes() for file in code_files}
             ).imports()

@@ -22,9 +22,10 @@ from orchestration.data.fingerprints import fingerprint
 from orchestration.data.seen_rows import inherited_seen_rows
 from orchestration.errors import ExperimentError, InputError, describe, suggest
 from orchestration.planning import packages
+from orchestration.planning.completion import completed
 from orchestration.records.damage import describe_loss
 from orchestration.records.folder import Folder, find_folder, storage_root
-from orchestration.records.identity import SECTIONS_KEPT
+from orchestration.records.identity import INPUTS, SECTIONS_KEPT
 from orchestration.records.provenance import PACKAGES
 from orchestration.records.trials import RunRecord, Trial
 from orchestration.serving.model import FOR_USE, Blueprint, TrainedModel, trained_models
@@ -129,11 +130,16 @@ class Saved:
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
         values = references.for_trial(values, self.folder.references, params)
         document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
-        paths = _data_locations(with_absolute_locations(document, trainable)[1])
+        values, typed, _ = completed(*with_absolute_locations(document, trainable), trainable, self._commit_of)
+        paths = _data_locations(typed)
         for key in set(self.moved) - {*paths, *credentials.still_hidden(self.folder.read_settings())}:
             raise InputError(f"{key} can't be set here, only where the data is now. {suggest(key, paths)}")
         with document.blame():
             return with_absolute_locations(replace(document, values=keys.with_values(values, self.moved)), trainable)[1]
+
+    def _commit_of(self, name: str, revision: str | None) -> str | None:
+        commits = self.folder.manifest.get(INPUTS, {}).get("models", {}).get(name, ())
+        return commits[0] if len(commits) == 1 else revision
 
     def workload(self, replicate: RunRecord, blueprint: Blueprint) -> Workload:
         """The data that it was trained on."""

@@ -107,6 +107,11 @@ class Trainable(ABC):
         """Metrics by name, for the prediction and target in each validation batch's Output."""
         return {}
 
+    @classmethod
+    def defaults(cls, data: Any, model: Any) -> Mapping[str, Any]:
+        """Values for dotted keys that the file leaves out, such as `optimizer.lr`, given a trial's two sections."""
+        return {}
+
     def default_batch_size(self, data: Splits) -> int | None:
         """For a file without `trainer.batch_size`, where the usual 64 won't do."""
         return None
@@ -163,6 +168,10 @@ class Trainable(ABC):
 
     def graph(self, model: Any, info: dict[str, Any]) -> Graph:
         """For ONNX. By default, from a batch's tensors to the prediction."""
+        raise NotImplementedError
+
+    def huggingface(self, model: Any, info: dict[str, Any]) -> tuple[Any, Any]:
+        """The Transformers or peft model to export, and its tokenizer or None. By default, the model itself."""
         raise NotImplementedError
 
 

@@ -14,6 +14,7 @@ from monai.networks.layers import get_norm_layer
 from torch import Tensor, nn
 
 from orchestration import SettingError, resolve, suggest
+from trainables.imaging.backbones import Pretrained
 from trainables.imaging.data import per_axis
 from trainables.imaging.datasets import padded
 from trainables.imaging.settings import DENSENETS, RESNETS, SEGMENTERS, NetworkSettings
@@ -96,6 +97,8 @@ def _design(settings: NetworkSettings, info: dict[str, Any]) -> Design:
     segments, patch = info["task"] == "segmentation", info["patch_size"]
     name = ("unet" if segments else "resnet10") if settings.network == "auto" else settings.network
     outputs = len(info.get("classes") or info["columns"]["values"])
+    if settings.backbone:
+        return Design(lambda **_: Pretrained(settings, info, outputs), {})
     sizes = {"spatial_dims": len(patch), "in_channels": sum(info["channels"]), "out_channels": outputs}
     resnet_sizes = {"spatial_dims": len(patch), "n_input_channels": sizes["in_channels"], "num_classes": outputs}
     if set(name) & {".", ":"}:

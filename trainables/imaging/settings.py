@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from orchestration import Argument, DataSettings, Location, Settings, suggest
+from orchestration import Argument, DataSettings, Location, NameOrFolder, Settings, suggest
 
 Task = Literal["segmentation", "classification", "regression"]
 Normalisation = Literal["dataset", "zscore", "zscore_nonzero", "zscore_positive", "rescale", "none"]
@@ -137,6 +137,23 @@ class NetworkSettings(Settings):
     overlap: float = Field(0.25, ge=0, lt=1)
     blend: Literal["gaussian", "constant"] = "gaussian"
     hausdorff: bool = False
+    backbone: NameOrFolder | None = None  # a pretrained timm model, in place of a network
+    revision: str | None = None
+    freeze: bool = False
+    input_size: int | None = Field(None, ge=8, le=16384)  # the longer side of the backbone's images
+
+    def hub_models(self) -> dict[str, str]:
+        if not self.backbone or isinstance(self.backbone, Location):
+            return {}
+        return {"revision": self.backbone if "/" in self.backbone else f"timm/{self.backbone}"}
+
+    @model_validator(mode="after")
+    def _network_or_backbone(self) -> Self:
+        if self.backbone and (self.network, self.norm) != ("auto", "auto"):
+            raise ValueError("has a backbone, which takes the place of network and norm; keep one")
+        if not self.backbone and (self.revision or self.freeze or self.input_size):
+            raise ValueError("needs a backbone for revision, freeze and input_size")
+        return self
 
     @field_validator("network", "loss")
     @classmethod

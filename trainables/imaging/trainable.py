@@ -23,12 +23,17 @@ from trainables.imaging.settings import ImageSettings, ManifestSettings, Network
 
 _VOXELS_FOR_LOSS = 2**22
 _VOXELS_IN_A_BATCH = 2**19
+_HEAD_RATE, _BACKBONE_RATE = 3e-3, 3e-4
 
 
 class Imaging(Trainable):
     Data: ClassVar[type[ImageSettings]] = ManifestSettings
     Model = NetworkSettings
     loss_is_per_sample = True
+
+    @classmethod
+    def defaults(cls, data: Any, model: NetworkSettings) -> Mapping[str, Any]:
+        return {"optimizer.lr": _HEAD_RATE if model.freeze else _BACKBONE_RATE} if model.backbone else {}
 
     def data(self, settings: Any) -> Splits:
         return load_splits(settings.train, settings, self.fitted, self.inherited)

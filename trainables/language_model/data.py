@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch.utils.data import TensorDataset
 
 from orchestration import (
@@ -24,6 +24,7 @@ from orchestration import (
     stream,
     suggest,
 )
+from trainables.common.pretrained import on_the_hub
 from trainables.language_model.tokenizers import BYTES, describe_tokenizer, encode
 
 _USUAL_COLUMNS = ("tokens", "input_ids", "text")
@@ -35,15 +36,43 @@ class TextSettings(DataSettings):
     column: str | None = None
     sequence_length: PositiveInt = 128
     held_out_tokens: PositiveInt = 200_000  # the most in each of the validation and test shares
-    tokenizer: NameOrFolder = BYTES
+    tokenizer: NameOrFolder | None = BYTES  # left out, it is that of a pretrained model
+    tokenizer_revision: str | None = None
     tokenizer_file: Location | None = None
     separator: str | None = None
     vocabulary: PositiveInt | None = None  # for tokens that no tokenizer here has made
     token_type: Literal["int64", "int32", "uint32", "int16", "uint16", "uint8"] = "int64"  # of tokens stored as bytes
+    # To train on answers: two columns of a table, or one of whole conversations.
+    prompt: str | None = None
+    answer: str | None = None
+    messages: str | None = None
+    system: str | None = None  # a system message for rows that have none
+    answer_tokens: PositiveInt = 128  # the most that `predict` writes
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self.prompt or self.messages)
+
+    def hub_models(self) -> dict[str, str]:
+        return (
+            {} if self.tokenizer == BYTES or self.tokenizer_file else on_the_hub("tokenizer_revision", self.tokenizer)
+        )
+
+    @model_validator(mode="after")
+    def _one_kind_of_rows(self) -> Self:
+        if bool(self.prompt) != bool(self.answer) or (self.prompt and self.messages):
+            raise ValueError("should name two columns as prompt and answer, or else one as messages")
+        if self.has_answers and (self.files or self.column):
+            raise ValueError("takes neither files nor column with answers, which are read from the one table in path")
+        if self.system and not self.has_answers:
+            raise ValueError("has a system message, which needs prompt and answer, or messages")
+        return self
 
 
 def text_splits(settings: TextSettings, fitted: dict[str, Any] | None) -> Splits:
-    info = describe_tokenizer(settings.tokenizer, settings.tokenizer_file, settings.separator)
+    info = describe_tokenizer(
+        settings.tokenizer or BYTES, settings.tokenizer_revision, settings.tokenizer_file, settings.separator
+    )
     info["vocabulary"] = max(info["vocabulary"], settings.vocabulary or 0)
     info["sequence_length"] = fitted["sequence_length"] if fitted else settings.sequence_length
     shares = {name: getattr(settings, name) for name in ("val", "test")}
@@ -93,6 +122,7 @@ def _tokens(columns: list[str], token_type: str, info: dict[str, Any], table: pa
     name = "text" if block.is_running_text else next((name for name in columns if name in table.column_names), None)
     if name is None:
         hint = suggest(columns[-1], table.column_names)
+        hint += " For answers, name their columns in data.prompt and data.answer, or in data.messages."
         raise SettingError("data.column", f"{block.file} has no column {' or '.join(columns)}. {hint}")
     column = table[name].drop_null().combine_chunks()
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):

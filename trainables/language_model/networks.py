@@ -1,17 +1,24 @@
 """From token numbers to scores for the next token."""
 
-from typing import Self, cast
+import inspect
+from typing import Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from orchestration import NameOrFolder, SettingError, Settings, how_to_install
+from orchestration import NameOrFolder, Settings
+from trainables.common.pretrained import OptionalLora, load_model, on_the_hub, require_fit, with_lora
+
+GPT = "gpt"
 
 
 class NetworkSettings(Settings):
-    name: NameOrFolder = "gpt"  # or a Hugging Face causal model, for which the other keys don't count
+    name: NameOrFolder = GPT  # or a Hugging Face causal model
+    revision: str | None = None
+    lora: OptionalLora = None
+    # The rest is for `gpt`.
     width: PositiveInt = 128
     layers: PositiveInt = 4
     heads: PositiveInt = 4
@@ -21,7 +28,12 @@ class NetworkSettings(Settings):
     def _heads_fit(self) -> Self:
         if self.width % (2 * self.heads):
             raise ValueError("needs a width that is a multiple of twice the number of heads")
+        if self.name == GPT and (self.lora or self.revision):
+            raise ValueError("needs a pretrained model in name, for lora and revision")
         return self
+
+    def hub_models(self) -> dict[str, str]:
+        return {} if self.name == GPT else on_the_hub("revision", self.name)
 
 
 class Gpt(nn.Module):
@@ -35,13 +47,21 @@ class Gpt(nn.Module):
         self.norm = nn.LayerNorm(settings.width)
         self.scores = nn.Linear(settings.width, vocabulary)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, first: int = 0) -> Tensor:
         speeds = 10_000 ** -(torch.arange(self.half_head, device=tokens.device) / self.half_head)
         angles = torch.arange(tokens.shape[1], device=tokens.device)[:, None] * speeds
         cos, sin, states = angles.cos(), angles.sin(), self.embedding(tokens)
         for layer in self.layers:
             states = layer(states, cos, sin)
-        return self.scores(self.norm(states))
+        return self.scores(self.norm(states[:, first:] if first else states))
+
+    def continued(self, tokens: Tensor, most: int, ends: list[int]) -> list[int]:
+        known = tokens.shape[1]
+        for _ in range(most):
+            tokens = torch.cat([tokens, self(tokens, tokens.shape[1] - 1).argmax(2)], dim=1)
+            if int(tokens[0, -1]) in ends:
+                break
+        return tokens[0, known:].tolist()
 
 
 class _Layer(nn.Module):
@@ -68,24 +88,31 @@ class _Layer(nn.Module):
 
 
 class HuggingFace(nn.Module):
-    def __init__(self, name: str, vocabulary: int) -> None:
+    def __init__(self, settings: NetworkSettings, vocabulary: int, longest: int) -> None:
         super().__init__()
-        try:
-            from transformers import AutoModelForCausalLM
-        except ImportError:
-            raise SettingError("model.name", how_to_install("huggingface")) from None
-        try:
-            self.network = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, use_safetensors=True, use_kernels=False
-            )
-        except (OSError, ValueError) as error:
-            raise SettingError("model.name", f"can't be loaded: {str(error).splitlines()[0]}") from None
-        known = cast(nn.Embedding, self.network.get_input_embeddings()).num_embeddings
-        if not known / 2 < vocabulary <= known:
-            raise SettingError(
-                "data.tokenizer", f"has {vocabulary:,} tokens, and the model {known:,}. Set it to {name}."
-            )
+        network, _ = load_model("AutoModelForCausalLM", settings.name, settings.revision, use_kernels=False)
+        require_fit(network, vocabulary, longest, "data.sequence_length")
+        self.can_skip = "logits_to_keep" in inspect.signature(network.forward).parameters
+        if settings.lora:
+            network = with_lora(network, settings.lora, leave_out=[network.get_output_embeddings()])
+        self.network = network
         self.train()
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.network(input_ids=tokens, use_cache=False).logits
+    def forward(self, tokens: Tensor, first: int = 0) -> Tensor:
+        """The scores from position `first` on. With a large vocabulary, they are much of the work."""
+        if first and self.can_skip:
+            return self.network(input_ids=tokens, use_cache=False, logits_to_keep=tokens.shape[1] - first).logits
+        logits = self.network(input_ids=tokens, use_cache=False).logits
+        return logits[:, first:] if first else logits
+
+    def continued(self, tokens: Tensor, most: int, ends: list[int]) -> list[int]:
+        """The likeliest tokens after those of one row, up to and with one of the `ends`."""
+        found: list[int] = []
+        cache = None
+        while len(found) < most and not (found and found[-1] in ends):
+            unseen = tokens if cache is None else tokens[:, -1:]
+            output = self.network(input_ids=unseen, past_key_values=cache, use_cache=True)
+            cache, following = output.get("past_key_values"), output.logits[:, -1:].argmax(2)
+            tokens = torch.cat([tokens, following], dim=1)
+            found.append(int(following))
+        return found

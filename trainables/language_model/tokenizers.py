@@ -1,19 +1,22 @@
 """Text to token numbers and back. A tokenizer is plain data, so that a checkpoint can carry it."""
 
+import contextlib
 import functools
+import os
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from orchestration import SettingError, how_to_install
+from trainables.common.pretrained import load_tokenizer
 
 BYTES = "bytes"
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[SEP]")
 _LINES_AT_ONCE = 1000
 
 
-def describe_tokenizer(name: str, file: str | None, separator: str | None) -> dict[str, Any]:
+def describe_tokenizer(name: str, revision: str | None, file: str | None, separator: str | None) -> dict[str, Any]:
     if name == BYTES and not file:
         return {"tokenizer": None, "separator": 256, "vocabulary": 257}
     key = "data.tokenizer_file" if file else "data.tokenizer"
@@ -22,7 +25,8 @@ def describe_tokenizer(name: str, file: str | None, separator: str | None) -> di
     except ImportError:
         raise SettingError(key, how_to_install("huggingface")) from None
     try:
-        tokenizer = Tokenizer.from_file(file) if file else Tokenizer.from_pretrained(name)
+        file = file or (os.path.join(name, "tokenizer.json") if os.path.isdir(name) else None)
+        tokenizer = Tokenizer.from_file(file) if file else Tokenizer.from_pretrained(name, revision or "main")
     except Exception as error:  # the library raises nothing narrower
         raise SettingError(key, f"can't be loaded: {str(error).splitlines()[0]}") from None
     found = [
@@ -53,6 +57,20 @@ def decode(tokens: list[int], info: dict[str, Any]) -> str:
     if info["tokenizer"] is None:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
     return str(_loaded(info["tokenizer"]).decode(tokens))
+
+
+def for_transformers(info: dict[str, Any], name: str, revision: str | None) -> Any:
+    """The model's own tokenizer, with its special tokens and chat template, if that is the one in `info`."""
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    if info["tokenizer"] is None:
+        return None
+    ours = Tokenizer.from_str(info["tokenizer"])
+    with contextlib.suppress(SettingError):
+        if (own := load_tokenizer(name, revision)).get_vocab() == ours.get_vocab():
+            return own
+    return PreTrainedTokenizerFast(tokenizer_object=ours, eos_token=ours.id_to_token(info["separator"]))
 
 
 def token_names(info: dict[str, Any]) -> list[str | int]:

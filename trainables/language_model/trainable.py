@@ -1,4 +1,5 @@
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -21,11 +22,16 @@ from orchestration import (
     stream,
 )
 from trainables.common.by_name import Weights, moved_by_name
+from trainables.common.pretrained import LORA_RATE, WHOLE_RATE
+from trainables.language_model import conversations
 from trainables.language_model.data import TextSettings, packed, text_splits, token_stream
-from trainables.language_model.networks import Gpt, HuggingFace, NetworkSettings
-from trainables.language_model.tokenizers import decode, encode, token_names
+from trainables.language_model.networks import GPT, Gpt, HuggingFace, NetworkSettings
+from trainables.language_model.tokenizers import decode, encode, for_transformers, token_names
 
 _CONTINUATION_TOKENS = 32
+_CONVERSATION_TOKENS = 1024
+_CONVERSATIONS_IN_A_BATCH = 8
+_IGNORED = -100
 
 
 class Perplexity(MeanMetric):
@@ -38,20 +44,48 @@ class LanguageModel(Trainable):
     Model = NetworkSettings
     loss_is_per_sample = True
 
+    @classmethod
+    def defaults(cls, data: Any, model: Any) -> Mapping[str, Any]:
+        if not (isinstance(data, TextSettings) and isinstance(model, NetworkSettings)):  # a subclass's own
+            return {}
+        found: dict[str, Any] = {"data.sequence_length": _CONVERSATION_TOKENS} if data.has_answers else {}
+        if model.name == GPT:
+            return found
+        is_open = data.tokenizer is None or "tokenizer" not in data.model_fields_set
+        has_one = not os.path.isdir(model.name) or os.path.exists(os.path.join(model.name, "tokenizer.json"))
+        takes_its_tokenizer = is_open and has_one and not (data.tokenizer_file or data.vocabulary)
+        if takes_its_tokenizer or data.tokenizer == model.name:
+            found |= {"data.tokenizer": str(model.name), "data.tokenizer_revision": model.revision}
+        # A file that release 0.1.0 could run keeps the rate that it had there.
+        if takes_its_tokenizer or data.has_answers or model.lora:
+            found["optimizer.lr"] = LORA_RATE if model.lora else WHOLE_RATE
+        return found
+
+    def default_batch_size(self, data: Splits) -> int | None:
+        return _CONVERSATIONS_IN_A_BATCH if _has_answers(data.info) else None
+
     def data(self, settings: Any) -> Splits:
-        return text_splits(settings, self.fitted)
+        return (
+            conversations.conversation_splits(settings) if settings.has_answers else text_splits(settings, self.fitted)
+        )
 
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
         self.settings, self.info, vocabulary = settings, data.info, data.info["vocabulary"]
-        return Gpt(settings, vocabulary) if settings.name == "gpt" else HuggingFace(settings.name, vocabulary)
+        if settings.name == GPT:
+            return Gpt(settings, vocabulary)
+        has_rows = _has_answers(data.info) and isinstance(data.train, list)
+        rows = [row for split in data.present().values() for row in split] if has_rows else []
+        return HuggingFace(settings, vocabulary, max((len(row.tokens) - 1 for row in rows), default=0))
 
     def adapt(self, weights: Weights, model: nn.Module, old: dict[str, Any], new: dict[str, Any]) -> Weights:
-        if not (isinstance(model, Gpt) and old.get("tokenizer") and new["tokenizer"]):
+        if not (isinstance(model, Gpt) and old.get("tokenizer") and new.get("tokenizer")):
             return weights
         wider = functools.partial(Gpt, self.settings, new["vocabulary"] + 1)
         return moved_by_name(weights, model, wider, token_names(old), token_names(new))
 
-    def loss(self, model: nn.Module, batch: list[Tensor]) -> Output:
+    def loss(self, model: nn.Module, batch: Any) -> Output:
+        if isinstance(batch, dict):
+            return _loss_on_answers(model, **batch)
         tokens = batch[0].long()
         loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         return Output(loss, loss.detach(), tokens[:, 1:].numel())
@@ -61,6 +95,11 @@ class LanguageModel(Trainable):
 
     def read(self, location: str, settings: Any, info: dict[str, Any], labelled: bool) -> Any:
         """To score, any data that training takes. To predict, a table of texts or a text file's lines."""
+        if _has_answers(info) and labelled:
+            examples = conversations.tokenized(conversations.read_conversations(location, info), info, location)
+            return conversations.fitted_in(examples, info, "new")
+        if _has_answers(info):
+            return _prompts(read_table(location, text=True), info, location)
         if labelled:
             return packed(token_stream(location, None, settings, info), settings.sequence_length, "new")
         name = settings.column or "text"
@@ -74,13 +113,19 @@ class LanguageModel(Trainable):
         )
 
     def schema(self, info: dict[str, Any], labelled: bool) -> pa.Schema:
-        return pa.schema([pa.field("text", pa.string(), nullable=False)])
+        names = info["columns"] if _has_answers(info) else {}
+        return pa.schema([pa.field(names.get("messages") or names.get("prompt", "text"), pa.string(), nullable=False)])
 
     def encode(self, table: pa.Table, info: dict[str, Any], labelled: bool) -> Any:
-        return table
+        return _prompts(table, info, "The input") if _has_answers(info) else table
 
     def predict(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        """For each text: how surprising it is, and the likeliest way on."""
+        """For each text: how surprising it is, and the likeliest way on. For a prompt: the likeliest answer."""
+        if _has_answers(self.info) and "asked" in batch:
+            return {"prompt": batch["prompt"], "prediction": [self._answer(model, text) for text in batch["asked"]]}
+        if _has_answers(self.info):
+            rows = zip(batch["tokens"].split(1), batch["is_answer"].split(1), strict=True)
+            return {"loss": torch.stack([_loss_on_answers(model, *row).loss for row in rows])}
         if not isinstance(batch, dict):
             return {"loss": torch.stack([self.loss(model, [row[None]]).loss for row in batch[0]])}
         texts = [(text or "").removesuffix("\n") for text in batch["text"]]
@@ -90,6 +135,31 @@ class LanguageModel(Trainable):
     def graph(self, model: nn.Module, info: dict[str, Any]) -> Graph:
         example = torch.arange(15).reshape(3, 5)
         return Graph(_Scores(model), {"tokens": example}, {"tokens": {0: "batch", 1: "position"}})
+
+    def huggingface(self, model: Any, info: dict[str, Any]) -> tuple[Any, Any]:
+        if not isinstance(model, HuggingFace):
+            raise InputError(f"Only a pretrained model has this format, and model.name is {GPT}. Use --format mlflow.")
+        if not _has_answers(info):
+            return model.network, for_transformers(info, self.settings.name, self.settings.revision)
+        model.network.generation_config.eos_token_id = self._ends(model)
+        return model.network, conversations.tokenizer_for(info, is_shared=False)
+
+    def _ends(self, model: Any) -> list[int]:
+        """The tokens that end an answer."""
+        own = model.network.generation_config.eos_token_id if isinstance(model, HuggingFace) else None
+        ends = [*(own if isinstance(own, list) else [own]), *conversations.ends_of_answers(self.info)]
+        return [number for number in dict.fromkeys(ends) if number is not None]
+
+    def _answer(self, model: Any, text: str) -> str:
+        tokenizer, ends = conversations.tokenizer_for(self.info), self._ends(model)
+        tokens = tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False).input_ids
+        limit = getattr(model.network.config, "max_position_embeddings", 0) if isinstance(model, HuggingFace) else 0
+        if (room := limit - tokens.shape[1] + 1 if limit else self.info["answer_tokens"]) < 1:
+            raise InputError(
+                f"A prompt has {tokens.shape[1]:,} tokens, and the model reads {limit:,}: {text[:60]!r}..."
+            )
+        found = model.continued(tokens.to(next(model.parameters()).device), min(room, self.info["answer_tokens"]), ends)
+        return str(tokenizer.decode([token for token in found if token not in ends])).strip()
 
     def _read_on(self, model: nn.Module, text: str) -> tuple[float, str]:
         info, device = self.info, next(model.parameters()).device
@@ -106,6 +176,28 @@ class LanguageModel(Trainable):
                 break
             tokens.append(following)
         return loss, decode(tokens[known:], info)
+
+
+def _has_answers(info: dict[str, Any]) -> bool:
+    return "tokenizer_from" in info
+
+
+def _loss_on_answers(model: nn.Module, tokens: Tensor, is_answer: Tensor) -> Output:
+    first = int(is_answer[:, 1:].any(0).int().argmax())  # no row's answer begins before the token after this
+    targets = tokens.where(is_answer, _IGNORED)[:, first + 1 :]
+    loss = F.cross_entropy(model(tokens[:, :-1], first).flatten(0, 1), targets.flatten(), ignore_index=_IGNORED)
+    count = (targets != _IGNORED).sum()
+    return Output(loss, loss.detach(), count, weight=count)
+
+
+def _prompts(table: pa.Table, info: dict[str, Any], location: str) -> pa.Table:
+    """Each row's last prompt, and the whole text that the model is to go on from."""
+    every, tokenizer = conversations.conversations_in(table, info, location, False), conversations.tokenizer_for(info)
+    shown = files.without_credentials(location)
+    asked = [
+        conversations.rendered(tokenizer, turns, f"{shown}, row {row}") for row, turns in enumerate(every, start=1)
+    ]
+    return pa.table({"prompt": [turns[-1]["content"] for turns in every], "asked": asked})
 
 
 def _texts(name: str, location: str, table: pa.Table) -> pa.Table:
