@@ -24,7 +24,7 @@ def docstrings() -> Iterator[tuple[str, str, str]]:
     for package in PACKAGES:
         for file in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):
             for node in ast.walk(ast.parse(file.read_bytes())):
-                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and not node.name.startswith("__"):
+                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and not node.name.endswith("_"):
                     words = (ast.get_docstring(node) or "").partition("\n\n")[0].split()
                     if _FEWEST_WORDS <= len(words) <= _MOST_WORDS:
                         yield " ".join(words), node.name.strip("_"), package

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scans
+from pretrained import DISTILGPT2, MINILM, pretrained
 from support import REPOSITORY, command
 
 import orchestration
@@ -48,6 +49,31 @@ def language_model():
     return "books", stages | {"data.path": "books", "model.width": 12, "model.layers": 1}, "lines.txt"
 
 
+def tiny(name, kind, **sizes):
+    """A folder with a real tokenizer, and a model of random weights without dropout."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(pretrained(name), **sizes)
+    getattr(transformers, kind).from_config(config).save_pretrained("tiny")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained("tiny")
+    rows = {"text": [f"{row} is {'very ' * (row % 3)}nice" for row in range(40)], "label": ["even", "odd"] * 20}
+    pd.DataFrame(rows).to_csv("t.csv", index=False)
+
+
+def answers():
+    tiny(DISTILGPT2, "AutoModelForCausalLM", n_embd=8, n_head=2, n_layer=1, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    data = "{path: t.csv, prompt: text, answer: label, answer_tokens: 2}"
+    Path("t.yaml").write_text(f"trainable: language_model\ndata: {data}\nmodel: {{name: ./tiny, lora: true}}\n")
+    return "t.yaml", {}, None
+
+
+def text_classifier():
+    sizes = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
+    tiny(MINILM, "AutoModel", **sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    Path("t.yaml").write_text("trainable: text_classifier\ndata: {path: t.csv}\nmodel: {name: ./tiny}\n")
+    return "t.yaml", {}, None
+
+
 def graphlog():
     Path("graph.jsonl").write_text('{"edges": [[0, 1, "R_1_+"], [1, 2, "R_2_+"]], "query": [0, 2]}\n')
     sizes = {"train": 100, "valid": 20, "test": 20}
@@ -75,6 +101,8 @@ WORKLOADS = {
     "`graphs`": graphs,
     "`imaging`": imaging,
     "`language_model`, with a curriculum": language_model,
+    "`language_model`, with answers and LoRA": answers,
+    "`text_classifier`": text_classifier,
     "`graphlog`": graphlog,
     "actors (`balance`)": balance,
     "`table_qa`": table_qa,
