@@ -26,15 +26,13 @@ def commit_of(name: str, revision: str | None) -> str | None:
     with suppress(Exception):  # offline, or no such model, which loading it will explain
         from huggingface_hub import constants, model_info
 
-        if not constants.HF_HUB_OFFLINE and (
-            commit := model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).sha
-        ):
-            return commit
+        if not constants.HF_HUB_OFFLINE:
+            return model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).sha
     return cached_commit(name, revision)
 
 
 def remember(name: str, revision: str | None, commit: str) -> None:
-    """Loading by a commit doesn't tell the cache what the branch was, and offline the name would then lead elsewhere."""
+    """Loading by a commit doesn't update the cache's branch, so offline the name would lead elsewhere."""
     with suppress(OSError):
         if not _COMMIT.fullmatch(revision or MAIN) and cached_commit(name, revision or MAIN) != commit:
             (file := _reference(name, revision or MAIN)).parent.mkdir(parents=True, exist_ok=True)

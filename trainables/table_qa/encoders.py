@@ -27,16 +27,16 @@ class Words(nn.Module):
 class Pretrained(nn.Module):
     """Embeddings from a Hugging Face model."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None) -> None:
         super().__init__()
         try:
             from transformers import AutoModel, AutoTokenizer
         except ImportError:
             raise SettingError("model.encoder", how_to_install("huggingface")) from None
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name)
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
             self.pretrained = AutoModel.from_pretrained(
-                name, dtype=torch.float32, use_safetensors=True, use_kernels=False
+                name, revision=revision, dtype=torch.float32, use_safetensors=True, use_kernels=False
             )
         except (OSError, ValueError) as error:
             raise SettingError("model.encoder", f"can't be loaded: {str(error).splitlines()[0]}") from None

@@ -44,7 +44,11 @@ class Parser(nn.Module):
     def __init__(self, settings: ParserSettings, vocabulary: list[str]) -> None:
         super().__init__()
         width, dropout = settings.width, settings.dropout
-        embedding = Words(vocabulary, width, dropout) if settings.encoder == SMALL else Pretrained(settings.encoder)
+        embedding = (
+            Words(vocabulary, width, dropout)
+            if settings.encoder == SMALL
+            else Pretrained(settings.encoder, settings.revision)
+        )
         self.encoder, self.dropout = Encoder(embedding, width, dropout), nn.Dropout(dropout)
         self.sketch_first = settings.parser == "sketch_first"
         self.builtins = nn.Parameter(0.1 * torch.randn(FIRST_COLUMN, width))

@@ -27,6 +27,7 @@ class QuestionSettings(DataSettings):
 
 class ParserSettings(Settings):
     encoder: NameOrFolder = SMALL  # or a Hugging Face name
+    revision: str | None = None  # of that model
     tune_after: NonNegativeInt | None = None  # the step from which a Hugging Face model's own weights learn
     parser: Literal["plain", "sketch_first"] = "plain"
     width: int = Field(128, ge=2, multiple_of=2)
@@ -43,6 +44,9 @@ class ParserSettings(Settings):
     buffer: PositiveInt = 20  # the most programs for one question
     consistency: NonNegativeFloat = 0.0  # the weight of similar questions' support
     sketches: NonNegativeInt = 0  # how many predicted sketches guide exploration
+
+    def hub_models(self) -> dict[str, str]:
+        return {} if self.encoder == SMALL or isinstance(self.encoder, Location) else {"revision": self.encoder}
 
     @model_validator(mode="after")
     def _has_weights_to_tune(self) -> Self:
