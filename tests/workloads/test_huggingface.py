@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -139,14 +140,15 @@ def test_a_template_may_write_the_last_answer_differently(writer):
 
 
 def test_every_kind_of_table_gives_the_same_examples(writer):
-    table = pd.concat([ANSWERS, pd.DataFrame({"q": ["Two\nlines", "Bond?"], "a": ["NA", "007"]})])
-    table.to_csv("a.csv", index=False, sep=";", lineterminator="\r\n")
+    table = pd.concat([ANSWERS, pd.DataFrame({"q": ["Two\nlines", "Bond?", "Café?"], "a": ["NA", "007", "Sí"]})])
     table.to_parquet("a.parquet", index=False)
+    answers, table = table.a, table.map(lambda text: unicodedata.normalize("NFD", text))
+    table.to_csv("a.csv", index=False, sep=";", lineterminator="\r\n")
     shared = [[{"from": "human", "value": q}, {"from": "gpt", "value": a}] for q, a in table.to_numpy()]
     pd.DataFrame({"chat": list(map(json.dumps, shared))}).to_csv("chat.csv", index=False)
 
     expected = examples_of("a.parquet", writer, prompt="q", answer="a")
-    assert [counted for _, counted in expected] == [f"{answer}<|im_end|>" for answer in table.a]
+    assert [counted for _, counted in expected] == [f"{answer}<|im_end|>" for answer in answers]
     for path in ("a.csv", write_lines("a.jsonl", table.to_dict("records"))):
         assert examples_of(path, writer, prompt="Q", answer="a") == expected
     for path in ("chat.csv", write_lines("chat.jsonl", [{"chat": turns} for turns in shared])):

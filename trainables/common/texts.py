@@ -1,5 +1,6 @@
 """Columns of text in a table."""
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,7 +22,12 @@ def texts_in(column: pa.ChunkedArray, where: str) -> list[str]:
     if pa.types.is_nested(column.type):
         raise InputError(f"{where}: should hold text, and holds lists or records.")
     texts = pc.replace_substring(pc.cast(column, pa.string()), "\r\n", "\n")
-    return list(pc.utf8_trim_whitespace(texts).fill_null("").to_pylist())
+    return list(map(composed, pc.utf8_trim_whitespace(texts).fill_null("").to_pylist()))
+
+
+def composed(text: str) -> str:
+    """With each accent as part of its letter, as tokenizers know it. macOS may store the two apart."""
+    return unicodedata.normalize("NFC", text)
 
 
 def copies_among(texts: Sequence[str]) -> np.ndarray | None:

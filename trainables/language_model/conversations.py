@@ -15,7 +15,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from orchestration import InputError, SettingError, Splits, files, read_table, split_rows
 from trainables.common.pretrained import load_tokenizer, shared_tokenizer
-from trainables.common.texts import column_of, copies_among, texts_in
+from trainables.common.texts import column_of, composed, copies_among, texts_in
 from trainables.language_model.data import TextSettings
 from trainables.language_model.tokenizers import BYTES
 
@@ -139,7 +139,7 @@ def _turns(cell: Any, where: str) -> Conversation:
             raise InputError(f"{where}: {form}, each with a role and with text as its content.")
         if (known := _ROLES.get(str(role).strip().lower())) is None:
             raise InputError(f"{where}: has the role '{role}'. It should be system, user, assistant or tool.")
-        turns.append(turn | {"role": known, "content": content})
+        turns.append(turn | {"role": known, "content": composed(content)})
     return turns
 
 
