@@ -107,12 +107,8 @@ class HuggingFace(nn.Module):
 
     def continued(self, tokens: Tensor, most: int, ends: list[int]) -> list[int]:
         """The likeliest tokens after those of one row, up to and with one of the `ends`."""
-        found: list[int] = []
-        cache = None
-        while len(found) < most and not (found and found[-1] in ends):
-            unseen = tokens if cache is None else tokens[:, -1:]
-            output = self.network(input_ids=unseen, past_key_values=cache, use_cache=True)
-            cache, following = output.get("past_key_values"), output.logits[:, -1:].argmax(2)
-            tokens = torch.cat([tokens, following], dim=1)
-            found.append(int(following))
-        return found
+        limits = {"max_new_tokens": most, "eos_token_id": ends, "pad_token_id": ends[0]}
+        found = self.network.generate(
+            input_ids=tokens, attention_mask=torch.ones_like(tokens), do_sample=False, num_beams=1, **limits
+        )
+        return found[0, tokens.shape[1] :].tolist()

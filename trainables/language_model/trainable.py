@@ -154,7 +154,7 @@ class LanguageModel(Trainable):
         tokenizer, ends = conversations.tokenizer_for(self.info), self._ends(model)
         tokens = tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False).input_ids
         limit = getattr(model.network.config, "max_position_embeddings", 0) if isinstance(model, HuggingFace) else 0
-        if (room := limit - tokens.shape[1] + 1 if limit else self.info["answer_tokens"]) < 1:
+        if (room := limit - tokens.shape[1] if limit else self.info["answer_tokens"]) < 1:
             raise InputError(
                 f"A prompt has {tokens.shape[1]:,} tokens, and the model reads {limit:,}: {text[:60]!r}..."
             )
