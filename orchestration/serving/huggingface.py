@@ -20,6 +20,7 @@ def save_huggingface(model: TrainedModel, path: Path) -> None:
     import transformers
 
     transformers.logging.disable_progress_bar()
+    network: Any
     network, tokenizer = (
         model.trainable.huggingface(model.module, model.info) if model.has("huggingface") else (model.module, None)
     )

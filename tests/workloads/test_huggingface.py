@@ -407,7 +407,13 @@ def publish(encoder, tmp_path_factory, monkeypatch):
     return put
 
 
-@pytest.mark.parametrize("experiment", [classifying, own])
+def script(name):
+    load = f"transformers.AutoModel.from_pretrained('{name}')"
+    Path("train.py").write_text(f"import transformers\nprint(f'val_loss={{{load}.pooler.dense.weight.sum()}}')\n")
+    return QUIET | {"name": "script", "command": "python train.py", "objective": {"metric": "val_loss"}}
+
+
+@pytest.mark.parametrize("experiment", [classifying, own, pytest.param(script, marks=pytest.mark.slow)])
 def test_a_new_revision_starts_a_new_folder(publish, experiment, capsys):
     first = run(experiment("lab/encoder"))
     assert run(experiment("lab/encoder")).folder == first.folder
@@ -445,6 +451,20 @@ def test_a_frozen_backbone_sees_pictures_as_timm_prepares_them(shape):
     images = [timm.data.create_transform(**facts)(PIL.Image.open(f"{n}.png").convert("RGB")) for n in range(8)]
     expected = orchestration.load(result.folder).module.layers.head(theirs(torch.stack(images))).softmax(1)[:, 1]
     assert list(predictions(result, "train.csv").probability_1) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_backbone_of_one_size_learns_from_a_folder_and_from_two_channels():
+    import timm
+
+    experiment, first = pictures((20, 24)), timm.create_model("test_vit")
+    timm.models._hub.save_for_hf(first, "vit", safe_serialization=True)
+    rows = [(n, f"{n}.png", f"{7 - n}.png", n / 3) for n in range(8)]
+    scans.write_manifest(Path("train.csv"), rows, ("ID", "Channel_0", "Channel_1", "ValueToPredict"))
+    result = run(experiment | {"model": {"backbone": "./vit"}}, {"trainer.epochs": 1})
+    trained = orchestration.load(result.folder).module.layers.backbone
+    assert trained.patch_embed.proj.in_channels == 2
+    assert (trained.pos_embed - first.pos_embed).abs().max().item() == pytest.approx(3e-4, rel=0.05)  # Adam's one step
 
 
 def test_a_backbone_is_refused_for_masks():

@@ -83,7 +83,8 @@ def with_lora(network: Any, lora: Lora, leave_out: Sequence[nn.Module]) -> Any:
         hint = suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in layers))
         raise SettingError("model.lora.targets", f"'{target}' names no linear layer that can have an adapter. {hint}")
     targets = [name for names in chosen.values() for name in names] or layers
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets)
+    sizes: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
+    config = peft.LoraConfig(target_modules=targets, **sizes)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
         return peft.get_peft_model(network, config)

@@ -111,7 +111,7 @@ def encode(table: pa.Table, info: Info, location: str, labelled: bool) -> list[R
 def padded(rows: list[Row], padding: int) -> dict[str, torch.Tensor]:
     """To the longest row."""
     lengths = np.array([len(row.inputs["input_ids"]) for row in rows])
-    is_real = np.arange(max(1, lengths.max())) < lengths[:, None]
+    is_real = np.arange(lengths.max(initial=1)) < lengths[:, None]
     batch = {name: np.full(is_real.shape, padding if name == "input_ids" else 0, np.int64) for name in rows[0].inputs}
     for name, array in batch.items():
         array[is_real] = np.concatenate([row.inputs[name] for row in rows])
