@@ -30,7 +30,7 @@ class Pretrained(nn.Module):
         self.backbone = _load(settings, {} if channels in (1, 3) else {"in_chans": channels})
         facts = self.backbone.pretrained_cfg
         own_size, patch = list(facts["input_size"][1:]), info["patch_size"]
-        if facts.get("fixed_input_size"):
+        if facts.get("fixed_input_size") or hasattr(self.backbone, "patch_embed"):  # which takes whole patches only
             if settings.input_size and [settings.input_size] * 2 != own_size:
                 raise SettingError("model.input_size", f"has to be {own_size[0]} for this backbone; take it out.")
             self.size = own_size
