@@ -304,6 +304,15 @@ def test_a_real_encoder_learns_with_no_settings_but_the_table():
     assert result.best.metrics["val/accuracy"] >= 0.9
 
 
+def test_a_frozen_encoder_has_no_dropout(encoder):
+    transformers.AutoConfig.from_pretrained(encoder, classifier_dropout=0.0).save_pretrained(
+        shutil.copytree(encoder, "e")
+    )
+    changes = {"model.freeze": True, "optimizer.lr": 0, "data.val": "reviews.csv", "trainer.epochs": 1}
+    scores = history(run(classifying("./e"), changes), 0)
+    assert scores[3, "train/loss"] == pytest.approx(scores[3, "val/loss"], rel=1e-5)
+
+
 def test_each_searched_encoder_gets_its_own_tokenizer(encoder):
     other = save_encoder(Path("other").absolute(), small_tokenizer(MINILM).train_new_from_iterator(REVIEWS.text, 60))
     search = {"space": {"model.name": [encoder, other]}, "algorithm": "grid", "confirm": 0}

@@ -48,6 +48,7 @@ def classifier(settings: EncoderSettings, info: dict[str, Any]) -> nn.Module:
     if settings.lora:
         network = with_lora(network, settings.lora, leave_out=head)
     else:
+        network.train()  # or the loop would take all of it for just loaded, and turn its dropout on
         encoder.requires_grad_(False).eval()
     for part in head:
         part.requires_grad_(True)
