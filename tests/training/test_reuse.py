@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pretrained import MINILM, pretrained
 from support import history, journal, run, series, sweep, trials
 from tracking import runs_of
 
@@ -212,3 +213,16 @@ def test_an_encoder_that_is_only_under_no_grad_gets_a_line_on_how_to_share_it(to
     assert "such as 0.first.weight. If they are meant to be frozen" in capsys.readouterr().out
     run(toy, {"trainable": "project/backbones.py:Frozen"})
     assert "meant to be frozen" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", [{"optimizer.lr": [1e-4, 1e-3]}, {"model.rank": [2, 4]}])
+def test_a_real_encoder_that_is_partly_frozen_or_has_adapters(toy, space):
+    pretrained(MINILM)
+    overrides = settings(space, "Pretrained", **{"trainer.epochs": 2})
+    together = sweep(toy, overrides)
+    assert history(together) == history(alone(toy, overrides))
+    assert widths(together) == [1 if "model.rank" in space else 2] * 2
+    [frozen] = frozen_files(together)
+    loser = Path(together.folder, trials(together)[1 - together.best.trial]["last_checkpoint"])
+    assert loser.stat().st_size < frozen.stat().st_size / 3

@@ -48,7 +48,7 @@ class CohortBuilder:
         if lockstep is None and not first.is_over and has_something_to_share(first):
             with suppress(Exception):  # the trial will fail in the usual way, and the next is measured
                 lockstep = measure(first, self.reuse, assignment.measure_within)
-            tell(Report(lockstep=lockstep))
+            tell(Report(notes=first.notes, lockstep=lockstep))
             del first  # before another takes as much memory
             gc.collect()
             if lockstep and lockstep.width > 1:

@@ -116,7 +116,9 @@ def _is_from_a_hub(module_name: str) -> bool:
 
 def for_training(model: nn.Module, chosen: set[nn.Module]) -> nn.Module:
     """Parts in eval mode stay so, unless that is all of it, or a downloaded part that learns and wasn't `chosen`."""
-    idle = {module for module in model.modules() if model.training and not module.training}
+    idle = {module for module in model.modules() if not module.training}
+    if not model.training:
+        idle &= set() if model in chosen else chosen
     for module in list(idle):
         is_downloaded = hasattr(module, "save_pretrained") or _is_from_a_hub(type(module).__module__)
         if is_downloaded and any(parameter.requires_grad for parameter in module.parameters()):

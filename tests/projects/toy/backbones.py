@@ -129,3 +129,28 @@ class OnlyWithoutGradients(Frozen):
         with torch.no_grad():
             features = model[0](batch[0])
         return F.cross_entropy(model[1:](features), batch[1])
+
+
+class Pretrained(Trainable):
+    """A real encoder, of which the last layer or some adapters are trained."""
+
+    class Model(Settings):
+        rank: int = 0
+
+    def data(self, settings):
+        return torch.utils.data.TensorDataset(torch.randint(1000, 2000, (20, 12)), torch.arange(20) % 2)
+
+    def model(self, settings, data):
+        from transformers import AutoModelForSequenceClassification
+
+        model = AutoModelForSequenceClassification.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+        if settings.rank:
+            from peft import LoraConfig, get_peft_model
+
+            return get_peft_model(model, LoraConfig(r=settings.rank, lora_dropout=0.1, task_type="SEQ_CLS"))
+        for part in (model.bert.embeddings, *model.bert.encoder.layer[:-1]):
+            part.requires_grad_(False).eval()
+        return model
+
+    def loss(self, model, batch):
+        return model(input_ids=batch[0], labels=batch[1]).loss
