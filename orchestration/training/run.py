@@ -98,7 +98,8 @@ class Run:
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Conv3d | nn.ConvTranspose3d):
                 layout = torch.channels_last if module.weight.dim() == 4 else torch.channels_last_3d
                 module.to(memory_format=layout)
-        self._share_frozen(self.core)  # again, since pretrained weights and a new layout replace some
+        # Again, since pretrained weights and a new layout replace some.
+        self._share_frozen(nn.ModuleList(self.networks.values()))
         self.sharded = ShardedModel(self.core, ranks) if shards else None
         self.model = self._wrap(self.core)  # what its `loss` and `step` are given
         self.parameters = list(self.core.parameters())  # those that the current step may train
@@ -126,6 +127,12 @@ class Run:
             for name, optimizer in self.optimizers.items()
             if experiment.lr_scheduler
         }
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        """The model, and the trainable's own modules, such as a teacher; by the names that its code has for them."""
+        helpers = {f"self.{name}": one for name, one in vars(self.trainable).items() if isinstance(one, nn.Module)}
+        return {"model": self.core} | helpers
 
     def batches(self) -> Iterator[MicroBatches]:
         """One item for each step, from the current one on."""
@@ -194,6 +201,7 @@ class Run:
             return with_own_memory(model) if shards else with_own_memory(self._share_frozen(model)).to(device)
 
         model = build_model(self.trainable, self.experiment.model, self.workload.splits, device, place)
+        self.workload.require_same_collate(self.trainable)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             if not self.has_static_step:
                 raise SettingError("trainable", "has Tasks or actors, so its modules need sizes and can't be lazy.")

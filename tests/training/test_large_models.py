@@ -113,7 +113,7 @@ def test_check_estimates_memory_and_disk_also_for_a_model_that_no_machine_holds(
     wide = ["model.width=100000", "trainer.epochs=2", "mlflow.enabled=true"]
     printed = command("check", toy, *wide).stdout
     assert "(weights 3.6 MB, gradients 3.6 MB, optimizer 7.2 MB, activations 6.4 MB)" in printed
-    assert "up to 25.2 MB, and 43.2 MB for each unfinished trial" in printed
+    assert "up to 25.2 MB at the end, and 43.2 MB for each unfinished trial" in printed
     run(toy, wide)
     assert sum(path.stat().st_size for path in Path("runs").rglob("*.pt")) <= 25.3e6
     printed = command("check", toy, "model.width=200000000", "trainer.strategy=fsdp", "resources.workers=8").stdout

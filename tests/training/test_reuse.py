@@ -98,7 +98,7 @@ def test_batches_are_decoded_once(toy, monkeypatch, workers):
         ("edit", None),
         ("attribute", None),
         ("copy", None),
-        ("dropout", "A frozen Encoder is computed for each trial, since it draws random numbers"),
+        ("dropout", "The frozen module model.N is computed for each trial, since it draws random numbers"),
         ("hook", "modules inside it have hooks"),
         ("global", "they share the Python attribute 'GAIN'"),
         ("transform", "they share the Python attribute"),
@@ -226,3 +226,29 @@ def test_a_real_encoder_that_is_partly_frozen_or_has_adapters(toy, space):
     [frozen] = frozen_files(together)
     loser = Path(together.folder, trials(together)[1 - together.best.trial]["last_checkpoint"])
     assert loser.stat().st_size < frozen.stat().st_size / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trains_last_layer", "width"), [(True, 1), (False, 3)])
+def test_attention_maps_that_transformers_collects_with_hooks_are_all_there(toy, trains_last_layer, width):
+    pretrained(MINILM)
+    more = {"trainer.epochs": 2, "model.trains_last_layer": trains_last_layer}
+    overrides = settings({"optimizer.lr": [1e-4, 1e-3, 1e-2]}, "WithAttentions", **more)
+    together, passes = sweep(toy, overrides), counted("passes")
+    assert set(series(together, "val/maps", 2).values()) == {6}
+    assert widths(together) == [width] * 3
+    assert history(together) == history(alone(toy, overrides))
+    assert passes < counted("passes") or trains_last_layer
+
+
+def test_a_teacher_that_the_trainable_holds_is_computed_once(toy):
+    overrides = settings(trainable="Distilled")
+    together = sweep(toy, overrides)
+    assert counted("encodings") <= BATCHES + 8
+    assert history(together) == history(alone(toy, overrides))
+    assert frozen_files(together) == []
+
+
+def test_collate_may_not_read_what_model_sets(toy):
+    result = run(toy, {"trainable": "project/backbones.py:CutInCollate"})
+    assert "collate() reads self.rows, which model() changes" in result.error

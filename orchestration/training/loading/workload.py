@@ -229,6 +229,14 @@ class Workload:
             self._fetchers[split, device] = Fetcher(dataset if collate else _near(dataset, device), collate)
         return self._fetchers[split, device]
 
+    def require_same_collate(self, trainable: Trainable) -> None:
+        """All trials get their batches from one `collate`, which doesn't see what a trial's `model()` sets."""
+        for name in getattr(getattr(trainable.collate, "__code__", None), "co_names", ()):
+            value = vars(trainable).get(name)
+            if isinstance(value, int | float | str) and value != getattr(self._prototype, name, value):
+                fix = "Make it a key of data:, and set it in data()."
+                raise InputError(f"collate() reads self.{name}, which model() changes for one trial only. {fix}")
+
     def new_trainable(self) -> Trainable:
         """A trainable as it was after `data()`. Trials share what `data()` set on it, but for weights."""
         shared = [part for part in self._made_by_data if not (isinstance(part, nn.Module) and list(part.parameters()))]

@@ -31,7 +31,7 @@ def checkpoint_activations(model: nn.Module) -> None:
     pretrained: list[Any] = [one for one in model.modules() if getattr(one, "supports_gradient_checkpointing", False)]
     if pretrained:
         for module in pretrained:
-            module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            module.activation_checkpointing_enable({"use_reentrant": False})
         return
     blocks = [block for block in blocks_of(model) if next(block.children(), None) is not None]
     if not blocks:

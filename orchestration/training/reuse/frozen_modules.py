@@ -7,6 +7,7 @@ Python attributes, and autocast.
 import functools
 import itertools
 import operator
+import re
 import time
 import types
 from collections.abc import Hashable, Iterable
@@ -23,14 +24,20 @@ from orchestration.data.transfer import tensors_in
 from orchestration.training.model import tensors
 from orchestration.training.model.frozen import FEWEST_FROZEN_BYTES, FrozenWeights
 from orchestration.training.reuse.cache import ResultCache
+from orchestration.training.run import Run
 
 _MARK = "is_computed_once"
 _MOST_CHANGES_IN_A_ROW = 3  # the first calls may fill caches of the module's own
+_AFTER_TRAINED_WEIGHTS = "Frozen modules that come after trained weights are computed for each trial."
 _SIMPLE = (types.NoneType, bool, int, float, str, torch.dtype, torch.device, torch.Size)
 
 
 class _CannotReuse(Exception):
-    """Its text completes "A frozen module is computed for each trial, since ..."."""
+    """Its text completes "The frozen module is computed for each trial, since ..."."""
+
+
+class _ComesAfterTrainedWeights(_CannotReuse):
+    pass
 
 
 class _Result(NamedTuple):
@@ -38,9 +45,10 @@ class _Result(NamedTuple):
     buffers: dict[int, Tensor]  # those that the call changed, as batch norm's statistics; by their place in `tensors`
 
 
-def frozen_modules(model: nn.Module) -> list[nn.Module]:
-    """Those inside others too, since a model may call `backbone.features(x)` and not `backbone(x)`."""
-    return [module for module in model.modules() if _is_worth_reusing(module)]
+def frozen_modules(run: Run) -> dict[str, nn.Module]:
+    """By name. Those inside others too, since a model may call `backbone.features(x)` and not `backbone(x)`."""
+    found = (pair for name, network in run.networks.items() for pair in network.named_modules(prefix=name))
+    return {name: module for name, module in found if _is_worth_reusing(module)}
 
 
 def _is_worth_reusing(module: nn.Module) -> bool:
@@ -61,8 +69,8 @@ class FrozenCalls:
         self.checked = checked  # the modules whose reused output has been compared with their own
         self.is_inside_one = False
 
-    def intercept(self, module: nn.Module) -> None:
-        reused, usual = _ReusedModule(module, self), type(module).forward
+    def intercept(self, name: str, module: nn.Module) -> None:
+        reused, usual = _ReusedModule(name, module, self), type(module).forward
 
         @functools.wraps(usual)
         def forward(this: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -92,6 +100,9 @@ class _ModuleState(ObjectDigest):
     def _add(self, value: Any, name: str, depth: int, is_bulk: bool) -> None:
         if isinstance(value, Tensor):
             self.tensors.append(value)
+        elif isinstance(value, dict) and name.endswith("_hooks"):  # their keys count all the hooks in the process
+            self._views.append(value.values())
+            super()._add(tuple(value.values()), f"{name}.functions", depth, is_bulk)
         elif not (isinstance(value, types.MethodType) and hasattr(value, _MARK)):
             super()._add(value, name, depth, is_bulk)
 
@@ -108,11 +119,12 @@ class _ModuleState(ObjectDigest):
 
 
 class _ReusedModule:
-    __slots__ = ("calls", "changes_in_a_row", "is_off", "module", "state")
+    __slots__ = ("calls", "changes_in_a_row", "is_off", "module", "name", "state", "weights")
 
-    def __init__(self, module: nn.Module, calls: FrozenCalls) -> None:
-        self.module, self.calls = module, calls
+    def __init__(self, name: str, module: nn.Module, calls: FrozenCalls) -> None:
+        self.name, self.module, self.calls = name, module, calls
         self.state: _ModuleState | None = None
+        self.weights: list[str] | None = None  # the digests of its parameters at the first call
         self.changes_in_a_row = 0
         self.is_off = False
 
@@ -136,7 +148,7 @@ class _ReusedModule:
         output = self._compute(args, kwargs)
         try:
             if generators != _random_states(calls.device):
-                raise _CannotReuse("it draws random numbers, as dropout does unless the module is in eval mode")
+                raise _CannotReuse("it draws random numbers, as dropout does; call .eval() on it in model()")
             self._keep(key, args, kwargs, output, found, began)
         except _CannotReuse as reason:
             self._turn_off(reason)
@@ -153,13 +165,17 @@ class _ReusedModule:
         inputs, kind = _described((args, kwargs)), self.calls.device.type
         if not (self.state and self.state.is_current()):
             self.state = _ModuleState(self.module)
-            if any(map(_has_hooks, list(self.module.modules())[1:])):
-                raise _CannotReuse("modules inside it have hooks")
+            if _has_hooks_inside(self.module):
+                raise _CannotReuse("modules inside it have hooks, as they do under output_attentions")
             if not all(tensors.is_plain(tensor) for tensor in self.state.tensors if tensor.numel()):
                 raise _CannotReuse("some of its tensors are sparse or quantised")
         if any(tensor.requires_grad for tensor in self.state.tensors):
             raise _CannotReuse("some of its weights are trained after all")
         digests = tuple(map(self.calls.weights.digest_of, self.state.tensors))
+        weights = [found for one, found in zip(self.state.tensors, digests, strict=True) if type(one) is nn.Parameter]
+        self.weights = self.weights or weights
+        if weights != self.weights:  # as those of a moving average do
+            raise _CannotReuse("its weights change")
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         # torch chooses other kernels for some layers when no gradient is being recorded.
         modes = autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.backends.cudnn.allow_tf32
@@ -187,13 +203,17 @@ class _ReusedModule:
 
     def _turn_off(self, reason: _CannotReuse) -> None:
         self.is_off = True
-        self.calls.notes.append(f"A frozen {type(self.module).__name__} is computed for each trial, since {reason}.")
+        name = re.sub(r"\.\d+\.", ".N.", re.sub(r"(?<=\.)\d+$", "N", self.name))  # one line for all the layers
+        if not isinstance(reason, _ComesAfterTrainedWeights):
+            self.calls.notes.append(f"The frozen module {name} is computed for each trial, since {reason}.")
+        elif _AFTER_TRAINED_WEIGHTS not in self.calls.notes:
+            self.calls.notes.append(_AFTER_TRAINED_WEIGHTS)
 
 
 def _described(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         if value.requires_grad:
-            raise _CannotReuse("its input comes from weights that are trained")
+            raise _ComesAfterTrainedWeights
         if tensors.is_plain(value) or not value.numel():
             return tensors.digest(value), value.device
     elif type(value) in _SIMPLE:
@@ -202,13 +222,17 @@ def _described(value: Any) -> Hashable:
         return type(value), *map(_described, value)
     elif hasattr(value, "items") and hasattr(value, "keys"):
         return type(value), *map(_described, value.items())
-    raise _CannotReuse(f"it is given a {type(value).__name__}, and not plain tensors")
+    fix = "; pass use_cache=False" if (kind := type(value).__name__).endswith("Cache") else ""
+    raise _CannotReuse(f"it is given a {kind}, and not plain tensors{fix}")
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    """They wouldn't be called. Those of Transformers only collect parts of the output."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+def _has_hooks_inside(module: nn.Module) -> bool:
+    """They wouldn't be called. But a Transformers model's own hooks only collect parts of its output."""
+    inner = list(module.modules())[1:]
+    hooks = [hook for one in inner for hook in (*one._forward_hooks.values(), *one._forward_pre_hooks.values())]
+    if getattr(module, "_output_capturing_hooks_installed", False):
+        return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return bool(hooks)
 
 
 def _random_states(device: torch.device) -> list[bytes]:

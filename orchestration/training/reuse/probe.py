@@ -3,8 +3,6 @@
 import math
 import time
 
-import torch
-
 from orchestration import devices
 from orchestration.training.fusion.probe import next_batch
 from orchestration.training.memory import free_share
@@ -24,7 +22,7 @@ _COPIES_OF_WEIGHTS = 7  # weights and two moments, in use and being saved; and g
 
 def has_something_to_share(run: Run) -> bool:
     """This leaves the run as it was."""
-    if frozen_modules(run.model):
+    if frozen_modules(run):
         return True
     if run.workload.fetcher("train", run.ranks.device).is_batched:
         return False
@@ -33,7 +31,7 @@ def has_something_to_share(run: Run) -> bool:
 
 def measure(spare: Run, reuse: Reuse, seconds: float) -> Lockstep:
     """Uses the run up. A cohort should end within `seconds`."""
-    has_frozen_modules, steps = bool(frozen_modules(spare.model)), spare.timeline.total - spare.progress.step
+    has_frozen_modules, steps = bool(frozen_modules(spare)), spare.timeline.total - spare.progress.step
     spare.experiment = spare.experiment.for_dry_run()
     reuse.cache.clear()
     reuse.cache.begin_assignment(spare.ranks.device, spare.experiment.resources.cpus)
@@ -58,7 +56,7 @@ def measure(spare: Run, reuse: Reuse, seconds: float) -> Lockstep:
 
 def fitting_in_memory(run: Run) -> int:
     """Members take turns, so only one has activations at a time."""
-    tensors: list[torch.Tensor] = [*run.model.parameters(), *run.model.buffers()]
+    tensors = {one for network in run.networks.values() for one in (*network.parameters(), *network.buffers())}
     own = sum(one.numel() * one.element_size() for one in tensors if not run.frozen.is_shared(one))
     free = free_share(run.ranks.device, run.experiment.resources.cpus)
     return max(1, int(_MEMORY_SHARE * free / (_COPIES_OF_WEIGHTS * own + 1)))

@@ -33,5 +33,5 @@ class Reuse:
         if with_frozen_modules and not run.experiment.trainer.compile:
             checked = self._checked[shape_of(run.experiment.model)]
             calls = FrozenCalls(run.frozen, self.cache, checked, run.ranks.device, run.notes)
-            for module in frozen_modules(run.model):
-                calls.intercept(module)
+            for name, module in frozen_modules(run).items():
+                calls.intercept(name, module)

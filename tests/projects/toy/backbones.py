@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from toy import Augmented, points, strike
 
-from orchestration import DataSettings, Settings, Splits, Trainable
+from orchestration import DataSettings, Output, Settings, Splits, Trainable
 
 GAIN = 1.0
 
@@ -154,3 +154,50 @@ class Pretrained(Trainable):
 
     def loss(self, model, batch):
         return model(input_ids=batch[0], labels=batch[1]).loss
+
+
+class WithAttentions(Trainable):
+    class Model(Settings):
+        trains_last_layer: bool
+
+    def data(self, settings):
+        return torch.utils.data.TensorDataset(torch.randint(1000, 2000, (40, 12)), torch.arange(40) % 2)
+
+    def model(self, settings, data):
+        from transformers import AutoModel
+
+        encoder = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", attn_implementation="eager")
+        encoder.requires_grad_(False).eval().encoder.layer[-1].requires_grad_(settings.trains_last_layer)
+        encoder.pooler.activation = Counted()
+        return nn.ModuleDict({"encoder": encoder, "head": nn.Linear(384, 2)})
+
+    def loss(self, model, batch):
+        output = model.encoder(batch[0], output_attentions=True)
+        loss = F.cross_entropy(model.head(output.last_hidden_state[:, 0]), batch[1])
+        return Output(loss + torch.stack(output.attentions).square().mean(), log={"maps": len(output.attentions)})
+
+
+class Counted(nn.Module):
+    def forward(self, values):
+        count("passes")
+        return values
+
+
+class Distilled(Frozen):
+    def model(self, settings, data):
+        self.settings, self.teacher = settings, self.encoder(settings)
+        return nn.Sequential(nn.Linear(6, settings.width), nn.Linear(settings.width, 512))
+
+    def loss(self, model, batch):
+        return F.mse_loss(model(batch[0]), self.teacher(batch[0]))
+
+
+class CutInCollate(Frozen):
+    rows = 8
+
+    def model(self, settings, data):
+        self.rows = 4
+        return super().model(settings, data)
+
+    def collate(self, samples):
+        return super().collate(samples[: self.rows])
