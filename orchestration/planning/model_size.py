@@ -116,7 +116,8 @@ def describe_disk(sizes: Sizes, experiment: Experiment) -> str:
     leaders = min(experiment.checkpoint.keep, search.trial_limit() if search else 1) * experiment.replicates.count
     at_the_end = _KEPT_BY_A_LEADER * leaders * checkpoint + experiment.mlflow.enabled * weights
     at_the_end += 2 * sizes.frozen if stores_frozen_once else 0  # once for all, and once in the winner's checkpoint
-    line = f"up to {_shown(at_the_end)} at the end, and {_shown(_KEPT_BY_AN_UNFINISHED_RUN * checkpoint)} for each unfinished trial"
+    unfinished = _KEPT_BY_AN_UNFINISHED_RUN * checkpoint
+    line = f"up to {_shown(at_the_end)} at the end, and {_shown(unfinished)} for each unfinished trial"
     if is_uri(storage := str(experiment.storage)):
         return line
     free = shutil.disk_usage(next(folder for folder in [Path(storage), *Path(storage).parents] if folder.exists())).free

@@ -141,8 +141,9 @@ class RunQueue:
         how: dict[str, Any] = {"measure_up_to": 0 if len(cohort) == 1 or learnt or self.fixed_width else width}
         if self._steps_together and self.lockstep:
             in_step = self._alike(first, self._batch_key, even_width(min(self.widest_in_lockstep, self.lockstep.width)))
-            if len(cohort) == 1:  # it shouldn't take trials that are known to gain from fusing
-                in_step = [one for one in in_step if one == first or not self._speedup_of(one)]
+            if len(cohort) == 1:  # it shouldn't take trials of other shapes that are known to gain from fusing
+                shape = self._shape(first.params)
+                in_step = [one for one in in_step if self._shape(one.params) == shape or not self._speedup_of(one)]
             speedup = 1 if len(cohort) == 1 else self._speedup_of(first) or _HOPED_FOR_SPEEDUP
             share = self.lockstep.share
             if share / len(in_step) + 1 - share < share / len(cohort) + (1 - share) / speedup:  # time for each trial
