@@ -25,8 +25,10 @@ def with_longer_stages():
 
 CASES = WORKLOADS | {"`language_model`, with a curriculum": with_longer_stages, "nodes": nodes, "BCELoss": with_bce}
 ACTING = ("actors (`balance`)", "`table_qa`")  # acting reads the model's choices, and publishing reads its weights
+PRETRAINED = ("`language_model`, with answers and LoRA", "`text_classifier`")  # Transformers looks at their inputs
 FUSED = ("your own model", "`tabular`", "`graphs`", "nodes")
 PATHS = {"`tabular`": "t.csv", "`tabular`, several targets": "t.csv", "`imaging`": "train.csv"}
+PATHS |= dict.fromkeys(PRETRAINED, "t.csv")
 BRIEF = {
     "trainer.epochs": None,
     "trainer.steps": 24,
@@ -51,7 +53,7 @@ def test_a_workload_on_the_device(name, interrupt_at, waits):
     assert unbroken.state == "finished"
     assert starts("unbroken")[0]["started"]["device"] != "cpu"
     assert waits[24], "a validation has to wait"
-    if name not in ACTING:  # a stage ends at step 16
+    if name not in (*ACTING, *PRETRAINED):  # a stage ends at step 16
         assert {line for step in (14, 15, *range(18, 24)) for line in waits[step]} == set()
 
     interrupt_at(15)

@@ -39,7 +39,13 @@ def load_model(kind: str, name: str, revision: str | None, **options: Any) -> tu
     """The model, and the names of the weights that start afresh."""
     with _loading("model.name", name) as transformers:
         model, report = getattr(transformers, kind).from_pretrained(
-            name, revision=revision, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
+            name,
+            revision=revision,
+            dtype=torch.float32,
+            use_safetensors=True,
+            use_kernels=False,
+            output_loading_info=True,
+            **options,
         )
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     if 2 * len(fresh) > len(model.state_dict()):

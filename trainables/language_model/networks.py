@@ -90,7 +90,7 @@ class _Layer(nn.Module):
 class HuggingFace(nn.Module):
     def __init__(self, settings: NetworkSettings, vocabulary: int, longest: int) -> None:
         super().__init__()
-        network, _ = load_model("AutoModelForCausalLM", settings.name, settings.revision, use_kernels=False)
+        network, _ = load_model("AutoModelForCausalLM", settings.name, settings.revision)
         require_fit(network, vocabulary, longest, "data.sequence_length")
         self.can_skip = "logits_to_keep" in inspect.signature(network.forward).parameters
         if settings.lora:
