@@ -9,11 +9,16 @@ pytestmark = pytest.mark.slow
 
 BERT_SCORE = """
 import sys
-from orchestration.lazy_imports import defer_transformers_in_torchmetrics
-defer_transformers_in_torchmetrics()
+from orchestration.lazy_imports import defer_slow_imports_in_torchmetrics
+defer_slow_imports_in_torchmetrics()
 import torchmetrics
 from torchmetrics.functional.text import bert
-assert "transformers" not in sys.modules
+assert not {"transformers", "torchvision"} & set(sys.modules)
+
+from torchmetrics.functional.image import dists
+arniqa = sys.modules["torchmetrics.functional.image.arniqa"]
+assert type(arniqa.transforms.Normalize(0, 1)).__name__ == "Normalize" and dists.VGG16_Weights.DEFAULT.url
+assert type(arniqa.resnet50()).__name__ == "ResNet"
 
 import transformers
 transformers.BertConfig(hidden_size=4, num_attention_heads=1, num_hidden_layers=1, vocab_size=9).save_pretrained("tiny")
@@ -27,7 +32,7 @@ assert not {"mlflow", "torch._dynamo", "transformers"} & set(sys.modules)
 """
 
 
-def test_torchmetrics_gets_transformers_only_when_a_text_metric_needs_it():
+def test_torchmetrics_gets_transformers_and_torchvision_only_when_a_metric_needs_them():
     pytest.importorskip("transformers")
     subprocess.run([sys.executable, "-c", BERT_SCORE], check=True)
 

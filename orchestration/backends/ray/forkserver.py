@@ -22,7 +22,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestration.lazy_imports import defer_transformers_in_torchmetrics
+from orchestration.lazy_imports import defer_slow_imports_in_torchmetrics
 
 _ALWAYS = (
     "torch",
@@ -119,7 +119,7 @@ def _import_all(modules: Iterable[str]) -> None:
 def _serve(listener: socket.socket) -> tuple[socket.socket, bool]:
     """Returns only in a child, with the stand-in's connection and whether the loaded modules are usable."""
     gc.disable()
-    defer_transformers_in_torchmetrics()
+    defer_slow_imports_in_torchmetrics()
     _import_all(_ALWAYS)
     orders = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115  # a buffer would hide a line from `select`
     if not select.select([orders], [], [], 0)[0]:  # there is nothing better to do yet

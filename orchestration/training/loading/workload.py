@@ -65,7 +65,7 @@ class Inheritance(NamedTuple):
 def import_code(source: Source, reference: str) -> Any:
     source.activate()
     torchscript.restore_class_decorators()
-    lazy_imports.defer_transformers_in_torchmetrics()
+    lazy_imports.defer_slow_imports_in_torchmetrics()
     seed_all(0)  # a module may draw random constants as it is imported
     return resolve("trainable", reference)
 
