@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -53,8 +53,7 @@ class ShardedModel:
         for block in blocks_of(model):
             if all(uses[parameter] == count for parameter, count in _uses(block).items()):  # none is tied to another's
                 fully_shard(block, mesh=mesh)
-        self.module: Any = LossModule(model)
-        fully_shard(self.module, mesh=mesh)
+        self.module = cast(Any, fully_shard(LossModule(model), mesh=mesh))
         with torch.no_grad():  # FSDP takes the first module that is called for the outermost
             self.module(lambda model, batch: torch.zeros(()), None)
         self.module.reshard()

@@ -86,7 +86,7 @@ class CheckpointWriter:
         """
         with files.storage_errors(), ExitStack() as stack:
             file = stack.enter_context(files.drafting(location))
-            with serialization_config.patch({"save.compute_crc32": False}):
+            with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
                 checkpoints.save(state, file)
             draft = stack.pop_all()
 
