@@ -30,7 +30,7 @@ def test_a_large_checkpoint_is_written_without_a_copy_and_resumes(toy, strike, m
     unbroken = run(toy, {"storage": "unbroken"})
     encode, encoded = checkpoints.encode, []
     monkeypatch.setattr(checkpoints, "encode", lambda state: encoded.extend(state) or encode(state))
-    monkeypatch.setattr("orchestration.runners.trainable.reporter._MOST_BYTES_IN_A_COPY", 0)
+    monkeypatch.setattr("orchestration.runners.trainable.checkpoint_writer._MOST_BYTES_IN_A_COPY", 0)
     strike(30, "interrupt")
     with pytest.raises(KeyboardInterrupt):
         run(toy)

@@ -23,7 +23,6 @@ from support import (
 
 import orchestration
 from orchestration.planning import dry_run
-from orchestration.runners.trainable import checkpoint_writer
 from orchestration.training.checkpointing import checkpoints
 from orchestration.training.checkpointing.checksums import add_checksums
 
@@ -90,13 +89,6 @@ def test_activation_checkpointing_computes_blocks_again_and_changes_no_result(to
         again = run(toy, BLOCKS | NOISY | {"trainer.activation_checkpointing": True}, fresh=True)
     assert_same_training(again, plain)
     assert calls.count(torch.nn.Dropout) - 2 * before == 3 * max(series(plain, "val/loss"))
-
-
-def test_a_checkpoint_that_is_too_large_to_copy_is_the_same(toy, monkeypatch):
-    copied = run(toy, BLOCKS)
-    monkeypatch.setattr(checkpoint_writer, "_MOST_BYTES_IN_A_COPY", 0)
-    assert_same_training(run(toy, BLOCKS, fresh=True), copied)
-    assert not list(Path("runs").rglob("*.draft"))
 
 
 def test_the_driver_leaves_a_large_model_to_a_worker_which_finds_a_wrong_name_before_training(toy, monkeypatch):
