@@ -1,5 +1,6 @@
 from . import integrations
 from .api import run, sweep
+from .config.experiment import Experiment
 from .config.source import resolve
 from .config.values import (
     Argument,
@@ -44,6 +45,7 @@ __all__ = [
     "Block",
     "ClassWeights",
     "DataSettings",
+    "Experiment",
     "Figure",
     "File",
     "Fold",

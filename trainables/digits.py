@@ -6,7 +6,8 @@ import pyarrow as pa
 
 from orchestration import Splits, Tasks
 from trainables.tabular import Tabular
-from trainables.tabular.data import TableSettings, encode_splits
+from trainables.tabular.data import encode_splits
+from trainables.tabular.reading import TableSettings
 
 
 class DigitsSettings(TableSettings):

@@ -18,6 +18,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from orchestration.config.curriculum import MOST_STAGES, Stage
 from orchestration.config.roles import Actors, Auxiliary, Role
@@ -29,7 +30,7 @@ DEFAULT_EPOCHS = 10
 # These mean nothing to a function or a command.
 LOOP_SECTIONS = (
     *("data", "model", "sources", "curriculum", "tasks", "actors"),
-    *("optimizer", "optimizers", "lr_scheduler", "trainer", "inference"),
+    *("optimizer", "optimizers", "lr_scheduler", "trainer", "inference", "refit"),
 )
 
 Mode = Literal["min", "max"]
@@ -266,6 +267,9 @@ class Experiment(Settings):
     replicates: Replicates = Replicates()
     inference: Inference | None = None
     search: Search | None = None
+    refit: bool = False  # train the winner's settings again, on training and validation data
+    # Set by us in that training alone: the share of its steps after which the winner was at its best.
+    refit_share: SkipJsonSchema[float | None] = Field(None, exclude=True)
     callbacks: list[Named] = Field([])  # subclasses of `ray.tune.Callback`
     resources: Resources = Resources()
     environment: Environment = Environment()

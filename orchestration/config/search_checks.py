@@ -102,6 +102,19 @@ def check_replicates(experiment: Experiment) -> None:
             raise SettingError(f"data.{name}", "is a file, and replicates asks for folds in its place. Keep one.")
 
 
+def check_refit(experiment: Experiment) -> None:
+    scheduler = experiment.search.scheduler.name.rpartition(".")[2] if experiment.search else None
+    obstacles = {
+        "PBT, whose winner has been through several settings": scheduler in _MUTATING,
+        "replicates.test_folds, where each test fold has a winner of its own": experiment.replicates.test_folds > 1,
+        "trainer.resume_from, which continues one training on its own data": experiment.trainer.resume_from,
+        "a curriculum or sources": experiment.curriculum or experiment.sources,
+        "actors.psi, which learns from the validation data": experiment.actors.psi,
+    }
+    for obstacle in (obstacle for obstacle, applies in obstacles.items() if applies and experiment.refit):
+        raise SettingError("refit", f"can't go with {obstacle}.")
+
+
 def ways_to_add_seeds(settings: dict[str, Any]) -> list[str]:
     """The keys that this sweep could set to train on more seeds, for the report's advice."""
     search = settings["search"]

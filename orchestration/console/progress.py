@@ -63,7 +63,8 @@ class Progress:
     def tell(self, run_report: RunReport) -> None:
         if run_report.started and not self.began:
             self.began = time.time(), self._share_done()
-        which = f"replicate {run_report.run.replicate}, " if self.ledger.design.count > 1 else ""
+        is_one_of_several = self.ledger.design.count > 1 or run_report.run.replicate
+        which = f"{run_report.run.label.replace('-', ' ')}, " if is_one_of_several else ""
         for row in () if self.is_sweep else run_report.rows:
             total = self.ledger[run_report.run].facts.get("total_steps")
             place = f"epoch {row.epoch}, step {row.step}/{total}" if total else f"step {row.step}"

@@ -147,6 +147,8 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
         )
         shown = {name: with_interval(mean, best.intervals.get(name)) for name, mean in overall(best.metrics).items()}
         lines.append(f"Best:       trial {best.trial} {how}: {pairs(shown)}")
+        if result.baseline:
+            lines.append(f"Baseline:   a constant guess: {pairs(overall(result.baseline))}")
         if best.ties:
             lines.append(f"Tied:       {tie(ledger, best.ties)}")
         if fresh := best.confirmed:
@@ -160,6 +162,10 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
             lines.append(f"Settings:   {as_overrides(settings)}")
         if best.checkpoint:
             lines.append(f"Checkpoint: {best.checkpoint}")
+    if refit := result.refit:
+        scores = f": {pairs(overall(refit.metrics))}" if refit.metrics else ""
+        lines.append(f"Refit:      {refit.step} steps on the training and validation data{scores}")
+        lines.append(f"            {refit.checkpoint}")
     lines.append(f"Folder:     {result.folder}")
     if result.mlflow.run_id:
         lines.append(f"MLflow:     {result.mlflow.uri}, run {result.mlflow.run_id}")

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from orchestration.config.values import DataSettings
 from orchestration.data.attributes import contents_of
 from orchestration.data.columns import Columns, as_columns
 from orchestration.data.imbalance import ClassWeights
 from orchestration.data.order import Shuffler
-from orchestration.data.splits import split_rows
+from orchestration.data.splits import refitting, split_rows
 from orchestration.data.streams.sequential import Sequential
 from orchestration.data.streams.stream import Stream
 from orchestration.errors import InputError, SettingError
@@ -74,7 +74,7 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         dataset.contents for dataset in datasets.values() if isinstance(dataset, Stream)
     )
     if isinstance(datasets["train"], Stream):
-        datasets |= datasets["train"].split(wanted)
+        datasets |= datasets["train"].split(wanted.model_copy(update={"val": 0.0}) if refitting.get() else wanted)
     elif ("val" not in datasets or wanted.test) and not isinstance(datasets["train"], Sequential):
         whole = datasets["train"]
         carved = split_rows(len(whole), wanted, labels, given.groups, contents=contents_of(whole))
@@ -89,9 +89,23 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         if getattr(settings, switch) and not weights:
             fix = "In a trainable of your own, return Splits(train, labels=...)."
             raise SettingError(f"data.{switch}", f"needs classes, and this data has none. {fix}")
+    if refitting.get() and filled.get("val") is not None:
+        if settings.balanced_sampling or isinstance(filled["train"], Stream | Sequential):
+            kind = "a balanced sampling" if settings.balanced_sampling else "streamed training data"
+            raise SettingError("refit", f"can't add separate validation data to {kind}. Make data.val a share.")
+        filled |= {"train": _concatenated(filled["train"], filled["val"]), "val": None}
+        labels = categories = None
     penalty = weights.penalty.float() if weights and settings.weighted_loss else None
     by_row: dict[str, Any] = {"labels": labels, "groups": None, "categories": categories}
     return replace(given, **filled, **by_row, contents=contents, class_weights=weights, loss_weights=penalty)
+
+
+def _concatenated(first: Any, second: Any) -> Any:
+    if isinstance(first, Columns) and isinstance(second, Columns) and first.names == second.names:
+        pairs = list(zip(first.columns, second.columns, strict=False))
+        if all(torch.is_tensor(one) and one.shape[1:] == other.shape[1:] for one, other in pairs):
+            return Columns(list(map(torch.cat, pairs)), first.names)
+    return ConcatDataset([first, second])
 
 
 def shuffler_of(dataset: Any) -> Shuffler | None:

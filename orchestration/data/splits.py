@@ -40,6 +40,8 @@ class Population(NamedTuple):
     hashes: Hashes | None = None  # of each row's contents
     seen_rows: SeenRows = SeenRows()  # of the model that the run starts from
     rules: Rules | None = None
+    times: NDArray[Any] | None = None  # with these, the latest rows are held out
+    is_for_refit: bool = False
 
     @property
     def rows(self) -> SplitRows:
@@ -76,8 +78,12 @@ class Population(NamedTuple):
                 held_out[name] = self._share(rows, max(1, round(part * size)), seed)
             held_out[name] = self._unseen(name, rows, held_out[name], seed, isinstance(part, Fold))
             rows = np.setdiff1d(rows, held_out[name], assume_unique=True)
+            if self.times is not None and len(held_out[name]):
+                rows = rows[self.times[rows] < self.times[held_out[name]].min()]
             if size and not len(rows):
                 raise SettingError(f"data.{name}", f"leaves none of the {size} rows to train on.")
+        if self.is_for_refit:
+            return SplitRows(np.union1d(rows, held_out["val"]), none, held_out["test"])
         return SplitRows(rows, **held_out)
 
     def _unseen(self, name: str, rows: Indices, drawn: Indices, seed: int, is_fold: bool) -> Indices:
@@ -98,6 +104,8 @@ class Population(NamedTuple):
         return self._share(fresh, len(drawn), seed) if len(fresh) > len(drawn) else fresh
 
     def _share(self, rows: Indices, size: int, seed: int) -> Indices:
+        if self.times is not None:
+            return _latest(rows, self.times[rows], size)
         classes = None if self.classes is None else self.classes[rows]
         if self.groups is None:
             return rows[_draw(len(rows), size, seed, classes)]
@@ -112,6 +120,8 @@ class Population(NamedTuple):
         return rows[np.isin(group_of_row, drawn)]
 
     def _fold(self, rows: Indices, fold: Fold, seed: int, key: str) -> Indices:
+        if self.times is not None:
+            return _period(rows, self.times[rows], fold, key)
         from sklearn import model_selection  # slow to import
 
         groups = None if self.groups is None else self.groups[rows]
@@ -131,6 +141,7 @@ class Population(NamedTuple):
 
 _watched: ContextVar[tuple[list[Population], SplitRows | None]] = ContextVar("watched")
 _seen_rows: ContextVar[SeenRows] = ContextVar("exposure")
+refitting: ContextVar[bool] = ContextVar("refitting", default=False)  # validation rows are trained on
 
 
 def split_rows(
@@ -142,6 +153,7 @@ def split_rows(
     ids: ArrayLike | None = None,
     copies: ArrayLike | None = None,
     contents: Iterable[Any] = (),
+    times: ArrayLike | None = None,
 ) -> SplitRows:
     """Holds out the shares or folds in `settings.val` and `settings.test`; a split given as a file stays empty.
 
@@ -154,16 +166,20 @@ def split_rows(
 
     `contents` are columns by which a later run knows these rows: tensors, arrays or lists, before any fitting. Rows
     that a `pretrained` model has trained on aren't held out.
+
+    With a time for each row, the latest rows are held out, whatever their classes and groups, and every training row
+    is earlier. In a refit, `val` is empty, and its rows are in `train`.
     """
     groups, names = (copies, ids) if groups is None else (groups, groups)
-    columns = [None if column is None else np.asarray(column) for column in (classes, groups, names)]
+    columns = [None if column is None else np.asarray(column) for column in (classes, groups, names, times)]
     if any(column is not None and column.shape != (count,) for column in columns):
-        raise ValueError(f"Classes, groups and ids need one entry for each of the {count} rows.")
+        raise ValueError(f"Classes, groups, ids and times need one entry for each of the {count} rows.")
     chosen = SplitRows(*(np.asarray(given.get(name, ()), np.int64) for name in SplitRows._fields)) if given else None
     found, imposed = _watched.get(([], None))
     population = Population(count, columns[0], columns[1], settings, chosen, columns[2], None if found else imposed)
     hashes = hash_rows(count, contents) if (contents := list(contents)) else None
     population = population._replace(hashes=hashes, seen_rows=_seen_rows.get(SeenRows()), rules=current_rules())
+    population = population._replace(times=columns[3], is_for_refit=refitting.get())
     found.append(population._replace(settled=population.rows))
     return found[-1].rows
 
@@ -188,6 +204,21 @@ def avoiding(seen_rows: SeenRows) -> Iterator[None]:
         yield
     finally:
         _seen_rows.reset(token)
+
+
+def _latest(rows: Indices, times: NDArray[Any], size: int) -> Indices:
+    """As near to so many of the latest rows as can be, while rows of one time stay together."""
+    distinct, counts = np.unique(times, return_counts=True)
+    from_each_on = counts[::-1].cumsum()[::-1]
+    first = 1 + np.abs(from_each_on[1:] - size).argmin() if len(distinct) > 1 else 0
+    return rows[times >= distinct[first]]
+
+
+def _period(rows: Indices, times: NDArray[Any], fold: Fold, key: str) -> Indices:
+    """There is one period more than there are folds, since the first is only trained on."""
+    if len(distinct := np.unique(times)) <= fold.of:
+        raise SettingError(key, f"can't make {fold.of} folds of {len(distinct)} different times.")
+    return rows[np.isin(times, np.array_split(distinct, fold.of + 1)[fold.fold + 1])]
 
 
 def _groups_of_size(sizes: Indices, wanted: int, seed: int, classes: NDArray[Any] | None, drawn: Indices) -> Indices:

@@ -20,7 +20,7 @@ from orchestration.records.identity import Identity, identity_of
 
 # None of these changes a result.
 _UNHASHED: dict[str, Any] = {
-    **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint", "callbacks"], True),
+    **dict.fromkeys(["name", "tags", "storage", "mlflow", "resources", "checkpoint", "callbacks", "refit"], True),
     "trainer": {"log_every", "loader_workers", "cuda_graphs", "strategy", "activation_checkpointing"},
     "search": {"budget", "trials", "time", "fuse", "share", "confirm", "confirm_top", "start_from"},
     "replicates": {"fuse"},

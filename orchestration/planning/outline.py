@@ -8,7 +8,8 @@ from orchestration.config import keys, references
 from orchestration.config.document import Document, Given, Overrides, read_document
 from orchestration.config.experiment import Experiment
 from orchestration.config.search import Search
-from orchestration.config.search_checks import SEARCHABLE, check_comparable, check_replicates, check_search
+from orchestration.config.search_checks import SEARCHABLE, check_comparable, check_refit, check_replicates, check_search
+from orchestration.config.source import resolve, shipped_trainables
 from orchestration.config.space import as_settings, meets, searched_keys
 from orchestration.config.validation import validate
 from orchestration.errors import SettingError
@@ -25,6 +26,9 @@ def read_outline(experiment: Given, overrides: Overrides, searching: bool | None
         outline = validate(Experiment, document.values)
         _require_one_runner(outline)
         if searching or outline.search:
+            if outline.search and not outline.search.space:
+                document = _with_trainables_space(document, outline)
+                outline = validate(Experiment, document.values)
             if outline.search:
                 document = _with_settled_space(document, outline)
                 outline = validate(Experiment, document.values)
@@ -40,6 +44,7 @@ def read_outline(experiment: Given, overrides: Overrides, searching: bool | None
             raise SettingError(key, f"had a secret, which wasn't saved. {fix}")
         check_comparable(outline)
         check_replicates(outline)
+        check_refit(outline)
         for index, name in enumerate(outline.environment.env):
             if name not in os.environ:
                 raise SettingError(f"environment.env.{index}", f"{name} is not set. Export it, or take it out.")
@@ -78,6 +83,15 @@ def _with_references(document: Document) -> Document:
     return replace(
         document, values=references.filled(values, templates, defaults), references=kept, has_references=True
     )
+
+
+def _with_trainables_space(document: Document, outline: Experiment) -> Document:
+    """A trainable that is offered by name may have a space of its own. What the file sets stays as it is."""
+    if not (path := shipped_trainables().get(outline.trainable)):
+        return document
+    space = getattr(resolve("trainable", path), "search_space", {})
+    left_open = {key: values for key, values in space.items() if keys.value_at(document.values, key) is None}
+    return document.with_value("search.space", left_open, document.origin("search"))
 
 
 def _with_settled_space(document: Document, outline: Experiment) -> Document:

@@ -13,7 +13,8 @@ from orchestration import credentials
 from orchestration.config import keys
 from orchestration.config.curriculum import PLAIN
 from orchestration.config.document import Document
-from orchestration.config.experiment import Experiment, Trainer
+from orchestration.config.experiment import Experiment
+from orchestration.config.references import ABSENT
 from orchestration.config.space import searched_keys
 from orchestration.config.validation import locations
 from orchestration.config.values import Fold
@@ -30,6 +31,7 @@ from orchestration.planning.completion import hub_models, left_open
 from orchestration.planning.dry_run import check_names_and_starts, cuts_after
 from orchestration.planning.inputs import OF_THE_DATA, Inputs
 from orchestration.planning.project import STARTS, Project
+from orchestration.planning.refit import require_data_to_refit
 from orchestration.records.folder import Folder, storage_root
 from orchestration.records.identity import SECTIONS_KEPT, Identity, identity_of
 from orchestration.records.provenance import describe_data
@@ -56,7 +58,12 @@ class Plan(BasePlan):
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"data_fingerprint": self.job.data_fingerprint, "data_rules": self.job.data_rules}
+        facts = {"data_fingerprint": self.job.data_fingerprint, "data_rules": self.job.data_rules}
+        return facts | ({"warnings": self.warnings} if self.warnings else {})
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        return self.workload.warnings()
 
     def describe_data(self, folder: Folder) -> None:
         describe_data(folder, self.folds, self.workload.class_weights)
@@ -66,6 +73,7 @@ class Plan(BasePlan):
     def notes(self) -> Iterator[str]:
         if description := self.workload.splits.description:
             yield f"Data: {description.splitlines()[0]}"
+        yield from self.warnings
         if not self.job.data_is_repeatable and (changed := self.inputs.changed_in_place()):
             yield (
                 f"The data set changes what it stores ({', '.join(changed)}) in place when an item is fetched, so the "
@@ -124,9 +132,9 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
             rules.following(data_rules) as followed,
         ):
             workload, read = _load(project, first)
-            for key, size in _batch_sizes(project, first.trainer, workload).items():
-                project.document = project.document.with_value(key, size, document.origin("trainable"))
-                experiment, first = project.configure({})[1], project.first_replicate()
+            for key, value in _defaults_from_data(project, first, workload).items():
+                project.document = project.document.with_value(key, value, document.origin("trainable"))
+            experiment, first = project.configure({})[1], project.first_replicate()
             sources = workload.sources or {PLAIN: workload}
             evidence = {
                 name: DataEvidence(source.splits, source.fetcher("train", CPU).collate)
@@ -166,6 +174,8 @@ def make_plan(document: Document, outline: Experiment, data_rules: int = rules.L
                 assert isinstance(shortened, Plan)
                 return replace(shortened, inherited=inherited)
             job = check_names_and_starts(first, workload, job)
+            if experiment.refit:
+                require_data_to_refit(project, workload)
 
     contents |= {key: [fingerprint(location)] for key, location in locations(experiment) if key in STARTS}
     contents |= {"search.start_from": [earlier_sweep.manifest["id"]]} if earlier_sweep else {}
@@ -227,17 +237,16 @@ def _exit_as_error() -> Iterator[None]:
         raise InputError(f"The trainable's code exited before any training.\n{describe(error)}") from None
 
 
-def _batch_sizes(project: Project, trainer: Trainer, workload: Workload) -> dict[str, int]:
-    """The batch sizes that the file leaves open. All trials validate alike, since a loss may depend on the batch."""
-    sizes = {}
-    if "batch_size" not in trainer.model_fields_set and (size := workload.default_batch_size):
-        sizes["trainer.batch_size"] = size
+def _defaults_from_data(project: Project, experiment: Experiment, workload: Workload) -> dict[str, Any]:
+    """For keys that the file leaves open. All trials validate alike, since a loss may depend on the batch."""
+    trainer, written = experiment.trainer, project.settings_of({}, 0)
+    defaults = workload.default_training(experiment.model_copy(update={"search": project.search}))
+    filled = {key: value for key, value in defaults.items() if keys.value_at(written, key, ABSENT) is ABSENT}
     varies = {"trainer.batch_size", "trainer.micro_batches"} & set(searched_keys(project.space))
     if varies and not (trainer.val_batch_size or project.trainable.val_batch_size):
-        sizes["trainer.val_batch_size"] = -(
-            -sizes.get("trainer.batch_size", trainer.batch_size) // trainer.micro_batches
-        )
-    return sizes
+        size = filled.get("trainer.batch_size", trainer.batch_size)
+        filled["trainer.val_batch_size"] = -(-size // trainer.micro_batches)
+    return filled
 
 
 def _contents(workload: Workload, named_files: list[tuple[str, str]]) -> dict[str, Any]:

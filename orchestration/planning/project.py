@@ -24,7 +24,7 @@ from orchestration.planning.completion import completed
 from orchestration.records.folder import in_ray_job
 from orchestration.training.loading.workload import import_code, import_trainable
 from orchestration.training.optim.optimizers import build_optimizer, optimizer_class
-from orchestration.training.optim.schedules import scheduler_class
+from orchestration.training.optim.schedules import follows_a_metric, scheduler_class
 from orchestration.training.trainable import Trainable
 
 STARTS = ("trainer.resume_from", "trainer.pretrained")
@@ -257,8 +257,9 @@ class Project:
                 except SettingError as error:
                     if "empty parameter list" not in error.problem:
                         raise
-        if experiment.lr_scheduler:
-            scheduler_class(experiment.lr_scheduler)
+        factory = experiment.lr_scheduler and scheduler_class(experiment.lr_scheduler)
+        if experiment.refit and follows_a_metric(factory):
+            raise SettingError("refit", "can't go with a plateau schedule, which needs validation data. Use cosine.")
 
 
 def _is_code(name: str, document: Document) -> bool:

@@ -17,7 +17,8 @@ _MOST_CHECKED_BYTES = 2**28  # of a larger checkpoint, only the table of content
 def lost_checkpoints(folder: Folder, ledger: Ledger) -> list[tuple[RunRecord, str]]:
     """The runs of the result whose best checkpoint can't be loaded, each with the reason."""
     best = ledger.best
-    needed = {one.id: one for one in [*(best.replicates if best else ()), *standings.selected(ledger)]}
+    of_winner = filter(None, [*best.replicates, best.finished_refit]) if best else ()
+    needed = {one.id: one for one in [*of_winner, *standings.selected(ledger)]}
     lost = []
     for replicate in needed.values():
         names = ledger.files_of(replicate.best.checkpoint) if replicate.best and replicate.best.checkpoint else ()

@@ -16,7 +16,7 @@ from orchestration.config.search import Replicates
 from orchestration.records.journal import Event
 from orchestration.records.spending import Amount, Spending
 from orchestration.records.trials import Clone, RunRecord, Trial, Validation, WorkerSpan
-from orchestration.trial.messages import FROZEN, Row, RunId, beside
+from orchestration.trial.messages import FROZEN, REFIT, Row, RunId, beside
 
 
 class Gain(NamedTuple):
@@ -47,6 +47,7 @@ class Ledger:
         self.priors: list[tuple[dict[str, Any], list[float]]] | None = None  # an earlier sweep's settings and costs
         self.side_files: dict[str, list[str]] = {}  # the files beside a checkpoint that belong to it
         self.figures_checkpoint: str | None = None  # the checkpoint that the saved figures are of
+        self.baseline: dict[str, float] = {}  # the scores of a model that ignores its input, on that run's rows
         self.seconds = 0.0  # with workers at work, over all commands
         self.gains: list[Gain] = []
         self._clock: float | None = None
@@ -67,7 +68,7 @@ class Ledger:
         elif kind == "closed":
             self.state, self.error = event["state"], event["error"]
             if self.state == "finished" and (best := self.best):
-                self.winners |= {replicate.best.checkpoint for replicate in best.replicates if replicate.best}
+                self.winners |= {run.best.checkpoint for run in [*best.replicates, best.refit] if run and run.best}
         elif kind == "priors":
             self.priors = event["results"]
         elif kind == "scheduler":
@@ -79,7 +80,7 @@ class Ledger:
         elif kind == "heads":
             self.side_files[event["checkpoint"]] = event["heads"]
         elif kind == "figures":
-            self.figures_checkpoint = event["checkpoint"]
+            self.figures_checkpoint, self.baseline = event["checkpoint"], event.get("baseline", {})
         elif kind != "read":  # that is for a later command, which compares the files
             self._apply_to_trial(kind, event)
 
@@ -98,9 +99,9 @@ class Ledger:
         return self.objective.cost(validation.metrics[self.objective.metric])
 
     def best_of(self, replicate: RunRecord, validations: Iterable[Validation]) -> Validation | None:
-        """The best validation. In a continual run it is the latest, since earlier models haven't met every task."""
-        is_continual = "turns" in replicate.facts
-        return min(validations, key=lambda one: -one.step if is_continual else self.cost(one), default=None)
+        """The best validation. It is the latest in a refit, which has no scores, and in a continual run."""
+        takes_latest = "turns" in replicate.facts or replicate.id.replicate == REFIT
+        return min(validations, key=lambda one: -one.step if takes_latest else self.cost(one), default=None)
 
     def cost_at(self, trial: Trial, rung: int) -> float:
         """The mean over replicates. One that ended sooner counts with its last validation."""
@@ -166,13 +167,16 @@ class Ledger:
         elif kind == "retry":
             for failed in (run for run in trial.runs if run.state == "failed"):
                 failed.state, failed.error, failed.diverged = "waiting", None, False
+        elif kind == "refit" or (kind == "lost" and replicate is trial.refit):
+            trial.refit = RunRecord(RunId(number, REFIT))
         elif kind == "lost":
             # A trial that has taken over others' states can only begin again as it was first.
             for run in trial.replicates if trial.clones else [replicate]:
                 trial.replicates[run.id.replicate] = RunRecord(run.id, artifacts=run.artifacts)
             trial.decision, trial.clones, trial.lead = "continue", [], trial.replicates[0]
         elif kind == "confirm":
-            fresh = range(len(trial.runs), self.design.count + event["seeds"] * self.design.splits)
+            count = self.design.count
+            fresh = range(count + len(trial.confirmations), count + event["seeds"] * self.design.splits)
             trial.confirmations += [RunRecord(RunId(number, index)) for index in fresh]
         elif kind == "test":
             replicate.test = Row(*event["row"])

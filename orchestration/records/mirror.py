@@ -29,7 +29,7 @@ from orchestration.records.provenance import CLASS_WEIGHTS, PACKAGES
 from orchestration.records.summary import MLFLOW_LINK
 from orchestration.records.tables import shown_state
 from orchestration.records.tracking import sqlite_file
-from orchestration.records.trials import Trial, mean_metrics
+from orchestration.records.trials import RunRecord, Trial, mean_metrics
 from orchestration.records.weights_file import write_weights
 from orchestration.trial.messages import Row
 
@@ -56,8 +56,8 @@ _RESULT_SECTIONS = (
 )
 _TRIAL, _STATE, _ERROR, _FOLDER_ID = (f"orchestration.{tag}" for tag in ("trial", "state", "error", "folder_id"))
 # These say which files have arrived.
-_UPLOADED, _ARTIFACTS, _REPORT, _DESCRIPTION, _TRIAL_FILES = (
-    f"orchestration.{tag}" for tag in ("checkpoint", "artifacts", "report", "description", "trial_files")
+_UPLOADED, _UPLOADED_REFIT, _ARTIFACTS, _REPORT, _DESCRIPTION, _TRIAL_FILES = (
+    f"orchestration.{tag}" for tag in ("checkpoint", "refit", "artifacts", "report", "description", "trial_files")
 )
 
 
@@ -116,7 +116,9 @@ class Mirror:
                 self.parent, _REPORT, str(written), self._from_folder(self.parent, REPORT, REPORT, written)
             )
         if best:
-            self._add_weights(best)
+            self._add_weights(best.lead, "best.pt", _UPLOADED)
+        if best and best.finished_refit:
+            self._add_weights(best.finished_refit, "refit.pt", _UPLOADED_REFIT)
         if writer_is_gone:
             self._link(is_live=False)
             problems += self.uploads.finish()
@@ -253,21 +255,21 @@ class Mirror:
             self.trial_files[number] = yaml_text.dump(settings).encode()
         return self.trial_files[number]
 
-    def _add_weights(self, best: Trial) -> None:
+    def _add_weights(self, run: RunRecord, file_name: str, tag: str) -> None:
         """Uploads the winner's weights. Call this only at the end, when the winner can no longer change."""
-        assert best.lead.best
-        if not best.lead.best.checkpoint.endswith(".pt"):  # only our own loop's checkpoints have known weights
+        assert run.best
+        if not run.best.checkpoint.endswith(".pt"):  # only our own loop's checkpoints have known weights
             return
-        if self.ledger.frozen_file_of(best.lead.best.checkpoint):  # the command was killed before it made it whole
+        if self.ledger.frozen_file_of(run.best.checkpoint):  # the command was killed before it made it whole
             return
-        checkpoint, *heads = self.ledger.files_of(best.lead.best.checkpoint)
-        paths = {checkpoint: "best.pt"} | {head: os.path.basename(head) for head in heads}
+        checkpoint, *heads = self.ledger.files_of(run.best.checkpoint)
+        paths = {checkpoint: file_name} | {head: os.path.basename(head) for head in heads}
         found = [
             artifact
             for name, path in paths.items()
             for artifact in self._from_folder(self.parent, name, f"checkpoints/{path}", name, write_weights)
         ]
-        self.uploads.add(self.parent, _UPLOADED, checkpoint, found)
+        self.uploads.add(self.parent, tag, checkpoint, found)
 
     def _add_artifacts(self, run: StoredRun, trial: Trial) -> None:
         """Uploads new artifacts. A tag counts how many of each run's have been sent, as its list only grows."""
@@ -357,8 +359,8 @@ def _rows(trial: Trial) -> Iterator[Row]:
     yield from trial.curve
     if all(tests := [replicate.test for replicate in trial.replicates]) and tests[0]:
         yield tests[0]._replace(metrics=mean_metrics([test.metrics for test in tests if test]))
-    for replicate in trial.runs if len(trial.replicates) > 1 else trial.confirmations:
-        yield from (prefixed(f"replicate-{replicate.id.replicate}/", row) for row in replicate.all_rows)
+    for replicate in trial.runs if len(trial.replicates) > 1 else trial.runs_after_search:
+        yield from (prefixed(f"{replicate.id.label}/", row) for row in replicate.all_rows)
     for step, _, params in [(0, None, trial.first_params), *trial.clones] if trial.clones else ():
         numbers = {key: float(value) for key, value in params.items() if isinstance(value, int | float)}
         yield prefixed("params/", Row(step, 0, trial.started or 0, numbers))

@@ -54,9 +54,10 @@ class Retention:
         favoured = {trial.number for trial in leaders} | {one.id.trial for one in standings.selected(ledger, ended)}
         for trial in holders:
             needed = always.union(*(replicate.numbered for replicate in trial.runs))
-            wanted = [replicate for replicate in trial.confirmations if not replicate.has_ended]
+            wanted = [replicate for replicate in trial.runs_after_search if not replicate.has_ended]
             keeps_its_checkpoints = not trial.has_ended or trial.number in favoured
-            for replicate in wanted + (trial.replicates if keeps_its_checkpoints else []):
+            results = filter(None, [*trial.replicates, trial.refit]) if keeps_its_checkpoints else ()
+            for replicate in [*wanted, *results]:
                 needed |= self._needed(replicate, may_resume=trial.state != "pruned" or replicate in wanted)
             needed.update(*map(ledger.files_of, needed & ledger.side_files.keys()))
             for name in self.stored[trial.number] - needed:

@@ -4,7 +4,7 @@ import importlib
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from orchestration.config.experiment import Objective
 from orchestration.records import standings
@@ -40,6 +40,14 @@ class Best(BaseModel):
     schedule: list[dict[str, Any]]  # the settings over time, if the scheduler changed them
 
 
+class Refit(BaseModel):
+    """The winner's settings, trained on training and validation data. It has no validation scores."""
+
+    checkpoint: str
+    step: int
+    metrics: dict[str, float | None]  # on the test data, if there is any
+
+
 class MlflowRun(BaseModel):
     uri: str | None = None
     run_id: str | None = None
@@ -59,6 +67,8 @@ class Result(BaseModel):
     seconds: float
     budget: float | None = None  # `search.budget`
     spent: float | None = None  # the training so far, in whole runs
+    refit: Refit | None = None
+    baseline: dict[str, float | None] = Field({})  # the scores of a model that ignores its input
 
     def leaderboard(self) -> pd.DataFrame:
         """A row for each trial, with its settings and its best metrics. The best trial comes first."""
@@ -78,13 +88,13 @@ def _views() -> Any:
 
 
 def summarise(folder: Folder, ledger: Ledger) -> Result:
-    best = None
+    best = refit = None
     if (trial := ledger.best) and trial.lead.best and not ledger.damage:
         metrics, intervals = standings.winning_metrics(ledger, trial)
         best = Best(
             trial=trial.number,
             params=trial.best_params,
-            metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
+            metrics=finite(metrics),
             step=trial.lead.best.step,
             checkpoint=folder.shown(name) if (name := trial.lead.best.checkpoint) else None,
             replicates=len(trial.replicates),
@@ -93,6 +103,9 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
             confirmed=standings.confirmed(ledger, trial),
             schedule=standings.schedule(ledger, trial),
         )
+        if (run := trial.finished_refit) and run.best:
+            tested = finite(run.test.metrics) if run.test else {}
+            refit = Refit(checkpoint=folder.shown(run.best.checkpoint), step=run.best.step, metrics=tested)
     counts = ledger.counts()
     return Result(
         name=folder.manifest["name"],
@@ -107,7 +120,13 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
         seconds=round(ledger.seconds, 3),
         budget=ledger.budget,
         spent=round(ledger.spending.total, 3),
+        refit=refit,
+        baseline=finite(ledger.baseline) if best else {},
     )
+
+
+def finite(metrics: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def inspect(folder: Folder) -> Ledger:

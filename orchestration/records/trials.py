@@ -109,6 +109,7 @@ class Trial:
     first_params: dict[str, Any]
     replicates: list[RunRecord]
     confirmations: list[RunRecord] = field(default_factory=list)  # on fresh seeds, after the search
+    refit: RunRecord | None = None  # on training and validation data, after the search
     clones: list[Clone] = field(default_factory=list)
     origin: str | None = None  # the earlier sweep that trained it
     decision: str = "continue"  # or paused, or pruned
@@ -123,7 +124,15 @@ class Trial:
 
     @property
     def runs(self) -> list[RunRecord]:
-        return self.replicates + self.confirmations
+        return self.replicates + self.runs_after_search
+
+    @property
+    def runs_after_search(self) -> list[RunRecord]:
+        return [*self.confirmations, self.refit] if self.refit else self.confirmations
+
+    @property
+    def finished_refit(self) -> RunRecord | None:
+        return self.refit if self.refit and self.refit.state == "finished" else None
 
     @property
     def params(self) -> dict[str, Any]:
@@ -136,6 +145,11 @@ class Trial:
     @property
     def best_params(self) -> dict[str, Any]:
         return self.params_at(self.lead.best.step) if self.lead.best else self.params
+
+    @property
+    def best_share(self) -> float:
+        """The share of its steps after which it was at its best, on average over the replicates."""
+        return fmean(run.best.step / run.facts.get("total_steps", run.step) for run in self.replicates if run.best)
 
     @property
     def has_ended(self) -> bool:

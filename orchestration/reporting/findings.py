@@ -1,14 +1,22 @@
-"""What a sweep's results say about its search space."""
+"""What a sweep's results say about its search space and its winner."""
 
 import warnings
 from typing import Any
 
 from orchestration.config.space import Space
 from orchestration.console.text import value
+from orchestration.records.summary import Result
 from orchestration.records.trials import Trial
 
 FEWEST_FOR_IMPORTANCE = 8
 _EDGE = 0.05
+
+
+def baseline_warnings(result: Result) -> list[str]:
+    metric, cost = result.objective.metric, result.objective.cost
+    score, guessed = result.best.metrics.get(metric) if result.best else None, result.baseline.get(metric)
+    is_no_better = score is not None and guessed is not None and cost(score) >= cost(guessed)
+    return [f"On {metric}, the winner is no better than a constant guess."] if is_no_better else []
 
 
 def edge_warnings(space: Space, params: dict[str, Any]) -> list[str]:

@@ -93,7 +93,11 @@ def render(folder: Folder) -> str:
             spent=ledger.budget and text.spent(ledger),
             written=time.strftime("%Y-%m-%d %H:%M %Z"),
             is_sweep=bool(space),
-            warnings=[*filter(None, [loss]), *_warnings(result, ledger, space, settings)],
+            warnings=[
+                *filter(None, [loss]),
+                *folder.manifest.get("warnings", ()),
+                *_warnings(result, ledger, space, settings),
+            ],
             command=_command(folder, result),
             headings=headings,
             rows=rows,
@@ -169,6 +173,7 @@ def _warnings(result: Result, ledger: Ledger, space: Space, settings: dict[str, 
         return [*found, "No trial has been validated yet."]
     if result.state in ("running", "stopped"):
         found.append("The experiment isn't over, so these results may change.")
+    found += findings.baseline_warnings(result)
     if best.ties:
         found.append(text.tie(ledger, best.ties))
     if ledger.design.count == 1 and len(ledger.ranked(2)) > 1 and not best.confirmed:

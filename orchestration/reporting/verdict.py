@@ -15,7 +15,14 @@ from orchestration.records.ledger import Ledger
 from orchestration.records.provenance import SPLITS
 
 Pairs = dict[str, tuple[Any, Any]]
-_DECIDE_THE_SPLITS = ("data.val", "data.test", "data.split_seed", "replicates.folds", "replicates.test_folds")
+_DECIDE_THE_SPLITS = (
+    "data.val",
+    "data.test",
+    "data.split_seed",
+    "data.time",
+    "replicates.folds",
+    "replicates.test_folds",
+)
 _DECIDE_THE_SCORE = ("data.target", "data.task", "data.classes", "data.columns", "trainer.val_batches")
 _OTHER_ROWS = "Warning: the data or its splits differ, so the scores are not on the same rows"
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from orchestration.config.refit import refit_settings
 from orchestration.console.profile import Profile
 from orchestration.console.progress import Progress
 from orchestration.credentials import redacted
@@ -22,7 +23,7 @@ from orchestration.search.run_queue import RunQueue, Waiting
 from orchestration.search.scheduling import choose_scheduling
 from orchestration.search.shared_prefixes import SharedPrefixes, can_share
 from orchestration.search.signals import StopSignal
-from orchestration.trial.messages import Assignment, Report, RunId, RunReport, RunSpec, Task
+from orchestration.trial.messages import REFIT, Assignment, Report, RunId, RunReport, RunSpec, Task
 
 _SEEDS_IGNORED = (
     "A trial's replicates all gave the same numbers, so its interval says nothing. If your code sets a seed of its "
@@ -170,7 +171,7 @@ class Coordinator:
         if not (crash or self.fatal):  # which may be a full disk
             self._make_winner_whole()
         self.ledger.damage = describe_loss(self.recorder.folder, self.ledger)
-        error = crash or self.fatal or self.ledger.damage or self.failures.overall()
+        error = crash or self.fatal or self.ledger.damage or self.failures.overall() or self.final.error
         was_cut_short = self.signal.number and not self.fatal
         state = "stopped" if was_cut_short else "failed" if error else "finished"
         shown = None if was_cut_short else error and redacted(error)
@@ -179,8 +180,8 @@ class Coordinator:
         self.scheduling.close()
 
     def _make_winner_whole(self) -> None:
-        checkpoint = (trial := self.ledger.best) and trial.lead.best and trial.lead.best.checkpoint
-        if checkpoint and self.ledger.frozen_file_of(checkpoint):
+        runs = [trial.lead, trial.finished_refit] if (trial := self.ledger.best) else []
+        for checkpoint in filter(self.ledger.frozen_file_of, [run.best.checkpoint for run in runs if run and run.best]):
             self.recorder.journal.flush()
             if self.plan.runner.make_whole(self.recorder.folder / checkpoint):
                 self.recorder.record("heads", checkpoint=checkpoint, heads=[])
@@ -208,12 +209,12 @@ class Coordinator:
     def _assigned(self) -> set[RunId]:
         return {member.run for assignment in self.active.values() for member in assignment.members}
 
-    def _is_confirmation(self, run: RunId) -> bool:
-        return run.replicate >= self.ledger.design.count
+    def _follows_search(self, run: RunId) -> bool:
+        return run.replicate not in range(self.ledger.design.count)
 
     def _may_train(self, run: RunId) -> bool:
         trial, replicate = self.ledger.trials[run.trial], self.ledger[run]
-        if replicate.has_ended or self._is_confirmation(run):
+        if replicate.has_ended or self._follows_search(run):
             return not replicate.has_ended
         latest = replicate.validated
         awaits_siblings = latest > trial.last_rung and self.scheduling.is_rung(run.trial, latest)
@@ -222,7 +223,7 @@ class Coordinator:
     def _requeue(self, numbers: set[int]) -> None:
         """Brings the queue in line with what these trials may do now."""
         trials, assigned = (self.ledger.trials[number] for number in sorted(numbers)), self._assigned()
-        stage = "confirmations" if self.final.has_begun else "replicates"
+        stage = "runs_after_search" if self.final.has_begun else "replicates"
         runs = {record.id: self._may_train(record.id) for trial in trials for record in getattr(trial, stage)}
         self.queue.remove([run for run in runs if not runs[run]])
         self.queue.put_back([run for run in runs if runs[run] and run not in assigned])
@@ -246,7 +247,10 @@ class Coordinator:
         return numbers
 
     def _settings(self, replicate: RunRecord, params: dict[str, Any]) -> dict[str, Any]:
-        return self.plan.runner.settings_of(params, replicate.id.replicate, replicate.halvings)
+        settings = self.plan.runner.settings_of(params, replicate.id.replicate, replicate.halvings)
+        if replicate.id.replicate != REFIT:
+            return settings
+        return refit_settings(settings, self.ledger.trials[replicate.id.trial].best_share)
 
     def _spec_for(self, waiting: Waiting) -> RunSpec | None:
         run = waiting.run
@@ -281,7 +285,7 @@ class Coordinator:
     def _take_run_report(self, run_report: RunReport) -> bool:
         """False if it came too late to matter."""
         trial, replicate = self.ledger.trials[run_report.run.trial], self.ledger[run_report.run]
-        if replicate.has_ended or (trial.has_ended and not self._is_confirmation(run_report.run)):
+        if replicate.has_ended or (trial.has_ended and not self._follows_search(run_report.run)):
             if run_report.checkpoint:
                 self.recorder.retention.add(trial.number, run_report.checkpoint)
             return False
@@ -292,6 +296,8 @@ class Coordinator:
             )
         self.recorder.record_report(run_report)
         self.progress.tell(run_report)
+        if replicate is trial.refit:
+            self.final.follow_refit(replicate)
         if run_report.out_of_memory:
             self.progress.say(
                 f"Trial {run_report.run} ran out of memory, and goes on with micro-batches half the size."
@@ -309,7 +315,8 @@ class Coordinator:
             if assignment.task == "test":
                 self.fatal = f"Scoring the test data failed: {cause_of(error)}"
         elif report.runs and assignment.task == "figures":
-            self.recorder.record("figures", checkpoint=member.checkpoints[0])
+            baseline = run_report.rows[0].metrics if run_report.rows else {}
+            self.recorder.record("figures", checkpoint=member.checkpoints[0], baseline=baseline)
         elif run_report.rows:
             self.recorder.record("test", **member.run._asdict(), row=run_report.rows[0])
         elif report.last:

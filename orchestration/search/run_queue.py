@@ -12,7 +12,7 @@ from orchestration.search.plan import SearchPlan
 from orchestration.search.scheduling import Scheduling
 from orchestration.search.searchers import Exhausted
 from orchestration.search.shared_prefixes import SharedPrefixes
-from orchestration.trial.messages import Fusion, Lockstep, RunId
+from orchestration.trial.messages import REFIT, Fusion, Lockstep, RunId
 
 WIDEST = 128
 _LOOKAHEAD = 1024
@@ -98,7 +98,7 @@ class RunQueue:
                 run,
                 params,
                 next(reversed(replicate.checkpoints), 0),
-                bool(replicate.halvings) or run in self.have_raised,
+                bool(replicate.halvings) or run in self.have_raised or run.replicate == REFIT,
             )
             self.waiting.move_to_end(run, last=False)
 

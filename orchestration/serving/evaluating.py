@@ -1,7 +1,6 @@
 """`orchestrate evaluate`."""
 
 import itertools
-import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,10 +9,12 @@ from pydantic import BaseModel
 
 from orchestration.config.document import Overrides, absolute
 from orchestration.data import files
+from orchestration.data.fingerprints import fingerprint
 from orchestration.devices import best_device
 from orchestration.errors import InputError
 from orchestration.records.intervals import Sample
 from orchestration.records.standings import selected
+from orchestration.records.summary import finite
 from orchestration.records.trials import RunRecord, mean_metrics
 from orchestration.serving.inputs import NewData
 from orchestration.serving.model import TrainedModel, trained_models
@@ -46,7 +47,10 @@ def evaluate(
     saved = Saved(folder, Choice(**choice), overrides)
     location = None if data is None else absolute(os.fspath(data))
     replicates = saved.replicates
-    if split == "test" and not location and saved.choice.trial is None and replicates is saved.trial.replicates:
+    if saved.lead is saved.trial.refit and (location or split != "val"):  # the refit has trained on `val`
+        _require_held_out(saved, location)
+        replicates = [saved.lead]
+    elif split == "test" and not location and saved.choice.trial is None and replicates is saved.trial.replicates:
         replicates = selected(saved.ledger)  # the overall winner was picked on the other test folds' validation rows
     scored = [_score(saved, replicate, location, split) for replicate in replicates]
     each = [metrics for metrics, _ in scored]
@@ -71,9 +75,9 @@ def evaluate(
         trial=saved.trial.number,
         checkpoints=[saved.folder.shown(saved.checkpoint(replicate)[1]) for replicate in replicates],
         rows=round(sum(rows for _, rows in scored) / len(scored)),
-        metrics=_finite(means),
+        metrics=finite(means),
         intervals={name: interval for name, interval in intervals.items() if interval},
-        recorded=_finite(mean_metrics(logged)),
+        recorded=finite(mean_metrics(logged)),
     )
 
 
@@ -115,5 +119,8 @@ def _score(saved: Saved, replicate: RunRecord, location: str | None, split: str)
         return named_scores(split, scores), sum(sizes)
 
 
-def _finite(metrics: dict[str, float]) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+def _require_held_out(saved: Saved, location: str | None) -> None:
+    known = saved.folder.manifest["identity"]["data"].get("data.val", ())
+    if location and known and files.exists(location) and fingerprint(location) in known:
+        problem = f"{files.without_credentials(location)} is the validation data, which the refit has trained on."
+        raise InputError(f"{problem} To score the winner from before the refit, add --trial {saved.trial.number}.")

@@ -13,6 +13,7 @@ from orchestration import credentials
 from orchestration.config import keys, references
 from orchestration.config.document import Document, Origin, Overrides, parse_overrides, read_yaml
 from orchestration.config.experiment import Experiment
+from orchestration.config.refit import refit_settings
 from orchestration.config.sections import on_top_of
 from orchestration.config.source import Source
 from orchestration.config.space import as_settings
@@ -67,7 +68,9 @@ class Saved:
         self.moved = parse_overrides(overrides)
         self.trial, chosen = self._choose()
         self.replicates = [chosen] if chosen else self.trial.replicates
-        self.lead = chosen or self.trial.lead
+        # The refit is the model to use, unless the choice names something else.
+        is_default = (choice.trial, choice.checkpoint) == (None, "best")
+        self.lead = chosen or (self.trial.finished_refit if is_default else None) or self.trial.lead
 
     @cached_property
     def source(self) -> Source:
@@ -129,6 +132,8 @@ class Saved:
         values = keys.with_values(values, on_top_of(values, params) if is_on_top else params)
         values = keys.with_values(values, self.ledger.design.changes(replicate.id.replicate, values["seed"]))
         values = references.for_trial(values, self.folder.references, params)
+        if replicate is trial.refit:
+            values = refit_settings(values, trial.best_share)
         document = Document(values, {"": Origin(self.folder.shown("experiment.yaml"), Path.cwd())})
         values, typed, _ = completed(*with_absolute_locations(document, trainable), trainable, self._commit_of)
         paths = _data_locations(typed)

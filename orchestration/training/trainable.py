@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 from torch import Tensor, device, nn, zeros
 
 from orchestration import devices
+from orchestration.config.experiment import Experiment
 from orchestration.config.values import DataSettings, Settings
 from orchestration.data.datasets import Splits
 from orchestration.data.transfer import to_device
@@ -69,6 +70,7 @@ class Trainable(ABC):
     Model: ClassVar[type[Settings]] = Settings  # the keys of `model:`
     val_batch_size: ClassVar[int | None] = None  # the default for `trainer.val_batch_size`
     loss_is_per_sample: ClassVar[bool] = False  # no sample affects another's loss, so a batch may be split to fit
+    search_space: ClassVar[Mapping[str, Any]] = {}  # for a `search` without one, if a package offers this by name
     fitted: dict[str, Any] | None = None  # in `data()` for a further source: the first one's `Splits.info`
     inherited: dict[str, Any] | None = None  # in `data()`: that of the model in `pretrained` or `resume_from`
     acting_at: tuple[int, dict[str, float]] = (0, {})  # the learner's step and psi, for `act` on held-out data
@@ -116,6 +118,10 @@ class Trainable(ABC):
         """For a file without `trainer.batch_size`, where the usual 64 won't do."""
         return None
 
+    def default_training(self, data: Splits, experiment: Experiment) -> Mapping[str, Any]:
+        """Like `defaults`, for values that depend on the data, such as `trainer.steps`. All trials get the same."""
+        return {}
+
     def collate(self, samples: list[Any]) -> Any:
         """Joins samples into a batch; by default, as torch's DataLoader does."""
         from torch.utils.data import default_collate
@@ -146,6 +152,14 @@ class Trainable(ABC):
 
     def figures(self, model: Any, data: Splits, batches: Iterable[Any]) -> Iterable[Figure]:
         """For the report, from the winning model and its validation batches."""
+        return ()
+
+    def baseline(self, data: Splits) -> nn.Module | None:
+        """A model that ignores its input. It is scored like the winner, and shown beside it."""
+        return None
+
+    def warnings(self, data: Splits) -> Iterable[str]:
+        """Doubts about the data, which are shown before training and in the report."""
         return ()
 
     # Using a trained model. `model()` has been called, but `data()` need not have been: keep fitted facts in `info`.

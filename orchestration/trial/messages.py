@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 COPIED = "-from-"  # in the name of a checkpoint that was taken over from another trial
 FROZEN = "frozen-"  # begins the name of a side file of frozen weights
+REFIT = -1  # as a replicate's number: the winner's training on training and validation data, which is its last run
 
 Task = Literal["train", "confirm", "test", "figures"]
 
@@ -26,10 +27,14 @@ class RunId(NamedTuple):
     replicate: int = 0
 
     def __str__(self) -> str:
-        return f"{self.trial} (replicate {self.replicate})" if self.replicate else str(self.trial)
+        return f"{self.trial} ({self.label.replace('-', ' ')})" if self.replicate else str(self.trial)
+
+    @property
+    def label(self) -> str:
+        return "refit" if self.replicate == REFIT else f"replicate-{self.replicate}"
 
     def checkpoint(self, step: int, ending: str = ".pt") -> str:
-        replicate = f"-replicate-{self.replicate}" if self.replicate else ""
+        replicate = f"-{self.label}" if self.replicate else ""
         return f"{checkpoint_folder(self.trial)}/step-{step:07d}{replicate}{ending}"
 
     def copy_of(self, step: int, donor: RunId, checkpoint: str) -> str:
@@ -39,10 +44,10 @@ class RunId(NamedTuple):
     @property
     def folder(self) -> str:
         """For the files that a function or a command writes itself."""
-        return f"trials/trial-{self.trial:04d}" + (f"/replicate-{self.replicate}" if self.replicate else "")
+        return f"trials/trial-{self.trial:04d}" + (f"/{self.label}" if self.replicate else "")
 
     def artifact(self, name: str) -> str:
-        replicate = f"replicate-{self.replicate}/" if self.replicate else ""
+        replicate = f"{self.label}/" if self.replicate else ""
         return f"artifacts/trial-{self.trial:04d}/{replicate}{name}"
 
 

@@ -1,4 +1,4 @@
-"""An MLP for classification or regression on a table."""
+"""Classification or regression on a table."""
 
 from trainables.tabular.trainable import Tabular
 

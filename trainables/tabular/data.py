@@ -1,85 +1,31 @@
 """Tables to encoded splits."""
 
 import contextlib
-import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from pydantic import Field, field_validator
 from torch.utils.data import TensorDataset
 
-from orchestration import (
-    DataSettings,
-    InputError,
-    Location,
-    SettingError,
-    Splits,
-    Tasks,
-    find_column,
-    find_columns,
-    read_table,
-    split_rows,
-)
+from orchestration import InputError, SettingError, Splits, Tasks, find_columns, split_rows
 from trainables.common import columns
 from trainables.common.targets import find_classes, is_classification, require_weighted_rows
 from trainables.tabular.giveaways import copies_in, is_identifier
+from trainables.tabular.reading import TableSettings, by_name_or_place, read_file
+from trainables.tabular.splitting import groups_in, times_in
 
-_PLACE = re.compile(r"-?\d+")
-_NUMBER = re.compile(r"-?[\d.,]+")
+_BINS = 16  # between the quantiles of each numeric column
+_ROWS_FOR_MORE_BINS = 10_000
+_MOST_RANGES_TO_THE_MEAN = 1000  # interquartile ones
 _KINDS = {
     "timestamp[us]": pa.types.is_temporal,
     "int64": pa.types.is_integer,
     "bool": pa.types.is_boolean,
     "double": lambda kind: pa.types.is_floating(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind),
 }
-
-
-class TableSettings(DataSettings):
-    target: str | Annotated[list[str], Field(min_length=1)]
-    task: Literal["auto", "classification", "regression"] = "auto"
-    group: str | None = None  # a column, such as the subject, whose rows stay in one split
-    features: list[str] | None = None
-    drop: list[str] = Field([])
-    categorical: list[str] = Field([])
-    header: bool = True
-
-    @field_validator("features", "drop", "categorical", mode="before")
-    @classmethod
-    def _one_or_many(cls, names: Any) -> Any:
-        return [names] if isinstance(names, str | int) else names
-
-    @property
-    def text_columns(self) -> list[str]:
-        return [*self.categorical, *self.drop]
-
-
-class FileSettings(TableSettings):
-    path: Location
-
-
-def read_file(location: str, settings: TableSettings) -> pa.Table:
-    table, text = read_table(location, settings.text_columns, settings.header), set(settings.text_columns)
-    targets = [settings.target] if isinstance(settings.target, str) else settings.target
-    by_place = {*filter(_PLACE.fullmatch, targets)} - {*table.column_names}
-    numbers = [name for place, name in enumerate(table.column_names) if _NUMBER.fullmatch(name) and name != str(place)]
-    if by_place and "header" not in settings.model_fields_set and 2 * len(numbers) >= table.num_columns:
-        raise SettingError("data.header", f"is needed, since {location} begins with numbers. Set it to false or true.")
-    with contextlib.suppress(LookupError):
-        text.update(_by_name_or_place(table, list(filter(_PLACE.fullmatch, settings.text_columns))))
-    return table if text == set(settings.text_columns) else read_table(location, text, settings.header)
-
-
-def _by_name_or_place(table: pa.Table, names: list[str]) -> list[str]:
-    """A number that names no column is a place, counted from 0, or from -1 at the end."""
-    written = table.column_names
-    places = {name: int(name) for name in set(names) - set(written) if _PLACE.fullmatch(name)}
-    for name in (name for name, place in places.items() if place not in range(-len(written), len(written))):
-        raise LookupError(f"has no column '{name}', and only {len(written)} columns, counted from 0.")
-    return find_columns(table, [written[places[name]] if name in places else name for name in names])
 
 
 def encode_splits(
@@ -93,24 +39,28 @@ def encode_splits(
 
     def named(key: str, names: list[str]) -> list[str]:
         try:
-            return _by_name_or_place(table, names)
+            return by_name_or_place(table, names)
         except LookupError as error:
             raise SettingError(f"data.{key}", f"{source} {error.args[0]}") from None
 
     targets = list(
         dict.fromkeys(named("target", [settings.target] if isinstance(settings.target, str) else settings.target))
     )
-    categorical, group = (
-        named("categorical", settings.categorical),
-        named("group", [settings.group] if settings.group else []),
-    )
+    categorical = named("categorical", settings.categorical)
+    group = named("group", [settings.group] if settings.group else [])
+    time = named("time", [settings.time] if settings.time else [])
     unused = {*targets, *group, *named("drop", settings.drop)}
     features = [name for name in named("features", settings.features or table.column_names) if name not in unused]
-    counters = [] if settings.features else [name for name in features if is_identifier(name, table[name])]
-    features = [name for name in features if name in categorical or name not in counters] or features
+    doubtful = {
+        name: "an identifier" for name in features if name not in categorical and is_identifier(name, table[name])
+    }
+    # A network can't know what to make of times that are later than all it has seen.
+    doubtful |= {name: "the time" for name in features if name in time}
+    features = [name for name in features if settings.features or name not in doubtful] or features
     if not features:
         raise SettingError("data.target", f"is the only column of {source} that is left to use.")
-    groups = _groups(table[group[0]], f"{source}, column '{group[0]}'") if group else None
+    groups = groups_in(table, group[0], source, settings) if group else None
+    times = times_in(table, time[0], source, settings) if time else None
     if not (has_several := not isinstance(settings.target, str)):
         _require_targets(table[targets[0]], f"{source}, column '{targets[0]}'")
     if fitted:
@@ -127,7 +77,7 @@ def encode_splits(
     known_by = fitted.get("known_by", features) if fitted else features
     with contextlib.suppress(LookupError):  # a pretrained model knows a row by its own features, whatever ours are
         known_by = find_columns(table, (inherited or {})["known_by"])
-    copies = None if group else copies_in(table.select(features))
+    copies = None if group or time else copies_in(table.select(features))
     rows = split_rows(
         table.num_rows,
         settings,
@@ -135,6 +85,7 @@ def encode_splits(
         groups,
         copies=copies,
         contents=[table[name] for name in known_by if table.schema.get_field_index(name) >= 0],
+        times=times,
     )
     shared = fitted or _as_before(_fit_features(table.select(features), rows.train, categorical, source), inherited) | {
         "known_by": known_by
@@ -145,10 +96,8 @@ def encode_splits(
         if isinstance(location := getattr(settings, name), str):
             other = _read_like(location, [*features, *targets], settings, has_several)
             parts[name] = other, columns.encode_features(other, shared, location), np.arange(len(other)), location
-    if group:
-        _require_groups_apart(group[0], groups, settings)
 
-    tasks, left_out = {}, [name for name in counters if name not in features]
+    tasks, left_out = {}, {name: role for name, role in doubtful.items() if name not in features}
     for target in targets:
         info = fitted or {"target": target, **shared} | _fit_target(
             table[target], rows.train, classes[target], f"{source}, column '{target}'"
@@ -164,24 +113,6 @@ def encode_splits(
     return Tasks(tasks, shared) if has_several else tasks[targets[0]]
 
 
-def _groups(column: pa.ChunkedArray, where: str) -> pa.ChunkedArray:
-    if (groups := columns.as_text(column)).null_count:
-        raise InputError(f"{where}, row {pc.index(groups.is_null(), True).as_py() + 1}: has no group.")
-    return groups
-
-
-def _require_groups_apart(column: str, groups: pa.ChunkedArray, settings: TableSettings) -> None:
-    """A file without the column can't be checked."""
-    for name in ("val", "test"):
-        if isinstance(location := getattr(settings, name), str):
-            other = read_file(location, settings)
-            with contextlib.suppress(LookupError):
-                texts = columns.as_text(other[find_column(other, column)])
-                if len(both := texts.filter(pc.is_in(texts, groups.unique())).unique()):
-                    problem = f"shares {len(both):,} values of '{column}' with the training file, such as '{both[0]}'."
-                    raise SettingError(f"data.{name}", f"{problem} Remove them from one, or take out data.group.")
-
-
 def _classes(column: pa.ChunkedArray, settings: TableSettings, is_declared: bool, where: str) -> list[str] | None:
     if not len(known := column.filter(_is_there(column))):
         raise InputError(f"{where}: is empty.")
@@ -189,17 +120,27 @@ def _classes(column: pa.ChunkedArray, settings: TableSettings, is_declared: bool
 
 
 def _fit_features(table: pa.Table, rows: np.ndarray, categorical: list[str], source: str) -> dict[str, Any]:
-    info: dict[str, Any] = {"numeric": {}, "categorical": {}, "kinds": {}}
+    info: dict[str, Any] = {"numeric": {}, "categorical": {}, "kinds": {}, "quantiles": {}}
     for name, column in zip(table.column_names, table.columns, strict=True):
         where = f"{source}, column '{name}'"
         info["kinds"][name] = next((kind for kind, matches in _KINDS.items() if matches(column.type)), "string")
         if name not in categorical and columns.is_numeric(column):
-            info["numeric"][name] = columns.fit_numeric(columns.as_numbers(column, where)[rows])
+            info["numeric"][name], info["quantiles"][name] = _fit_numbers(columns.as_numbers(column, where)[rows])
             continue
         if name not in categorical:
             columns.require_categories(column, where)
         info["categorical"][name] = columns.fit_categories(column.take(rows))
     return info
+
+
+def _fit_numbers(numbers: np.ndarray) -> tuple[dict[str, Any], list[float]]:
+    fit, known = columns.fit_numeric(numbers), numbers[~np.isnan(numbers)]
+    bins = _BINS if len(numbers) < _ROWS_FOR_MORE_BINS else 2 * _BINS
+    quantiles = np.quantile(known if len(known) else [0.0], np.linspace(0, 1, bins + 1))
+    low, median, high = quantiles[bins // 4 : -1 : bins // 4].tolist()
+    # Around a mean that outliers have pulled so far away, float32 couldn't tell the usual values apart.
+    is_pulled_away = abs(fit["mean"] - median) > _MOST_RANGES_TO_THE_MEAN * (high - low) > 0
+    return fit | ({"mean": median} if is_pulled_away else {}), quantiles.tolist()
 
 
 def _as_before(info: dict[str, Any], inherited: dict[str, Any] | None) -> dict[str, Any]:
@@ -208,7 +149,7 @@ def _as_before(info: dict[str, Any], inherited: dict[str, Any] | None) -> dict[s
         return info
     known = inherited["categorical"]
     categorical = {name: list(dict.fromkeys([*known[name], *info["categorical"][name]])) for name in known}
-    return {"numeric": inherited["numeric"], "categorical": categorical, "kinds": inherited["kinds"]}
+    return info | {part: inherited[part] for part in info if part in inherited} | {"categorical": categorical}
 
 
 def _fit_target(column: pa.ChunkedArray, rows: np.ndarray, classes: list[str] | None, where: str) -> dict[str, Any]:
@@ -274,12 +215,12 @@ def _labelled(
     return [*(tensor[rows] for tensor in features), torch.tensor(target)]
 
 
-def _describe(info: dict[str, Any], splits: dict[str, list[torch.Tensor]], left_out: list[str]) -> str:
+def _describe(info: dict[str, Any], splits: dict[str, list[torch.Tensor]], left_out: dict[str, str]) -> str:
     task = "classification" if "classes" in info else "regression"
     kinds = f"{len(info['numeric'])} numeric and {len(info['categorical'])} categorical columns"
     lines = [
         f"{task} of '{info['target']}' from {kinds}"
-        + "".join(f"; '{name}' is left out, as an identifier" for name in left_out)
+        + "".join(f"; '{name}' is left out, as {role}" for name, role in left_out.items())
     ]
     for name, (*_, target) in splits.items() if "classes" in info else ():
         counts = zip(info["classes"][:20], target.bincount(minlength=len(info["classes"])).tolist(), strict=False)

@@ -1,6 +1,8 @@
 """What would let a model know a validation row's answer without learning anything."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,9 @@ _FEWEST_ROWS = 20
 _NAMED_ID = re.compile(r"(^|[^a-zA-Z])(?i:id)$|[a-z]I[dD]$")
 _HARMLESS_SHARE = 0.01
 _BEYOND_CHANCE = 10
+_MOST_ROWS_TO_COMPARE = 5000
+_LEAST_ERROR_BY_CHANCE = 10  # rows; with fewer, any column may be right by luck
+_SHARE_OF_ERROR_LEFT = {"classes": 0.04, "numbers": 0.01}
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -35,3 +40,33 @@ def copies_in(table: pa.Table) -> np.ndarray | None:
             return None
     _, copies, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return copies if (counts * (counts - 1)).sum() > _BEYOND_CHANCE * chance * len(keys) ** 2 else None
+
+
+def telling_columns(numeric: Any, categorical: Any, target: Any, info: dict[str, Any]) -> Iterator[str]:
+    """The columns that alone predict the target almost without error, judged by encoded training rows.
+
+    Each row is predicted by its neighbour in the column's order. That finds a copy of the target on any scale, a
+    code for each class, and a cell that is filled in only for one class.
+    """
+    rows = np.random.RandomState(0).permutation(len(target))[:_MOST_ROWS_TO_COMPARE]
+    target, has_classes = np.asarray(target)[rows], "classes" in info
+    if not has_classes:  # ranks, so that a few large targets don't decide
+        _, places, counts = np.unique(target, return_inverse=True, return_counts=True)
+        target = (counts.cumsum() - counts / 2)[places]
+    by_chance = 1 - np.square(np.bincount(target) / len(rows)).sum() if has_classes else 2 * target.var()
+    if len(rows) < _FEWEST_ROWS or by_chance * len(rows) < _LEAST_ERROR_BY_CHANCE:
+        return
+    allowed = by_chance * _SHARE_OF_ERROR_LEFT["classes" if has_classes else "numbers"]
+
+    def tells(column: np.ndarray, is_ordered: bool) -> bool:
+        order = column.argsort(kind="stable")
+        are_neighbours = is_ordered | (np.diff(column[order]) == 0)
+        steps = np.diff(target[order])[are_neighbours]
+        borders = len(np.unique(target)) - 1 if is_ordered else 0
+        error = np.count_nonzero(steps) - borders if has_classes else np.square(steps).sum()
+        return 2 * len(steps) >= len(rows) and error <= allowed * len(steps)
+
+    names = [name for name, fit in info["numeric"].items() for _ in range(1 + fit["flags_missing"])]
+    for names_of_kind, values, is_ordered in ((names, numeric, True), (info["categorical"], categorical, False)):
+        by_column = zip(names_of_kind, np.asarray(values)[rows].T, strict=True)
+        yield from dict.fromkeys(name for name, column in by_column if tells(column, is_ordered))

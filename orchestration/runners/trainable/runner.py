@@ -25,7 +25,7 @@ from orchestration.training.actor_learner.checks import has_evaluator
 from orchestration.training.artifacts import collecting
 from orchestration.training.cohort import Cohort
 from orchestration.training.evaluation import observations
-from orchestration.training.evaluation.scoring import evaluate
+from orchestration.training.evaluation.scoring import evaluate, evaluate_baseline
 from orchestration.training.loading.workload import Job
 from orchestration.training.loop import train
 from orchestration.training.model.modes import torch_settings
@@ -125,6 +125,8 @@ class TrainableRunner(Runner):
         run.load(run.read_checkpoint(location := files.join(self.job.folder, member.checkpoints[0])), location)
         if task == "test":
             run.log(evaluate(run, "test", self.job.step_limit))
+        elif scores := evaluate_baseline(run):
+            run.log(scores)
         drawn: Files = (
             {FIGURES_FILE: observations.figures(run)}
             if task == "figures" and (run.sharded or not self.ranks.rank)

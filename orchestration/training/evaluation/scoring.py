@@ -60,6 +60,21 @@ def evaluate_by_batch(
     return named_scores(split, scores)
 
 
+def evaluate_baseline(run: Run) -> dict[str, float]:
+    """The scores of the trainable's `baseline`, if it has one, on the same held-out rows as the run's."""
+    trainer, device = run.experiment.trainer, run.ranks.device
+    if (model := run.trainable.baseline(run.workload.splits)) is None:
+        return {}
+    scores = {}
+    for split, most in (("val", trainer.val_batches), ("test", None)):
+        by_source = {}
+        for name, source in run.workload.sources_with(split).items():
+            batches = batches_of(source.fetcher(split, device), run.trainable, trainer, run.ranks, most)
+            by_source[name] = score(run.trainable, model.to(device), run.metrics, batches, run.ranks, nullcontext)
+        scores |= named_scores(split, by_source)
+    return scores
+
+
 def _to_the_end[T](work: Generator[None, None, T]) -> T:
     try:
         while True:

@@ -62,11 +62,12 @@ def assemble(
     trainable: type[Trainable], experiment: Experiment, known: list[Workload], saved: Inheritance | None = None
 ) -> Workload:
     """What it has to load joins `known`. What a trained model has `saved` spares the one that it started from."""
+    is_for_refit = experiment.refit_share is not None
 
     def load(key: str, settings: DataSettings, earlier: list[Workload]) -> Workload:
         follows = [source.settings for source in earlier]
         for workload in known:
-            if (workload.settings, workload.follows) == (settings, follows):
+            if (workload.settings, workload.follows, workload.is_for_refit) == (settings, follows, is_for_refit):
                 return workload
         for name, location in locations(settings, key):
             if not files.is_reachable(location):
@@ -75,7 +76,8 @@ def assemble(
         if earlier:
             workload = _further_source(trainable, key, settings, earlier)
         else:
-            workload = Workload(trainable, settings, inheritance=_inheritance(experiment.trainer, saved))
+            inheritance = _inheritance(experiment.trainer, saved)
+            workload = Workload(trainable, settings, inheritance=inheritance, is_for_refit=is_for_refit)
         workload.follows = follows
         known.append(workload)
         return workload

@@ -12,6 +12,7 @@ from torch import nn
 
 from orchestration import credentials, devices, lazy_imports, torchscript
 from orchestration.config.curriculum import PLAIN
+from orchestration.config.experiment import Experiment
 from orchestration.config.source import Source, resolve
 from orchestration.config.values import DataSettings, Fold, Settings
 from orchestration.data import rules
@@ -27,7 +28,7 @@ from orchestration.data.overlap import Keys, input_keys, keys_of
 from orchestration.data.randomness import seed_all
 from orchestration.data.samples import sampled_rows
 from orchestration.data.seen_rows import SEEN_ROWS_FOLDER, SeenRows
-from orchestration.data.splits import SplitRows, avoiding, watching_splits
+from orchestration.data.splits import SplitRows, avoiding, refitting, watching_splits
 from orchestration.data.streams.sequential import Sequential
 from orchestration.data.streams.stream import Cuts, keeping_cuts
 from orchestration.errors import InputError, SettingError
@@ -90,9 +91,10 @@ class Workload:
         after: Workload | None = None,
         inheritance: Inheritance | None = None,
         imposed: SplitRows | None = None,
+        is_for_refit: bool = False,
     ) -> None:
         seed_all(derive_seed("data", settings.split_seed))
-        self.settings = settings
+        self.settings, self.is_for_refit = settings, is_for_refit
         self.follows: list[DataSettings] = []  # the sources before it, which decide its preprocessing and its splits
         self._prototype = trainable()
         inherited, seen = inheritance or (None, SeenRows())
@@ -101,6 +103,7 @@ class Workload:
         before = dict(vars(self._prototype))
         with (
             avoiding(self.seen_rows),
+            refitting.set(is_for_refit),
             watching_splits(imposed) as populations,
             keeping_cuts(after.cuts if after else {}) as cuts,
         ):
@@ -159,7 +162,8 @@ class Workload:
     def seen_rows_file(self) -> str:
         """Where a folder keeps the rows that models on this data have met."""
         settings = [source.settings.dump() for source in (self, *self.sources.values())]
-        return f"{SEEN_ROWS_FOLDER}/{digest(credentials.scrubbed(settings))[:16]}.parquet"
+        name = digest(credentials.scrubbed(settings))[:16] + ("-refit" if self.is_for_refit else "")
+        return f"{SEEN_ROWS_FOLDER}/{name}.parquet"
 
     def with_sources(self, sources: dict[str, Workload], parts: dict[tuple[str, int | None], Workload]) -> Workload:
         _ = self.layout
@@ -191,9 +195,15 @@ class Workload:
         parts = {f"{name} {length}": part for (name, length), part in self.parts.items()} or {f"{PLAIN} None": self}
         return {name: part.splits.train for name, part in parts.items() if isinstance(part.splits.train, Sequential)}
 
-    @property
-    def default_batch_size(self) -> int | None:
-        return self._prototype.default_batch_size(self.splits)
+    def default_training(self, experiment: Experiment) -> dict[str, Any]:
+        size = self._prototype.default_batch_size(self.splits)
+        return ({"trainer.batch_size": size} if size else {}) | dict(
+            self._prototype.default_training(self.splits, experiment)
+        )
+
+    def warnings(self) -> list[str]:
+        every = self.sources or {"": self}
+        return list(dict.fromkeys(line for one in every.values() for line in self._prototype.warnings(one.splits)))
 
     @property
     def nbytes(self) -> float:

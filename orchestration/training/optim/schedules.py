@@ -62,6 +62,10 @@ def scheduler_class(chosen: LrScheduler) -> Any:
     return factory
 
 
+def follows_a_metric(factory: Any) -> bool:
+    return _is(factory, lr_scheduler.ReduceLROnPlateau)
+
+
 class Schedule:
     """One optimizer's scheduler, and when it moves."""
 
@@ -71,7 +75,7 @@ class Schedule:
         factory = scheduler_class(chosen)
         self.timeline = timeline
         self.metric = None
-        if _is(factory, lr_scheduler.ReduceLROnPlateau):
+        if follows_a_metric(factory):
             self.metric = chosen.metric or experiment.objective.metric
             if chosen.interval not in (None, "validation"):
                 raise SettingError(f"{_KEY}.interval", "should be validation, when a plateau's metric is new.")

@@ -1,47 +1,27 @@
-"""The MLP, whole or as a shared trunk and a last layer for each task."""
+"""The plain MLP, whole or as a shared trunk and a last layer for each task."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from orchestration import Settings, Splits
+from trainables.tabular.settings import NetworkSettings
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 _NORMS = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 
-class MlpSettings(Settings):
-    hidden: list[PositiveInt] = Field([64, 64])
-    dropout: float = Field(0.0, ge=0, lt=1)
-    activation: Literal["relu", "gelu", "silu", "tanh"] = "relu"
-    norm: Literal["none", "batch", "layer"] = "none"
-    embedding: PositiveInt = 8  # the width of each categorical column
-
-
-def _input_width(settings: MlpSettings, info: dict[str, Any]) -> int:
+def _input_width(settings: NetworkSettings, info: dict[str, Any]) -> int:
     numbers = sum(1 + fit["flags_missing"] for fit in info["numeric"].values())
     return int(numbers + settings.embedding * len(info["categorical"]))
 
 
-def last_layer(settings: MlpSettings, info: dict[str, Any]) -> nn.Linear:
+def last_layer(settings: NetworkSettings, info: dict[str, Any]) -> nn.Linear:
     return nn.Linear([_input_width(settings, info), *settings.hidden][-1], len(info.get("classes", [0])))
 
 
-class Target(nn.Module):
-    """What the loss and the predictions need to know. A module, so that it follows its model to the device."""
-
-    penalty: Tensor | None
-
-    def __init__(self, data: Splits) -> None:
-        super().__init__()
-        self.fit, self.labels = data.info.get("target_fit"), data.info.get("labels")
-        self.register_buffer("penalty", data.loss_weights, persistent=False)
-
-
 class Mlp(nn.Module):
-    def __init__(self, settings: MlpSettings, info: dict[str, Any]) -> None:
+    def __init__(self, settings: NetworkSettings, info: dict[str, Any]) -> None:
         """With no target in `info`, it ends before the last layer, which each task has for itself."""
         super().__init__()
         self.embeddings = nn.ModuleList(
