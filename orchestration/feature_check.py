@@ -45,6 +45,7 @@ _BRIEF = {
     "trainer.resume_from": None,
     "replicates": None,
     "search": None,
+    "refit": False,
     "callbacks": None,
     "resources.workers": 1,
     "mlflow.enabled": False,
@@ -110,6 +111,7 @@ class _Attempts:
             "evaluate": self.evaluate,
             "predict": self.predict,
             **{f"export {name}": partial(self.export, name) for name in ("safetensors", "mlflow", "onnx")},
+            "refit": self.refit,
         }
 
     def local(self) -> str:
@@ -172,6 +174,11 @@ class _Attempts:
     def export(self, format: str) -> str:
         path = Path(export(self.result.folder, format=format).path)
         return decimal(sum(file.stat().st_size for file in [path, *path.rglob("*")]))
+
+    def refit(self) -> str:
+        result = _finished(api.run(self.experiment, self._overrides("local", {"refit": True}), local=True))
+        assert result.refit
+        return f"{result.refit.step} steps"
 
     def _overrides(self, storage: str, changes: dict[str, Any] | None = None) -> list[str]:
         return self.given + _as_arguments(_BRIEF | (changes or {}) | {"storage": f"{self.scratch}/{storage}"})

@@ -28,7 +28,7 @@ def keys_of(annotation):
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         fields = annotation.model_fields
         inner = (key for field in fields.values() for key in keys_of(field.annotation))
-        return {field.alias or name for name, field in fields.items()}.union(inner)
+        return {field.alias or name for name, field in fields.items() if not field.exclude}.union(inner)
     return set().union(*map(keys_of, typing.get_args(annotation)))
 
 

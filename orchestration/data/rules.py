@@ -1,7 +1,7 @@
 """A folder's data is read and split as it was when its models were trained, also after those rules have changed.
 
-Version 2 reads months, quarters and weeks as dates, refuses more first rows that look like data, and holds out a
-share of the rows where version 1 took a share of the groups.
+Version 2 reads months, quarters and weeks as dates, refuses more first rows that look like data, holds out a share
+of the rows where version 1 took a share of the groups, and centres a column with extreme outliers on its median.
 """
 
 from collections.abc import Iterator

@@ -123,7 +123,7 @@ def test_each_feature_works_or_is_refused_as_the_manual_says(workload):
 
     refusals = documented(workload)
     print(*cells, sep="\n")
-    assert len(cells) == 11
+    assert len(cells) == 12
     for feature, outcome, detail in cells:
         assert outcome == ("refused" if feature in refusals else "works"), f"{feature}: {detail}"
         assert refusals.get(feature, "") in detail

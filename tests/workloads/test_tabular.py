@@ -118,7 +118,7 @@ def outputs_of(result):
     """The best checkpoint's outputs on the validation rows, and their targets."""
     trainable = Tabular()
     splits = trainable.data(Tabular.Data(path="table.csv", target="label"))
-    model = trainable.model(Tabular.Model(), splits).eval()
+    model = trainable.model(Tabular.Model(network="ensemble"), splits).eval()
     model.load_state_dict(torch.load(result.best.checkpoint, weights_only=True)["model"])
     *inputs, target = splits.val.tensors
     return model(*inputs).detach(), target, splits.info
@@ -158,6 +158,7 @@ def test_preprocessing_is_fitted_on_training_rows_only_and_saved():
     assert last_state(result)["info"] == {
         "known_by": ["size", "colour"],
         "kinds": ANY,
+        "quantiles": {"size": pytest.approx(np.linspace(1, 3, 17))},
         "labels": [0, 1],
         "target": "label",
         "numeric": {"size": {"mean": 2.0, "scale": 1.0, "flags_missing": False}},

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from orchestration import InputError, SettingError, Splits, Tasks, find_columns, split_rows
+from orchestration.data import rules
 from trainables.common import columns
 from trainables.common.targets import find_classes, is_classification, require_weighted_rows
 from trainables.tabular.giveaways import copies_in, is_identifier
@@ -140,7 +141,7 @@ def _fit_numbers(numbers: np.ndarray) -> tuple[dict[str, Any], list[float]]:
     low, median, high = quantiles[bins // 4 : -1 : bins // 4].tolist()
     # Around a mean that outliers have pulled so far away, float32 couldn't tell the usual values apart.
     is_pulled_away = abs(fit["mean"] - median) > _MOST_RANGES_TO_THE_MEAN * (high - low) > 0
-    return fit | ({"mean": median} if is_pulled_away else {}), quantiles.tolist()
+    return fit | ({"mean": median} if is_pulled_away and rules.current().apply_latest() else {}), quantiles.tolist()
 
 
 def _as_before(info: dict[str, Any], inherited: dict[str, Any] | None) -> dict[str, Any]:
@@ -149,7 +150,7 @@ def _as_before(info: dict[str, Any], inherited: dict[str, Any] | None) -> dict[s
         return info
     known = inherited["categorical"]
     categorical = {name: list(dict.fromkeys([*known[name], *info["categorical"][name]])) for name in known}
-    return info | {part: inherited[part] for part in info if part in inherited} | {"categorical": categorical}
+    return {part: inherited[part] for part in info if part in inherited} | {"categorical": categorical}
 
 
 def _fit_target(column: pa.ChunkedArray, rows: np.ndarray, classes: list[str] | None, where: str) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def for_training(data: Splits, experiment: Experiment) -> dict[str, Any]:
         defaults = {key: value for key, value in defaults.items() if not key.startswith("optimizer.")}
     if any(key.startswith("lr_scheduler") for key in searched):
         del defaults["lr_scheduler"]
-    if trainer.epochs or experiment.curriculum or "trainer.epochs" in searched:
+    if trainer.epochs or "trainer.epochs" in searched or experiment.curriculum or experiment.tasks.order == "sequence":
         return defaults
 
     per_epoch = math.ceil(rows / (trainer.batch_size if "batch_size" in trainer.model_fields_set else batch_size))

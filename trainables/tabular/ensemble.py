@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from orchestration import SettingError
 from trainables.tabular.settings import NetworkSettings
 
 _CLIP = 3.0  # interquartile ranges from the median
@@ -121,6 +122,10 @@ class Ensemble(nn.Module):
     def __init__(self, settings: NetworkSettings, info: dict[str, Any]) -> None:
         """With no target in `info`, it ends before the head, which each task has for itself."""
         super().__init__()
+        if "quantiles" not in info:  # it keeps the preprocessing of a model that was stored without them
+            raise SettingError(
+                "model.network", "is ensemble, and the model that it starts from is an MLP. Set it to mlp."
+            )
         self.numbers = Numbers(info) if info["numeric"] else None
         self.categories = Categories(info, settings.embedding) if info["categorical"] else None
         widths = [
