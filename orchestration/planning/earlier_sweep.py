@@ -58,7 +58,7 @@ def _import(earlier: Folder, trials: list[Trial], recorder: Recorder) -> None:
     for event in JournalReader(earlier.location):
         if event["event"] not in _HISTORY or event["trial"] not in numbers:
             continue
-        if event.get("replicate", 0) >= recorder.ledger.design.count:
+        if event.get("replicate", 0) not in range(recorder.ledger.design.count):
             continue
         old, new = event["trial"], numbers[event["trial"]]
         if name := event.get("checkpoint"):

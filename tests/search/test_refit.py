@@ -128,6 +128,12 @@ def test_a_trainables_own_validation_data_is_added_and_a_failed_refit_is_tried_a
     assert [line for line in capsys.readouterr().out.splitlines() if "rows" in line] == [f"rows {list(range(9))}"]
 
 
+def test_a_sweep_that_takes_over_another_leaves_its_refit_behind():
+    first = sweep(TABLE, search({"optimizer.lr": [0.02]}) | REFIT)
+    second = sweep(TABLE, search({"optimizer.lr": [1e-5, 0.02]}, start_from=first.folder))
+    assert (history(second, 0), second.refit) == (history(first, 0), None)
+
+
 def test_a_model_that_starts_from_a_refit_is_not_validated_on_its_rows():
     result = run(TABLE, REFIT)
     assert last_state(run(TABLE, {"trainer.pretrained": result.best.checkpoint}))

@@ -50,8 +50,7 @@ class Numbers(nn.Module):
         )
         quantiles = ((raw - mean) / scale).float()
         low, centre, high = quantiles.quantile(torch.tensor([0.25, 0.5, 0.75]), dim=1)
-        spread = torch.where(high > low, high - low, (quantiles[:, -1] - quantiles[:, 0]) / 2)
-        spread = torch.where(spread > 0, spread, 1)
+        spread = torch.where(high > low, high - low, 1)  # or the standard deviation, where most values are equal
         edges = _clipped((quantiles - centre[:, None]) / spread[:, None])[:, None]
         widths = edges.diff()
         # A column's flag for missing values follows it in the input. Here all numbers come before all flags.
