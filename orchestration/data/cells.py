@@ -48,9 +48,8 @@ def typed(cells: pa.ChunkedArray, trusted: Collection[str], where: str) -> pa.Ch
         return _plain_numbers(pc.replace_substring(pc.replace_substring(bare, ",", "."), _MINUS, "-"))
     if _all_match(cells, "(?i)^(true|false)$"):
         return pc.equal(pc.ascii_lower(cells), "true")
-    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")) if _all_match(cells, _ISO_DATE) else ():
-        with contextlib.suppress(pa.ArrowInvalid):
-            return pc.cast(pc.replace_substring_regex(cells, r"(\.\d{6})\d+", r"\1"), kind)
+    if (dates := _iso_dates(cells)) is not None:
+        return dates
     if _all_match(cells, _PERIOD) and rules.current().apply_latest():
         distinct = pc.unique(cells).drop_null()
         with contextlib.suppress(ValueError):  # a year without a week 53
@@ -60,6 +59,22 @@ def typed(cells: pa.ChunkedArray, trusted: Collection[str], where: str) -> pa.Ch
     with contextlib.suppress(pa.ArrowInvalid):  # such as inf
         return _plain_numbers(cells)
     return cells
+
+
+def with_dates(table: pa.Table, keep_text: Collection[str]) -> pa.Table:
+    """Converts ISO dates that a typed table holds as text, as a DataFrame from `read_csv` does."""
+    for place, field in enumerate(table.schema):
+        is_text = field.type in (pa.string(), pa.large_string()) and field.name not in keep_text
+        if is_text and (dates := _iso_dates(table[place])) is not None:
+            table = table.set_column(place, field.name, dates)
+    return table
+
+
+def _iso_dates(cells: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")) if _all_match(cells, _ISO_DATE) else ():
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pc.cast(pc.replace_substring_regex(cells, r"(\.\d{6})\d+", r"\1"), kind)
+    return None
 
 
 def _start_of(period: str) -> datetime:

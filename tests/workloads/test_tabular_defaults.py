@@ -153,6 +153,18 @@ def test_the_latest_rows_are_held_out_and_the_time_is_no_feature():
     assert mean == pytest.approx(frame["size"][frame.day < test.min()].mean())
 
 
+def test_dates_that_a_dataframe_holds_as_text_are_dates():
+    table = experiment(daily().assign(other=lambda frame: frame.day), time="day")
+    from_file, frame = run(table, BRIEF), pd.read_csv("table.csv", float_precision="round_trip")
+    assert history(run(table | {"data": table["data"] | {"path": frame}}, BRIEF)) == history(from_file)
+    frame.to_parquet("new.parquet")
+    for name in ("new.parquet", "table.csv"):
+        orchestration.predict(from_file.folder, name, f"from {name}.parquet")
+    assert pd.read_parquet("from new.parquet.parquet").probability_iris.equals(
+        pd.read_parquet("from table.csv.parquet").probability_iris
+    )
+
+
 def test_each_fold_trains_only_on_what_came_before_it():
     times = np.arange(40)[::-1] // 2
     folds = [split_rows(40, DataSettings(val={"fold": fold, "of": 3}), times=times) for fold in range(3)]

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 from orchestration import InputError, SettingError, Splits, Tasks, find_columns, split_rows
 from orchestration.data import rules
+from orchestration.data.cells import with_dates
 from trainables.common import columns
 from trainables.common.targets import find_classes, is_classification, require_weighted_rows
 from trainables.tabular.giveaways import copies_in, is_identifier
@@ -173,7 +174,7 @@ def table_schema(info: dict[str, Any], labelled: bool) -> pa.Schema:
 
 
 def encode_new(table: pa.Table, info: dict[str, Any], labelled: bool) -> TensorDataset:
-    source = "The new data"
+    source, table = "The new data", with_dates(table, {*info["categorical"], info.get("target", "")})
     if not labelled:
         return TensorDataset(*columns.encode_features(table, info, source))
     if not info.get("may_be_missing"):

@@ -8,6 +8,7 @@ import pyarrow as pa
 from pydantic import Field, field_validator, model_validator
 
 from orchestration import DataSettings, Location, SettingError, find_columns, read_table
+from orchestration.data.cells import with_dates
 
 _PLACE = re.compile(r"-?\d+")
 _NUMBER = re.compile(r"-?[\d.,]+")
@@ -52,7 +53,10 @@ def read_file(location: str, settings: TableSettings) -> pa.Table:
         raise SettingError("data.header", f"is needed, since {location} begins with numbers. Set it to false or true.")
     with contextlib.suppress(LookupError):
         text.update(by_name_or_place(table, list(filter(_PLACE.fullmatch, settings.text_columns))))
-    return table if text == set(settings.text_columns) else read_table(location, text, settings.header)
+    if text != set(settings.text_columns):
+        table = read_table(location, text, settings.header)
+    folded = {name.casefold() for name in text}
+    return with_dates(table, {name for name in table.column_names if name.casefold() in folded})
 
 
 def by_name_or_place(table: pa.Table, names: list[str]) -> list[str]:
