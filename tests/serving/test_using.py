@@ -65,7 +65,7 @@ def table_project():
     flowers(300, 0).to_csv("flowers.csv", index=False)
     Path("flowers.yaml").write_text(
         "trainable: tabular\ndata: {path: flowers.csv, target: kind, drop: id, categorical: soil, test: 0.1}\n"
-        "optimizer: {lr: 0.01}\ntrainer: {epochs: 4}\nobjective: val/accuracy\nmlflow: {enabled: false}\n"
+        "optimizer: {lr: 0.01}\ntrainer: {epochs: 8}\nobjective: val/accuracy\nmlflow: {enabled: false}\n"
     )
     return "flowers.yaml"
 

@@ -184,11 +184,14 @@ def predictions(result, frame):
     return pd.read_parquet(out)
 
 
-def test_categories_and_classes_keep_their_weights_by_name(table):
+# Of an average over several members, the odds of two classes change with the third.
+@pytest.mark.parametrize("network", [{"model__network": "mlp"}, {"model__members": 1}])
+def test_categories_and_classes_keep_their_weights_by_name(table, network):
     old = table[:250].assign(colour=["red", "green"] * 125)
     new = table[250:].assign(colour=["blue", "red"] * 125).replace({"label": {"a": "d"}})
-    first = trained(old)
-    before, after = (predictions(result, new.drop(columns="label")) for result in (first, trained(new, first)))
+    first = trained(old, **network)
+    second = trained(new, first, **network)
+    before, after = (predictions(result, new.drop(columns="label")) for result in (first, second))
     odds = [(own.probability_b / own.probability_c).tolist() for own in (before, after)]
     assert odds[1] == pytest.approx(odds[0], rel=1e-4)
 
@@ -218,9 +221,9 @@ def test_words_keep_their_embeddings_on_other_questions():
     assert before.items() < after.items()
 
 
-@pytest.mark.parametrize("exported", [False, True])
-def test_heads_keep_their_classes_and_their_scale(table, exported, capsys):
-    table, targets = table.assign(price=3 * table.x).sort_values("x"), {"data__target": ["label", "price"]}
+@pytest.mark.parametrize(("exported", "network"), [(False, {"model__network": "mlp"}), (True, {"model__members": 1})])
+def test_heads_keep_their_classes_and_their_scale(table, exported, network, capsys):
+    table, targets = table.assign(price=3 * table.x).sort_values("x"), {"data__target": ["label", "price"]} | network
     first = trained(table[:250], **targets)
     start = orchestration.export(first.folder, "w.safetensors").path if exported else first.folder
     second = trained(table[250:].replace({"label": {"a": "d"}}), first, trainer__pretrained=start, **targets)
