@@ -51,7 +51,7 @@ def read_subjects(settings: FileSettings, labelled: bool, is_new: bool) -> Colle
 
 def _sheet_in(folder: str) -> str | None:
     names = [entry.base_name for entry in files.listing(folder) if entry.is_file and entry.base_name[0] not in ".~"]
-    tables = [name for name in names if is_table(name) and not name.lower().endswith((".txt", ".json"))]
+    tables = [name for name in names if is_table(name) and not name.lower().endswith((".txt", ".dat", ".json"))]
     likely = [name for name in tables if re.search("participant|label|phenotyp|subjects", name.lower())] or tables
     return files.join(folder, likely[0]) if len(likely) == 1 else None
 
