@@ -18,9 +18,11 @@ import pyarrow.csv
 
 from orchestration.data import rules
 from orchestration.data.cells import decimal_marks, typed
+from orchestration.data.spaced import find_spaced, spaced_blocks
 from orchestration.errors import InputError
 
 _SEPARATORS = ",;\t|"
+_SPACES = " "  # as a separator, any run of spaces and tabs
 _SAMPLE_BYTES = 2**20
 # Much of a block's cost is for each column, so a wide table's blocks grow with it, or the time would be quadratic.
 _BLOCK_BYTES, _BLOCK_BYTES_A_COLUMN, _MOST_BLOCK_BYTES = 2**23, 2**14, 2**28
@@ -39,14 +41,14 @@ class Layout(NamedTuple):
 
 
 def read_delimited(
-    open_stream: Opener, shown: str, is_text: Callable[[str], bool], whole: bool, header: bool = True
+    open_stream: Opener, shown: str, is_text: Callable[[str], bool], whole: bool, header: bool, ending: str
 ) -> Iterator[pa.Table]:
     """One table, or a table for each block of the file."""
     with open_stream() as stream:
         sample = codecs.getincrementaldecoder("utf-8-sig")().decode(head := stream.read(_SAMPLE_BYTES))
     if len(head) == _SAMPLE_BYTES and not re.search(rb"[\r\n]", head):
         raise InputError(f"{shown}: has a header of over {_SAMPLE_BYTES >> 20} MiB. Save it as Parquet.")
-    layout, first_rows = _layout(sample, shown, header)
+    layout, first_rows = _layout(sample, shown, header, ending)
     has_numbers = not all(
         map(is_text, filter(None, layout.names))
     )  # a table that is wanted as text keeps all of its rows
@@ -71,6 +73,11 @@ def read_delimited(
 
 
 def _blocks(open_stream: Opener, layout: Layout, shown: str, whole: bool) -> Iterator[pa.Table]:
+    if layout.separator == _SPACES:
+        with open_stream() as stream:
+            blocks = spaced_blocks(stream, layout.lines_above, layout.names, shown)
+            yield from [pa.concat_tables(every)] if whole and (every := list(blocks)) else blocks
+        return
     misfits: list[pa.csv.InvalidRow] = []
 
     def skip_blank(row: pa.csv.InvalidRow) -> str:
@@ -160,7 +167,7 @@ def _adds_up(column: pa.ChunkedArray, layout: Layout) -> bool:
     return math.isclose(pc.sum(numbers[:-1]).as_py() or math.nan, numbers[-1].as_py(), rel_tol=1e-3)
 
 
-def _layout(sample: str, shown: str, has_header: bool) -> tuple[Layout, list[list[str]]]:
+def _layout(sample: str, shown: str, has_header: bool, ending: str) -> tuple[Layout, list[list[str]]]:
     """Finds the separator, the header and the decimal mark. Also returns the first rows of data."""
     layouts = []
     for separator in _SEPARATORS:
@@ -181,11 +188,17 @@ def _layout(sample: str, shown: str, has_header: bool) -> tuple[Layout, list[lis
         layouts.append(
             ((len(header) > 1, 1 < fitting == len(rows), fitting, len(header)), separator, line, header, rows)
         )
-    if not layouts:
+    likeliest = max(layouts, key=lambda layout: layout[0], default=None)
+    spaced = find_spaced(sample, likeliest[1] if likeliest else ",", ending, has_header, shown)
+    if spaced and rules.current().apply_latest():
+        rows = [(written.number, written.cells) for written in spaced]
+        separator, (line, header) = _SPACES, rows[0]
+    elif likeliest:
+        _, separator, line, header, rows = likeliest
+        if not has_header:
+            line, header = 0, list(map(str, range(len(header))))
+    else:
         raise InputError(f"{shown}: has a quote that is never closed, or a cell of over 131,072 characters.")
-    _, separator, line, header, rows = max(layouts, key=lambda layout: layout[0])
-    if not has_header:
-        line, header = 0, list(map(str, range(len(header))))
     below = [row for place, row in rows if place > line]
     marks = decimal_marks({cell for row in below for cell in row[:200]})
     # Semicolons, and decimal commas anywhere, come from countries where a point may divide thousands.

@@ -1,4 +1,4 @@
-"""Tables from CSV, TSV, Parquet, Arrow, JSON Lines and Excel files."""
+"""Tables from CSV, TSV, space-separated, Parquet, Arrow, JSON Lines and Excel files."""
 
 import csv
 import functools
@@ -16,14 +16,15 @@ from orchestration.data import files
 from orchestration.data.delimited import read_delimited
 from orchestration.data.json_lines import read_json_lines
 from orchestration.data.memory_limit import memory_limit
+from orchestration.data.spaced import DATA_ENDINGS
 from orchestration.data.workbooks import first_sheet_as_csv
 from orchestration.errors import InputError, suggest
 
-ENDINGS = ".csv, .tsv, .xlsx, .parquet, .arrow or .jsonl"  # for messages
+ENDINGS = ".csv, .tsv, .txt, .data, .dat, .xlsx, .parquet, .arrow or .jsonl"  # for messages
 MOST_OF_MEMORY = 0.5
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _PARQUET, _ARROW = (".parquet", ".pq"), (".arrow", ".feather", ".ipc")
-_JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt", ".data")
+_JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab", ".txt", *DATA_ENDINGS)
 _EXCEL = (".xlsx", ".xlsm")
 _FROM_A_WORKBOOK = {b"source": b"workbook"}
 _UNNAMED = "the table"
@@ -47,7 +48,7 @@ def read_table(
         return text is True or _folded(name) in as_text
 
     if isinstance(location, bytes):
-        pieces = read_delimited(functools.partial(pa.BufferReader, location), _UNNAMED, is_text, True, header)
+        pieces = read_delimited(functools.partial(pa.BufferReader, location), _UNNAMED, is_text, True, header, ".csv")
         return next(_checked(pieces, _UNNAMED, ".csv"))
     [table] = _read(os.fspath(location), is_text, True, header)
     return table
@@ -85,10 +86,21 @@ def find_columns(table: pa.Table, names: Iterable[str]) -> list[str]:
             raise LookupError(f"has both '{found[0]}' and '{found[1]}', and either could be '{name}'.")
         if not found:
             note = " Only a workbook's first sheet is read." if schema.metadata == _FROM_A_WORKBOOK else ""
+            note += _note_on_spaces(_folded(name), list(map(_folded, table.column_names)))
             raise LookupError(f"has no column '{name}'. {suggest(name, table.column_names)}{note}")
         return found[0]
 
     return list(map(find, names))
+
+
+def _note_on_spaces(wanted: str, names: list[str]) -> str:
+    """Only the name that a caller looks for can show that a file with spaces was meant the other way."""
+    if len(names) == 1 and f" {wanted} " in f" {names[0]} ":
+        cause = "It was read as one column, since its spaces may be part of the text."
+        return f" {cause} If they divide columns, use commas; or quote cells that have spaces, and name the file .dat."
+    if wanted == " ".join(names):
+        return " If spaces were wrongly taken to divide its columns, put the header in double quotes."
+    return ""
 
 
 def _folded(name: str) -> str:
@@ -147,7 +159,7 @@ def _pieces(
             text = first_sheet_as_csv(stream.read(), files.without_credentials(location))
         open_stream = functools.partial(pa.BufferReader, text)
     if ending in (*_DELIMITED, *_EXCEL):
-        return read_delimited(open_stream, files.without_credentials(location), is_text, whole, header)
+        return read_delimited(open_stream, files.without_credentials(location), is_text, whole, header, ending)
     if ending in _JSON:
         pieces = read_json_lines(open_stream(), files.without_credentials(location))
         return [pa.concat_tables(pieces, promote_options="permissive")] if whole else pieces
