@@ -1,7 +1,8 @@
 """A folder's data is read and split as it was when its models were trained, also after those rules have changed.
 
 Version 2 reads months, quarters and weeks as dates, refuses more first rows that look like data, and holds out a
-share of the rows where version 1 took a share of the groups.
+share of the rows where version 1 took a share of the groups. It divides cells at spaces. For `table_qa`, it sorts the
+rows of a tables.jsonl by their numbers, and refuses test questions that are also validated on.
 """
 
 from collections.abc import Iterator
