@@ -13,6 +13,7 @@ from support import as_arguments, command, history, in_a_fresh_process, last_sta
 
 import orchestration
 from orchestration import InputError
+from orchestration.data import rules
 from trainables.table_qa.data import load
 from trainables.table_qa.generation import generate
 from trainables.table_qa.programs import readable
@@ -140,7 +141,7 @@ def test_a_resumed_run_equals_an_unbroken_one():
 
 @pytest.mark.slow
 def test_each_option_changes_what_is_learned():
-    options = [{}, {"model.method": "mml"}, {"model.explore_by": "beam"}, *({key: own} for key, own in GUIDED.items())]
+    options = [{}, {"model.method": "mapo"}, {"model.explore_by": "beam"}, *({key: own} for key, own in GUIDED.items())]
     results = [run("table_questions", BRIEF | {"trainer.steps": 16} | option) for option in options]
     assert len({series(result, "val/loss")[16] for result in results}) == len(options)
     assert [bool(last_state(result)["actors"]["cache"]) for result in results] == [False, False, False, True, False]
@@ -184,6 +185,58 @@ def test_the_originals_shards_and_saved_programs_are_read():
     write("set/data_split_2/train_split_shard_90-0.jsonl", json.dumps(ORIGINAL_QUESTION | {"id": "nt-3"}))
     with pytest.raises(InputError, match="should choose one split"):
         load(settings)
+
+
+def test_the_originals_rows_are_in_the_order_of_their_numbers():
+    kg = {f"row_{n}": {"r.town-string": [f"town {n}"], "r.size-number": [float(n * 5 % 12)]} for n in range(12)}
+    table = {"name": "t_1_1", "props": ["r.size-number", "r.town-string"], "kg": kg}
+    asked = ORIGINAL_QUESTION | {"answer": ["town 11", "town 11"], "entities": []}
+    write("set/train_split_shard_90-0.jsonl", json.dumps(asked))
+    write("set/dev_split.jsonl", json.dumps(asked | {"id": "nt-2", "question": "the last town?"}))
+    saved = {"nt-1": [f"( {end} all_rows ) ( hop v2 v1 ) <END>" for end in ("first", "last")]}
+    settings = QuestionSettings(path=os.path.abspath("set"), programs=write("saved.json", json.dumps(saved)), search=0)
+
+    def read(order):
+        write("set/tables.jsonl", json.dumps(table | {"row_ents": [f"row_{n}" for n in order]}))
+        splits, prepared = load(settings)
+        [question] = splits.train
+        kept = [readable(question, bytes.fromhex(one)) for one in prepared.programs["nt-1"]]
+        return [[value for [value] in column.cells] for column in question.table.columns], kept
+
+    shuffled = [11, 3, 10, 0, 2, 1, 9, 4, 8, 5, 7, 6]
+    with rules.following(1):  # for folders of the first release; its warm start mustn't be used again below
+        (_, towns), kept = read(shuffled)
+    assert (towns, kept) == ([f"town {n}" for n in shuffled], ["(first all_rows) (hop v0 [town])"])
+    expected = [[n * 5 % 12 for n in range(12)], [f"town {n}" for n in range(12)]], ["(last all_rows) (hop v0 [town])"]
+    assert read(shuffled) == read(range(12)) == expected
+
+
+def test_test_questions_never_choose_the_checkpoint(tmp_path):
+    root = write_raw(tmp_path, 100)
+    data = {"path": str(root), "test": str(root / DEV)}
+    with pytest.raises(InputError, match="and so has the validation data"):
+        load(QuestionSettings(**data))
+
+    def trained():
+        overrides = {"data.generate": None, "data": data | {"val": 0.2}, "trainer.validate_every": "4 steps"}
+        return run("wikitablequestions", BRIEF | overrides)
+
+    first = trained()
+    pd.read_csv(root / DEV, sep="\t").assign(targetValue="nobody").to_csv(root / DEV, sep="\t", index=False)
+    second = trained()
+    assert first.best.metrics["test/oracle_accuracy"] > second.best.metrics["test/oracle_accuracy"] == 0
+    assert (first.best.step, series(first, "val/loss")) == (second.best.step, series(second, "val/loss"))
+
+
+def test_mml_is_the_default_unless_a_key_of_mapo_is_set():
+    def trained(**model):
+        result = run("table_questions", BRIEF | {"trainer.steps": 1} | {f"model.{key}": model[key] for key in model})
+        return result.folder, last_state(result)["settings"]["model"]["method"]
+
+    mml, mapo = trained(method="mml"), trained(method="mapo")
+    assert (trained(), trained(policy_samples=1)) == (mml, mapo)
+    # So a folder of the first release, where MAPO was the default, is never carried on with MML.
+    assert "model.method" not in json.loads(Path(mapo[0], "manifest.json").read_text())["identity"]["settings"]
 
 
 @pytest.mark.parametrize(

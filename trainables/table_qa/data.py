@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestration import InputError, SettingError, Splits, cache_folder, digest, files, is_table, split_rows
+from orchestration.data import rules
 from trainables.table_qa import warm_start
 from trainables.table_qa.consistency import similar_questions
 from trainables.table_qa.cursors import follow
@@ -61,7 +62,7 @@ def load(settings: QuestionSettings, known_words: Sequence[str] = ()) -> tuple[S
         reader.questions(given) if isinstance(given, str) else [questions[row] for row in split_rows]
         for given, split_rows in zip((None, val, settings.test), rows, strict=True)
     )
-    _require_distinct(train, validation + test)
+    _require_distinct(train, validation, test)
 
     code = [Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _PREPARING_CODE.split()]
     key = digest(
@@ -114,16 +115,19 @@ def _files_of(path: str, pattern: str | None) -> tuple[list[str], str | None]:
     raise SettingError("data.path", f"has no {' or '.join(_LAYOUTS)}. Name the training files in data.train.")
 
 
-def _require_distinct(train: list[Question], held_out: list[Question]) -> None:
+def _require_distinct(train: list[Question], validation: list[Question], test: list[Question]) -> None:
     if repeated := [name for name, count in Counter(question.id for question in train).items() if count > 1]:
         raise InputError(f"Two training questions have the id '{repeated[0]}'.")
-    known = {(which, question.text) for question in train for which in (question.id, question.table)}
-    if shared := [
-        question.id
-        for question in held_out
-        if (question.id, question.text) in known or (question.table, question.text) in known
-    ]:
+    if shared := _in_both(train, validation + test):
         raise InputError(f"The question '{shared[0]}' is both in the training data and held out.")
+    if (shared := _in_both(validation, test)) and rules.current().apply_latest():
+        problem = f"has the question '{shared[0]}', and so has the validation data, which chooses the checkpoint."
+        raise SettingError("data.test", f"{problem} Name other questions, or validate on a share, as in data.val=0.1.")
+
+
+def _in_both(first: list[Question], second: list[Question]) -> list[str]:
+    known = {(which, question.text) for question in first for which in (question.id, question.table)}
+    return [one.id for one in second if (one.id, one.text) in known or (one.table, one.text) in known]
 
 
 def _prepare(train: Sequence[Question], saved: dict[str, list[str]], settings: QuestionSettings) -> Preparation:

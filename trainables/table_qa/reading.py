@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from orchestration import InputError, digest, files, read_table, suggest
+from orchestration.data import rules
 from trainables.table_qa.answers import Answer, Value
 from trainables.table_qa.questions import MOST_ENTITIES, Entity, Question
 from trainables.table_qa.tables import MOST_TYPED_COLUMNS, Column, Table, table_of_text
@@ -22,6 +23,7 @@ _ESCAPES = {"n": "\n", "p": "|", "\\": "\\"}
 _RAW_TABLE = re.compile(r"(^|/)\d+-csv/\d+\.[ct]sv$")
 _RAW_HEADER = re.compile(rb"(?i)\W*id\W+utterance\W*\t")  # the data set's own files leave quotes unbalanced
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_ROW_NAME = re.compile(r"row_\d+")
 _KINDS = {"string_list": "string", "num_list": "number", "datetime_list": "date"}
 
 
@@ -110,6 +112,9 @@ class Reader:
             self.listed[location] = {}
             for line, record in self._records(location) if files.exists(location) else ():
                 with naming(where := f"{files.without_credentials(location)}, {line}"):
+                    if (rows := _in_row_order(record.get("row_ents"))) and rules.current().apply_latest():
+                        record["row_ents"] = rows
+                        self.digests.append(digest(rows))  # what was found under another order doesn't hold
                     self.listed[location][_text(record, "name")] = _typed_table(record, where)
         return self.listed[location]
 
@@ -179,6 +184,14 @@ def _prepared(record: Record) -> tuple[list[str], list[Entity]]:
     if not all(entity.values and 0 <= entity.start < entity.end <= len(words) for entity in entities):
         raise InputError("each entity should have a value, and lie within the tokens.")
     return words, entities
+
+
+def _in_row_order(names: Any) -> list[str] | None:
+    """The original lists rows in any order, and goes by the N of `row_N`. None if there is nothing to change."""
+    if not (isinstance(names, list) and all(isinstance(name, str) and _ROW_NAME.fullmatch(name) for name in names)):
+        return None
+    ordered = sorted(names, key=lambda name: int(name.removeprefix("row_")))
+    return ordered if ordered != names else None
 
 
 def _typed_table(record: Record, where: str) -> Table:

@@ -34,7 +34,9 @@ class ParserSettings(Settings):
     dropout: float = Field(0.2, ge=0, lt=1)
     beam: PositiveInt = 5
 
-    method: Literal["mapo", "mml"] = "mapo"
+    # A file that leaves it out gets `default_method`. Stored folders are named by their differences from this value,
+    # so it has to stay.
+    method: Literal["mapo", "mml"] | None = Field("mapo", json_schema_extra={"default": "mml"})
     least_replay_weight: float = Field(0.1, ge=0, le=1)
     replay_from: PositiveInt = 3  # the likeliest programs of the buffer
     replay_samples: PositiveInt = 1
@@ -44,6 +46,11 @@ class ParserSettings(Settings):
     buffer: PositiveInt = 20  # the most programs for one question
     consistency: NonNegativeFloat = 0.0  # the weight of similar questions' support
     sketches: NonNegativeInt = 0  # how many predicted sketches guide exploration
+
+    @property
+    def default_method(self) -> str:
+        """MML learns faster, but would ignore MAPO's own keys."""
+        return "mapo" if self.model_fields_set & {"least_replay_weight", "replay_samples", "policy_samples"} else "mml"
 
     def hub_models(self) -> dict[str, str]:
         return {} if self.encoder == SMALL or isinstance(self.encoder, Location) else {"revision": self.encoder}

@@ -27,6 +27,10 @@ class TableQa(Trainable):
     Model = ParserSettings
     val_batch_size = 128
 
+    @classmethod
+    def defaults(cls, data: Any, model: Any) -> Mapping[str, Any]:
+        return {"model.method": model.default_method} if isinstance(model, ParserSettings) else {}
+
     def data(self, settings: QuestionSettings) -> Splits:
         splits, self.prepared = load(settings, (self.inherited or {}).get("vocabulary", ()))
         return splits
