@@ -235,6 +235,29 @@ def test_lora_teaches_a_real_model_to_answer_and_the_export_answers_alike():
     assert [generated("tuned", question) for question in found.prompt] == list(found.prediction)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "bloom"])
+def test_an_answer_does_not_depend_on_the_prompts_beside_it(kind):
+    tokenizer = small_tokenizer(SMOLLM)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 200}
+    config = transformers.AutoConfig.for_model(kind, **sizes, vocab_size=len(tokenizer), initializer_range=0.5)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.repetition_penalty = 1.5
+    for part in (model, tokenizer):
+        part.save_pretrained("writer")
+    trained = orchestration.load(run(answering("./writer", trainer={"steps": 1})).folder)
+
+    def length(text):
+        messages = [{"role": "user", "content": text}]
+        return len(tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids)
+
+    near_the_limit = next(text for count in range(200) if length(text := "~" * count) == 197)
+    asked = pd.DataFrame({"q": [*ANSWERS.q[:3], near_the_limit, *ANSWERS.q[3:6]]})
+    alone = [trained.predict(asked[row : row + 1]).prediction.item() for row in range(len(asked))]
+    assert list(trained.predict(asked).prediction) == alone
+    assert len(set(alone)) > 3
+
+
 def test_rank_alpha_and_rate_are_searched_and_the_base_stays_as_it_was(writer):
     space = {"model.lora.rank": [2, 4], "model.lora.alpha": [4, 32]}
     search = {"space": space, "algorithm": "grid", "confirm": 0}
@@ -258,6 +281,11 @@ def test_running_text_takes_the_models_tokenizer(writer):
     assert set(series(result, "train/lr").values()) == {5e-5}
     orchestration.export(result.folder, "tuned", format="huggingface")
     theirs, ours = map(transformers.AutoTokenizer.from_pretrained, (writer, "tuned"))
+    tokens, model = ours("I like").input_ids, transformers.AutoModelForCausalLM.from_pretrained("tuned")
+    for _ in range(32):
+        tokens.append(int(model(torch.tensor([tokens[-8:]])).logits[0, -1].argmax()))
+    found = orchestration.load(result.folder).predict(pd.DataFrame({"text": ["I like"]}))
+    assert found.continuation.item() == ours.decode(tokens[-32:])
     assert (ours.get_vocab(), ours.chat_template) == (theirs.get_vocab(), theirs.chat_template)
 
 

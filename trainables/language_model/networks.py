@@ -55,13 +55,16 @@ class Gpt(nn.Module):
             states = layer(states, cos, sin)
         return self.scores(self.norm(states[:, first:] if first else states))
 
-    def continued(self, tokens: Tensor, most: int, ends: list[int]) -> list[int]:
-        known = tokens.shape[1]
-        for _ in range(most):
-            tokens = torch.cat([tokens, self(tokens, tokens.shape[1] - 1).argmax(2)], dim=1)
-            if int(tokens[0, -1]) in ends:
-                break
-        return tokens[0, known:].tolist()
+    def continued(self, rows: list[list[int]], most: int, ends: list[int]) -> list[list[int]]:
+        found = []
+        for row in rows:
+            tokens = torch.tensor([row], device=self.embedding.weight.device)
+            for _ in range(most):
+                tokens = torch.cat([tokens, self(tokens, tokens.shape[1] - 1).argmax(2)], dim=1)
+                if int(tokens[0, -1]) in ends:
+                    break
+            found.append(tokens[0, len(row) :].tolist())
+        return found
 
 
 class _Layer(nn.Module):
@@ -92,7 +95,8 @@ class HuggingFace(nn.Module):
         super().__init__()
         network, _ = load_model("AutoModelForCausalLM", settings.name, settings.revision)
         require_fit(network, vocabulary, longest, "data.sequence_length")
-        self.can_skip = "logits_to_keep" in inspect.signature(network.forward).parameters
+        takes = inspect.signature(network.forward).parameters
+        self.can_skip, self.can_pad_left = "logits_to_keep" in takes, "position_ids" in takes
         if settings.lora:
             network = with_lora(network, settings.lora, leave_out=[network.get_output_embeddings()])
         self.network = network
@@ -105,10 +109,16 @@ class HuggingFace(nn.Module):
         logits = self.network(input_ids=tokens, use_cache=False).logits
         return logits[:, first:] if first else logits
 
-    def continued(self, tokens: Tensor, most: int, ends: list[int]) -> list[int]:
-        """The likeliest tokens after those of one row, up to and with one of the `ends`."""
+    def continued(self, rows: list[list[int]], most: int, ends: list[int]) -> list[list[int]]:
+        """The likeliest tokens after each row. From one of the `ends` on, there are only ends."""
+        if len(rows) > 1 and not self.can_pad_left:
+            return [self.continued([row], most, ends)[0] for row in rows]
+        length, device = max(map(len, rows)), self.network.device
+        # A row is padded with its own first token, since a model's penalty on repetition counts the padding too.
+        tokens = torch.tensor([row[:1] * (length - len(row)) + row for row in rows], device=device)
+        mask = torch.tensor([[0] * (length - len(row)) + [1] * len(row) for row in rows], device=device)
         limits = {"max_new_tokens": most, "eos_token_id": ends, "pad_token_id": ends[0]}
         found = self.network.generate(
-            input_ids=tokens, attention_mask=torch.ones_like(tokens), do_sample=False, num_beams=1, **limits
+            input_ids=tokens, attention_mask=mask, do_sample=False, num_beams=1, **limits
         )
-        return found[0, tokens.shape[1] :].tolist()
+        return found[:, length:].tolist()

@@ -122,7 +122,7 @@ class LanguageModel(Trainable):
     def predict(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         """For each text: how surprising it is, and the likeliest way on. For a prompt: the likeliest answer."""
         if _has_answers(self.info) and "asked" in batch:
-            return {"prompt": batch["prompt"], "prediction": [self._answer(model, text) for text in batch["asked"]]}
+            return {"prompt": batch["prompt"], "prediction": self._answers(model, list(batch["asked"]))}
         if _has_answers(self.info):
             rows = zip(batch["tokens"].split(1), batch["is_answer"].split(1), strict=True)
             return {"loss": torch.stack([_loss_on_answers(model, *row).loss for row in rows])}
@@ -150,16 +150,20 @@ class LanguageModel(Trainable):
         ends = [*(own if isinstance(own, list) else [own]), *conversations.ends_of_answers(self.info)]
         return [number for number in dict.fromkeys(ends) if number is not None]
 
-    def _answer(self, model: Any, text: str) -> str:
-        tokenizer, ends = conversations.tokenizer_for(self.info), self._ends(model)
-        tokens = tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False).input_ids
+    def _answers(self, model: Any, texts: list[str]) -> list[str]:
+        tokenizer, ends, most = conversations.tokenizer_for(self.info), self._ends(model), self.info["answer_tokens"]
+        rows = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
         limit = getattr(model.network.config, "max_position_embeddings", 0) if isinstance(model, HuggingFace) else 0
-        if (room := limit - tokens.shape[1] if limit else self.info["answer_tokens"]) < 1:
-            raise InputError(
-                f"A prompt has {tokens.shape[1]:,} tokens, and the model reads {limit:,}: {text[:60]!r}..."
-            )
-        found = model.continued(tokens.to(next(model.parameters()).device), min(room, self.info["answer_tokens"]), ends)
-        return str(tokenizer.decode([token for token in found if token not in ends])).strip()
+        by_room: dict[int, list[int]] = {}  # a prompt near the model's limit mustn't cut the others' answers short
+        for place, (text, row) in enumerate(zip(texts, rows, strict=True)):
+            if limit and len(row) >= limit:
+                raise InputError(f"A prompt has {len(row):,} tokens, and the model reads {limit:,}: {text[:60]!r}...")
+            by_room.setdefault(min(most, limit - len(row)) if limit else most, []).append(place)
+        answers = [""] * len(rows)
+        for room, places in by_room.items():
+            for place, found in zip(places, model.continued([rows[n] for n in places], room, ends), strict=True):
+                answers[place] = tokenizer.decode([token for token in found if token not in ends]).strip()
+        return answers
 
     def _read_on(self, model: nn.Module, text: str) -> tuple[float, str]:
         info, device = self.info, next(model.parameters()).device
@@ -172,7 +176,9 @@ class LanguageModel(Trainable):
         total = sum(output.loss.item() * output.target for output in (self.loss(model, [window]) for window in windows))
         loss = total / (known - 1) if (known := len(tokens)) > 1 else float("nan")
         for _ in range(_CONTINUATION_TOKENS):
-            if (following := int(model(torch.tensor([tokens[-length:]], device=device))[0, -1].argmax())) == separator:
+            window = torch.tensor([tokens[-length:]], device=device)
+            scores = model(window, window.shape[1] - 1) if isinstance(model, HuggingFace) else model(window)
+            if (following := int(scores[0, -1].argmax())) == separator:
                 break
             tokens.append(following)
         return loss, decode(tokens[known:], info)
