@@ -18,14 +18,15 @@ import pyarrow.parquet as pq
 import orchestration
 
 TARGET, MINUTES = 0.33, 60
+MAPO = {"model.method": "mapo"}
 OPTIONS = {
-    "default": {},
-    "consistency_1": {"model.consistency": 1},
-    "consistency_10": {"model.consistency": 10},
-    "sketches": {"model.sketches": 5},
-    "no_exploration": {"model.explore": 0},
     "mml": {"model.method": "mml"},
-    "sketch_first": {"model.parser": "sketch_first"},
+    "mapo": MAPO,
+    "consistency_1": MAPO | {"model.consistency": 1},
+    "consistency_10": MAPO | {"model.consistency": 10},
+    "sketches": MAPO | {"model.sketches": 5},
+    "no_exploration": MAPO | {"model.explore": 0},
+    "sketch_first": MAPO | {"model.parser": "sketch_first"},
 }
 
 
@@ -53,7 +54,10 @@ def against_time(path: str, overrides: list[str], scratch: str) -> bool:
             step, since = point["step"], point["time"] - began
             print(f"step {step}, {since:.0f} s: accuracy {point['value']:.4f}, oracle {oracle[step]:.4f}")
     best = result.best.metrics["val/accuracy"]
-    print(f"best {best:.4f}, target {TARGET}; {seconds:.0f} s in all, {used:.0f} s of CPU")
+    print(f"best {best:.4f} on the development set, which chose the checkpoint; target {TARGET}")
+    if "test/accuracy" in result.best.metrics:
+        print(f"{result.best.metrics['test/accuracy']:.4f} on data.test, which chose nothing")
+    print(f"{seconds:.0f} s in all, {used:.0f} s of CPU")
     return best >= TARGET and seconds <= 60 * MINUTES
 
 

@@ -1,5 +1,5 @@
-# Programs learned from questions and answers alone, on WikiTableQuestions (Pasupat and Liang 2015), with MAPO
-# (Liang et al. 2018). The development set is the validation data.
+# Programs learned from questions and answers alone, on WikiTableQuestions (Pasupat and Liang 2015).
+# The development set chooses the checkpoint. For a held-out score, add data.test=FOLDER/data/pristine-unseen-tables.tsv.
 #   orchestrate run wikitablequestions data.path=FOLDER
 name: wikitablequestions
 trainable: table_qa

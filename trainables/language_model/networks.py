@@ -118,7 +118,5 @@ class HuggingFace(nn.Module):
         tokens = torch.tensor([row[:1] * (length - len(row)) + row for row in rows], device=device)
         mask = torch.tensor([[0] * (length - len(row)) + [1] * len(row) for row in rows], device=device)
         limits = {"max_new_tokens": most, "eos_token_id": ends, "pad_token_id": ends[0]}
-        found = self.network.generate(
-            input_ids=tokens, attention_mask=mask, do_sample=False, num_beams=1, **limits
-        )
+        found = self.network.generate(input_ids=tokens, attention_mask=mask, do_sample=False, num_beams=1, **limits)
         return found[:, length:].tolist()
