@@ -7,7 +7,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchmetrics import MeanMetric, Metric
 
 from orchestration import (
     DataSettings,
@@ -32,11 +31,6 @@ _CONTINUATION_TOKENS = 32
 _CONVERSATION_TOKENS = 1024
 _CONVERSATIONS_IN_A_BATCH = 8
 _IGNORED = -100
-
-
-class Perplexity(MeanMetric):
-    def compute(self) -> Tensor:
-        return super().compute().exp()
 
 
 class LanguageModel(Trainable):
@@ -90,7 +84,9 @@ class LanguageModel(Trainable):
         loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         return Output(loss, loss.detach(), tokens[:, 1:].numel())
 
-    def metrics(self, data: Splits) -> Mapping[str, Metric]:
+    def metrics(self, data: Splits) -> Mapping[str, Any]:
+        from trainables.language_model.perplexity import Perplexity
+
         return {"perplexity": Perplexity()}
 
     def read(self, location: str, settings: Any, info: dict[str, Any], labelled: bool) -> Any:
