@@ -1,7 +1,10 @@
 """A folder's data is read and split as it was when its models were trained, also after those rules have changed.
 
-Version 2 reads months, quarters and weeks as dates, refuses more first rows that look like data, holds out a share
-of the rows where version 1 took a share of the groups, and centres a column with extreme outliers on its median.
+Version 2:
+- reads months, quarters and weeks as dates, divides cells at spaces, and refuses more first rows that look like data;
+- holds out a share of the rows where version 1 took a share of the groups;
+- in `tabular`, centres a column with extreme outliers on its median;
+- in `table_qa`, sorts the rows of a tables.jsonl by their numbers, and refuses test questions that are validated on.
 """
 
 from collections.abc import Iterator
