@@ -55,7 +55,9 @@ def main():
     options = parser.parse_args()
     tables = FOR_MEASURING if options.group == "measuring" else FOR_CHOOSING
     leads = {}
-    print("| table | task | rows | boosting | tabular |" + (" with refit |" if options.refit else "") + " CPU seconds |")
+    print(
+        "| table | task | rows | boosting | tabular |" + (" with refit |" if options.refit else "") + " CPU seconds |"
+    )
     for table in (table for table in tables if table.name in (options.names or [table.name])):
         frame, scores, seconds = table.load(), [], 0.0
         splits = options.splits or next((count for most, count in SPLITS_BY_ROWS.items() if len(frame) < most), 1)

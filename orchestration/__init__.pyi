@@ -12,6 +12,7 @@ from .config.values import (
     Settings,
     ShareOrFile,
 )
+from .control import add, clean, stop
 from .data import files
 from .data.datasets import Splits, Tasks
 from .data.files import drafting, locate
@@ -68,9 +69,11 @@ __all__ = [
     "Trainable",
     "TrialStopped",
     "Update",
+    "add",
     "cache_folder",
     "check_all",
     "class_columns",
+    "clean",
     "compare",
     "confusion_matrix",
     "current_trial",
@@ -95,6 +98,7 @@ __all__ = [
     "result",
     "run",
     "split_rows",
+    "stop",
     "stream",
     "suggest",
     "sweep",

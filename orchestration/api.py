@@ -65,13 +65,13 @@ def sweep(experiment: Given, overrides: Overrides = (), **options: Any) -> Resul
     return _unless_stopped(*conduct(experiment, overrides, True, Options(**options)))
 
 
-def _unless_stopped(result: Result, stopped_by: int | None) -> Result:
-    if stopped_by:
-        signal.raise_signal(stopped_by)  # the work is saved; now the caller's own handler gets its turn
+def _unless_stopped(result: Result, stop: StopSignal) -> Result:
+    if stop.number and not stop.was_requested:
+        signal.raise_signal(stop.number)  # the work is saved; now the caller's own handler gets its turn
     return result
 
 
-def conduct(experiment: Given, overrides: Overrides, searching: bool, options: Options) -> tuple[Result, int | None]:
+def conduct(experiment: Given, overrides: Overrides, searching: bool, options: Options) -> tuple[Result, StopSignal]:
     """Returns the result, and the signal that stopped the experiment if one did."""
     for first, second in [("resume", "fresh"), ("resume", "debug"), ("address", "local"), ("address", "debug")]:
         if getattr(options, first) and getattr(options, second):
@@ -138,7 +138,7 @@ def conduct(experiment: Given, overrides: Overrides, searching: bool, options: O
         if searching and result.best:
             progress.show(text.leaderboard(recorder.ledger, 5))
         progress.say(text.conclusion(result, recorder.ledger, plan.project.space))
-        return result, stop.number
+        return result, stop
 
 
 @contextmanager

@@ -16,6 +16,7 @@ FolderName = Annotated[
 Storage = Annotated[
     str | None, typer.Option(help="Where experiments are. Default: ORCHESTRATION_STORAGE, else ./runs.")
 ]
+Watch = Annotated[bool, typer.Option("--watch", help="Keep it up to date until the experiment ends.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 

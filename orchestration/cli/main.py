@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from orchestration.cli import model_commands
-from orchestration.cli.arguments import Experiment, FolderName, Json, Overrides, Storage, stdout_to_stderr
+from orchestration.cli import control_commands, model_commands
+from orchestration.cli.arguments import Experiment, FolderName, Json, Overrides, Storage, Watch, stdout_to_stderr
 from orchestration.console.terminal import echo, warn
 from orchestration.errors import ExperimentError, InputError, describe
 from orchestration.shutdown import skip_last_collection
@@ -53,11 +53,11 @@ def _training_command(searching: bool) -> Any:
 
         options = Options(local, debug, address, resume, fresh, retry_failed, profile)
         with stdout_to_stderr() if json else nullcontext():
-            result, stopped_by = conduct(experiment, overrides or (), searching, options)
+            result, stop = conduct(experiment, overrides or (), searching, options)
         if json:
             echo(result.model_dump_json(indent=2))
         raise typer.Exit(
-            128 + stopped_by if result.state == "stopped" and stopped_by else int(result.state != "finished")
+            128 + stop.number if result.state == "stopped" and stop.number else int(result.state != "finished")
         )
 
     return command
@@ -148,24 +148,25 @@ def list_experiments(storage: Storage = None, json: Json = False) -> None:
 
 
 @app.command()
-def status(folder: FolderName, storage: Storage = None, json: Json = False) -> None:
+def status(folder: FolderName, watch: Watch = False, storage: Storage = None, json: Json = False) -> None:
     """Show an experiment's state and leaderboard, also while it runs."""
-    from orchestration.console import text
+    from orchestration.console.status import show_status, watch_status
     from orchestration.records.folder import find_folder, storage_root
     from orchestration.records.summary import inspect_for_damage, summarise
     from orchestration.records.tracking import end_stale_runs
 
     found = find_folder(folder, storage_root(storage))
+    if watch:
+        with stdout_to_stderr() if json else nullcontext():
+            watch_status(found)
     end_stale_runs(found, warn)
     ledger = inspect_for_damage(found)
-    result = summarise(found, ledger)
+    if json:
+        echo(summarise(found, ledger).model_dump_json(indent=2))
     if ledger.damage:
-        if json:
-            echo(result.model_dump_json(indent=2))
         raise ExperimentError(ledger.damage)
-    if result.best and not json:
-        text.show(text.leaderboard(ledger, 10))
-    echo(result.model_dump_json(indent=2) if json else text.conclusion(result, ledger, found.read_space()))
+    if not json:
+        show_status(found, ledger)
 
 
 @app.command()
@@ -174,26 +175,37 @@ def report(
     out: Annotated[
         str | None, typer.Option(help="Write here, and not to the folder and MLflow.", metavar="PATH")
     ] = None,
+    watch: Watch = False,
     storage: Storage = None,
 ) -> None:
     """Write report.html, which works offline; also while the experiment runs."""
     from orchestration.reporting import page
 
+    for count, written in enumerate(page.watch_report(folder, out, storage) if watch else ()):
+        if not count:
+            echo(f"Open {written}. It reloads itself until the experiment ends.")
     echo(f"Wrote {page.report(folder, out, storage=storage, warn=warn)}")
 
 
 @app.command()
-def compare(first: FolderName, second: FolderName, storage: Storage = None, json: Json = False) -> None:
-    """Show what differs between two experiments in settings, code, data and results."""
+def compare(
+    folders: Annotated[list[str], typer.Argument(help="Experiments' folders, or their names.", metavar="FOLDER...")],
+    storage: Storage = None,
+    json: Json = False,
+) -> None:
+    """Show what differs between experiments in settings, code, data and results."""
     from orchestration.reporting import comparison
 
-    found = comparison.compare(first, second, storage=storage)
+    found = comparison.compare(*folders, storage=storage)
     if json:
         echo(found.model_dump_json(indent=2))
     else:
         comparison.show(found)
 
 
+app.command()(control_commands.stop)
+app.command()(control_commands.add)
+app.command()(control_commands.clean)
 app.command()(model_commands.evaluate)
 app.command()(model_commands.predict)
 app.command()(model_commands.export)

@@ -188,6 +188,11 @@ def applicable(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def within(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The nearest point of the space. A trial that was added by hand may lie beyond a range."""
+    return {key: value if space[key].choice else space[key].nearest(value) for key, value in params.items()}
+
+
 def as_settings(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
     """A variant's own settings come first, so that a searched key inside one of its sections holds."""
     settings: dict[str, Any] = {}

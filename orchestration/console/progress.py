@@ -82,11 +82,8 @@ class Progress:
             self.say(self._status())
 
     def _share_done(self) -> float:
-        ledger = self.ledger
-        done = sum(trial.share_done for trial in ledger.trials.values()) / ledger.trial_limit
-        by_budget = ledger.spending.total / ledger.budget if ledger.budget else 0
         by_time = self.ledger.seconds_at(time.time()) / self.time_budget if self.time_budget else 0
-        return min(1.0, max(done, by_budget, by_time))
+        return min(1.0, max(self.ledger.share_done, by_time))
 
     def _status(self) -> str:
         if not self.began:

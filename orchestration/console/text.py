@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -58,7 +58,7 @@ def as_html(headings: list[str], rows: list[list[Any]]) -> str:
     return f"<table><tr>{line('th', headings)}</tr>{''.join(f'<tr>{line("td", row)}</tr>' for row in rows)}</table>"
 
 
-def show(grid: Table) -> None:
+def show(grid: RenderableType) -> None:
     """Prints a table. In a log it takes whatever width it needs."""
     Console(width=None if sys.stdout.isatty() else 10_000, force_jupyter=False).print(grid)
 
@@ -81,6 +81,7 @@ def board(ledger: Ledger, most: int) -> tuple[list[str], list[list[Any]]]:
         score, scores = standings.estimate(ledger, trial.replicates), trial.lead.facts | trial.best_metrics
         row = {"trial": trial.number, "state": shown_state(trial, ledger)}
         row |= {goal.metric: scores.get(goal.metric) for goal in ledger.objective.goals}
+        row |= {"by hand": trial.by_hand} if trial.by_hand else {}
         if score.interval:
             row["95% interval"] = "{:.4g} to {:.4g}".format(*score.interval)
             row["n"] = score.replicates
@@ -160,6 +161,8 @@ def conclusion(result: Result, ledger: Ledger, space: Space) -> str:
             lines.append(f"Variant:    {best.params[VARIANT]}")
         if not best.schedule and (settings := as_settings(space, best.params)):
             lines.append(f"Settings:   {as_overrides(settings)}")
+        if (added := ledger.trials[best.trial].added) and added.donor is not None:
+            lines.append(f"Start:      the best weights of trial {added.donor}")
         if best.checkpoint:
             lines.append(f"Checkpoint: {best.checkpoint}")
     if refit := result.refit:

@@ -41,7 +41,7 @@ def take_over(earlier: Folder, plan: BasePlan, recorder: Recorder) -> str:
 
 
 def _has_only_its_own_past(trial: Trial) -> bool:
-    return not (trial.clones or any(replicate.shared_steps for replicate in trial.replicates))
+    return not (trial.clones or trial.by_hand or any(replicate.shared_steps for replicate in trial.replicates))
 
 
 def _within(space: Space, settings: dict[str, Any]) -> dict[str, Any] | None:

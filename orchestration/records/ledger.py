@@ -15,7 +15,7 @@ from orchestration.config.experiment import Objective
 from orchestration.config.search import Replicates
 from orchestration.records.journal import Event
 from orchestration.records.spending import Amount, Spending
-from orchestration.records.trials import Clone, RunRecord, Trial, Validation, WorkerSpan
+from orchestration.records.trials import Added, Clone, RunRecord, Trial, Validation, WorkerSpan
 from orchestration.trial.messages import FROZEN, REFIT, Row, RunId, beside
 
 
@@ -49,6 +49,8 @@ class Ledger:
         self.figures_checkpoint: str | None = None  # the checkpoint that the saved figures are of
         self.baseline: dict[str, float] = {}  # the scores of a model that ignores its input, on that run's rows
         self.seconds = 0.0  # with workers at work, over all commands
+        self.answers: set[str] = set()  # the requests that have had one
+        self.opened_at = 0.0, 0.0  # `seconds` and `share_done`, as the latest command began
         self.gains: list[Gain] = []
         self._clock: float | None = None
         for event in events:
@@ -65,6 +67,14 @@ class Ledger:
         if kind == "opened":
             self.state, self.error, self._clock = "running", None, None
             self.trial_limit, self.budget = event["trials"], event.get("budget")
+            self.opened_at = self.seconds, self.share_done
+            for run in (run for trial in self.trials.values() for run in trial.runs):
+                run.is_on_worker = False
+        elif kind == "answer":
+            self.answers.add(event["request"])
+        elif kind == "left":
+            for run in event["runs"]:
+                self[RunId(*run)].is_on_worker = False
         elif kind == "closed":
             self.state, self.error = event["state"], event["error"]
             if self.state == "finished" and (best := self.best):
@@ -94,6 +104,12 @@ class Ledger:
 
     def seconds_at(self, now: float) -> float:
         return self.seconds + now - (self._clock or now)
+
+    @property
+    def share_done(self) -> float:
+        """Of the search, by its trials or by its budget. A pruned trial is done."""
+        by_trials = sum(trial.share_done for trial in self.trials.values()) / self.trial_limit
+        return min(1.0, max(by_trials, self.spending.total / self.budget if self.budget else 0))
 
     def cost(self, validation: Validation) -> float:
         return self.objective.cost(validation.metrics[self.objective.metric])
@@ -150,6 +166,8 @@ class Ledger:
         if kind == "trial":
             replicates = [RunRecord(RunId(number, index)) for index in range(self.design.count)]
             self.trials[number] = Trial(number, event["params"], replicates, origin=event.get("imported"))
+            if added := event.get("added"):
+                self.trials[number].added, self.trial_limit = Added(**added), self.trial_limit + 1
         trial = self.trials[number]
         replicate = trial.runs[event.get("replicate", 0)]
         if inherited := event.get("inherited"):
@@ -158,6 +176,7 @@ class Ledger:
             self._apply_report(replicate, event)
         elif kind == "verdict":
             trial.decision, trial.last_rung = event["verdict"], event["validation"]
+            trial.was_stopped = "by_user" in event
         elif kind == "clone":
             trial.clones.append(Clone(trial.replicates[0].step, event["donor"], event["params"]))
             for run, checkpoint in zip(trial.replicates, event["checkpoints"], strict=True):
@@ -174,6 +193,7 @@ class Ledger:
             for run in trial.replicates if trial.clones else [replicate]:
                 trial.replicates[run.id.replicate] = RunRecord(run.id, artifacts=run.artifacts)
             trial.decision, trial.clones, trial.lead = "continue", [], trial.replicates[0]
+            trial.was_stopped = False
         elif kind == "confirm":
             count = self.design.count
             fresh = range(count + len(trial.confirmations), count + event["seeds"] * self.design.splits)
@@ -184,7 +204,7 @@ class Ledger:
 
     def _sum_up(self, trial: Trial) -> None:
         states = {replicate.state for replicate in trial.replicates}
-        if "failed" in states or states in ({"finished"}, {"waiting"}):
+        if "failed" in states or states == {"finished"} or (states == {"waiting"} and not trial.was_stopped):
             trial.state = "failed" if "failed" in states else states.pop()
         else:
             trial.state = "running" if trial.decision == "continue" else trial.decision
@@ -199,7 +219,7 @@ class Ledger:
     def _apply_report(self, replicate: RunRecord, run_report: Event) -> None:
         replicate.step, now = run_report.get("step", 0), run_report["time"]
         if facts := run_report.get("started"):
-            replicate.state, replicate.facts = "running", facts
+            replicate.state, replicate.facts, replicate.is_on_worker = "running", facts, True
             replicate.worker_spans.append(WorkerSpan(f"{facts['host']}:{facts['process']}", now, now))
             self.checkpoints_go_unused |= bool(replicate.checkpoints) and not replicate.step
             self._rewind(replicate)

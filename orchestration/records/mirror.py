@@ -193,6 +193,7 @@ class Mirror:
     def _sync_trial(self, trial: Trial) -> None:
         state, last_event = shown_state(trial, self.ledger), self.last_event_times[trial.number]
         how = {f"orchestration.{name}": trial.lead.facts.get(name) for name in ("workers", "cohort_width", "stages")}
+        how |= {"orchestration.by_hand": trial.by_hand} if trial.by_hand else {}
         if trial.clones:
             how["orchestration.donor"] = trial.clones[-1].donor
             how["orchestration.lineage"] = [clone._asdict() for clone in trial.clones]

@@ -72,12 +72,15 @@ class Recorder:
         """Writes the files that users read. All of them are derived from the journal."""
         began = time.monotonic()
         self.journal.seal()
-        files.write(self.folder / "trials.parquet", as_parquet(tables.trials_table(self.ledger, self.retention.kept)))
-        files.write(self.folder / "metrics.parquet", as_parquet(tables.metrics_table(self.ledger)))
+        self.publish_tables()
         result = self.publish_summary()
         took = time.monotonic() - began
         self.publish_at = began + max(_PUBLISH_SECONDS, took / _MOST_TIME_ON_PUBLISHING)
         return result
+
+    def publish_tables(self) -> None:
+        files.write(self.folder / "trials.parquet", as_parquet(tables.trials_table(self.ledger, self.retention.kept)))
+        files.write(self.folder / "metrics.parquet", as_parquet(tables.metrics_table(self.ledger)))
 
     def publish_summary(self) -> Result:
         result = summarise(self.folder, self.ledger)

@@ -46,12 +46,25 @@ class Retention:
 
     def prune(self) -> None:
         """Call this only once the journal has recorded what replaces them."""
+        if not (surplus := self.surplus()):
+            return
+        for name in surplus:
+            files.remove(self.folder / name)
+        self.frozen -= surplus
+        for number, names in list(self.stored.items()):
+            names -= surplus
+            if not names:
+                del self.stored[number]
+                files.remove_if_empty(self.folder / checkpoint_folder(number))
+
+    def surplus(self) -> set[str]:
         ledger, always = self.ledger, self.ledger.winners | self.pinned()
         holders = [ledger.trials[number] for number in self.stored if number in ledger.trials]
         failed = [trial for trial in holders if trial.state == "failed"]  # a retry would go on from these
         ended = [trial for trial in holders if trial.has_ended]
         leaders = ledger.ranked(self.keep, ended) + standings.pareto_front(ledger, ended) + failed[: self.keep]
         favoured = {trial.number for trial in leaders} | {one.id.trial for one in standings.selected(ledger, ended)}
+        surplus: set[str] = set()
         for trial in holders:
             needed = always.union(*(replicate.numbered for replicate in trial.runs))
             wanted = [replicate for replicate in trial.runs_after_search if not replicate.has_ended]
@@ -59,18 +72,11 @@ class Retention:
             results = filter(None, [*trial.replicates, trial.refit]) if keeps_its_checkpoints else ()
             for replicate in [*wanted, *results]:
                 needed |= self._needed(replicate, may_resume=trial.state != "pruned" or replicate in wanted)
+            needed.update(trial.first_weights if keeps_its_checkpoints or wanted else ())
             needed.update(*map(ledger.files_of, needed & ledger.side_files.keys()))
-            for name in self.stored[trial.number] - needed:
-                files.remove(self.folder / name)
-            self.stored[trial.number] &= needed
-            if not self.stored[trial.number]:
-                del self.stored[trial.number]
-                files.remove_if_empty(self.folder / checkpoint_folder(trial.number))
-        if self.frozen:  # a worker writes one again if it finds it gone
-            in_use = set(map(ledger.frozen_file_of, self.kept))
-            for name in self.frozen - in_use:
-                files.remove(self.folder / name)
-            self.frozen &= in_use
+            surplus |= self.stored[trial.number] - needed
+        # A worker writes frozen weights again if it finds them gone.
+        return surplus | (self.frozen and self.frozen - set(map(ledger.frozen_file_of, self.kept - surplus)))
 
     def _needed(self, replicate: RunRecord, may_resume: bool) -> set[str]:
         needed = {replicate.last_checkpoint, replicate.best and replicate.best.checkpoint}

@@ -41,13 +41,14 @@ class Spending:
         return amount.runs + amount.validations / self.length
 
     def update(self, trial: Trial) -> None:
-        """Call this after each change to a trial. One that an earlier sweep has trained costs nothing."""
+        """Call this after each change to a trial. One from an earlier sweep, or added by hand, costs nothing."""
         validations = fmean([run.validated for run in trial.replicates])
         shares = [run.step / total for run in trial.replicates if (total := run.facts.get("total_steps"))]
         amount = Amount(sum(shares) / len(trial.replicates)) if shares else Amount(0, validations)
         if trial.state == "failed":
             amount = amount._replace(runs=max(amount.runs, _LEAST_FOR_A_FAILURE))
-        amount, length = Amount() if trial.origin else amount, validations if trial.state == "finished" else 0
+        amount = Amount() if trial.origin or trial.added else amount
+        length = validations if trial.state == "finished" else 0
         before, length_before = self._by_trial.get(trial.number, (Amount(), 0))
         self._by_trial[trial.number] = amount, length
         self.amount = Amount(*(whole + new - old for whole, new, old in zip(self.amount, amount, before, strict=True)))

@@ -89,6 +89,7 @@ def _conclusions(ledger: Ledger, trials: list[Trial]) -> list[dict[str, Any]]:
         row |= {"pareto": trial.number in front} if front else {}
         row |= {"lineage": json.dumps([clone._asdict() for clone in trial.clones])} if trial.clones else {}
         row |= {"shared_steps": trial.lead.shared_steps} if trial.lead.shared_steps else {}
+        row |= {"by_hand": trial.by_hand} if trial.by_hand else {}
         row |= {"imported_from": trial.origin} if trial.origin else {}
     return rows
 

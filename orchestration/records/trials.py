@@ -42,6 +42,13 @@ class Clone(NamedTuple):
     params: dict[str, Any]
 
 
+class Added(NamedTuple):
+    """A trial from `orchestrate add`."""
+
+    donor: int | None  # the trial whose weights it starts from
+    weights: list[str]  # its own copy of them, for each replicate
+
+
 @dataclass
 class RunRecord:
     """All that the journal says about one run."""
@@ -63,6 +70,7 @@ class RunRecord:
     shared_steps: int = 0  # that another trial trained for it
     halvings: int = 0  # of its micro-batches, after running out of memory
     worker_spans: list[WorkerSpan] = field(default_factory=list)
+    is_on_worker: bool = False
 
     @property
     def has_ended(self) -> bool:
@@ -112,6 +120,8 @@ class Trial:
     refit: RunRecord | None = None  # on training and validation data, after the search
     clones: list[Clone] = field(default_factory=list)
     origin: str | None = None  # the earlier sweep that trained it
+    added: Added | None = None
+    was_stopped: bool = False  # by `orchestrate stop`; it then counts as pruned
     decision: str = "continue"  # or paused, or pruned
     last_rung: int = 0  # the last validation that the scheduler has seen
     # Kept up to date by the ledger, since ranking reads them often.
@@ -129,6 +139,16 @@ class Trial:
     @property
     def runs_after_search(self) -> list[RunRecord]:
         return [*self.confirmations, self.refit] if self.refit else self.confirmations
+
+    @property
+    def first_weights(self) -> list[str]:
+        return self.added.weights if self.added else []
+
+    @property
+    def by_hand(self) -> str:
+        """What the user has done to it."""
+        donor = f" from {self.added.donor}" if self.added and self.added.donor is not None else ""
+        return ", ".join([*([f"added{donor}"] if self.added else []), *(["stopped"] if self.was_stopped else [])])
 
     @property
     def finished_refit(self) -> RunRecord | None:

@@ -1,7 +1,9 @@
-"""`orchestrate compare`: how two experiments differ, and whether their scores can be compared."""
+"""`orchestrate compare`: how experiments differ, and whether their scores can be compared."""
 
 import difflib
+import itertools
 import os
+import string
 from typing import Any
 
 from pydantic import BaseModel
@@ -16,80 +18,101 @@ from orchestration.records.folder import Folder, find_folder, storage_root
 from orchestration.records.identity import INPUTS, identity_of
 from orchestration.records.provenance import PACKAGES
 from orchestration.records.summary import Result, inspect, summarise
-from orchestration.reporting.verdict import Pairs, judge
+from orchestration.reporting.verdict import judge
+
+Differences = dict[str, tuple[Any, ...]]  # by key, a value for each experiment
 
 
 class Comparison(BaseModel):
-    """Only what differs is listed, the first experiment's value first."""
+    """Only what differs is listed, with the experiments' values in their order."""
 
-    results: tuple[Result, Result]
-    settings: Pairs
-    winners: Pairs  # the best trials' searched settings
-    data: Pairs  # fingerprints of files, and the sizes of the splits
-    packages: Pairs
-    code: dict[str, str]  # a unified diff for each file
+    results: tuple[Result, ...]
+    settings: Differences
+    winners: Differences  # the best trials' searched settings
+    data: Differences  # fingerprints of files, and the sizes of the splits
+    packages: Differences
+    code: dict[str, str]  # for each file, unified diffs from the first experiment's
     same_splits: bool
-    verdict: str
+    verdict: str  # with more than two experiments, a line for each pair
 
 
-def compare(first: str | os.PathLike[str], second: str | os.PathLike[str], *, storage: str | None = None) -> Comparison:
-    folders = [find_folder(os.fspath(given), storage_root(storage)) for given in (first, second)]
+def compare(
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str] | None = None,
+    *others: str | os.PathLike[str],
+    storage: str | None = None,
+) -> Comparison:
+    given = [first] if second is None else [first, second, *others]
+    folders = [find_folder(os.fspath(name), storage_root(storage)) for name in given]
     ledgers = list(map(inspect, folders))
     results = list(map(summarise, folders, ledgers))
     written = [folder.read_settings() for folder in folders]
-    settings = _differing(*(_flat_settings(side, other) for side, other in (written, written[::-1])))
-    data = _differing(*map(_data, folders)) | _other_data(folders)
-    same_splits, verdict = judge(folders, ledgers, settings, data)
+    verdicts = {}
+    for pair in itertools.combinations(range(len(folders)), 2):
+        both, labels = [folders[side] for side in pair], list(map(_label, pair))
+        differences = _other_settings([written[side] for side in pair]), _other_data(both)
+        verdicts[" and ".join(labels)] = judge(both, [ledgers[side] for side in pair], *differences, labels)
     return Comparison(
-        results=(results[0], results[1]),
-        settings={key: pair for key, pair in settings.items() if key != "storage"},
+        results=tuple(results),
+        settings={key: values for key, values in _other_settings(written).items() if key != "storage"},
         winners=_differing(*(result.best.params if result.best else {} for result in results)),
-        data=data,
+        data=_other_data(folders),
         packages=_differing(*map(_packages, folders)),
         code={name: _diff(folders, name) for name in _differing(*(identity_of(folder).code for folder in folders))},
-        same_splits=same_splits,
-        verdict=verdict,
+        same_splits=all(same_splits for same_splits, _ in verdicts.values()),
+        verdict="\n".join(line if len(verdicts) == 1 else f"{pair}: {line}" for pair, (_, line) in verdicts.items()),
     )
 
 
 def show(comparison: Comparison) -> None:
-    first, second = comparison.results
-    echo(f"A: {first.folder} ({first.state})\nB: {second.folder} ({second.state})\n")
+    labels = list(map(_label, range(len(comparison.results))))
+    for label, result in zip(labels, comparison.results, strict=True):
+        echo(f"{label}: {result.folder} ({result.state})")
+    echo()
     scores = [
         {name: text.with_interval(mean, best.intervals.get(name)) for name, mean in best.metrics.items()}
         if best
         else {}
-        for best in (first.best, second.best)
+        for best in (result.best for result in comparison.results)
     ]
     sections = {
-        "results": {name: (scores[0].get(name), scores[1].get(name)) for name in scores[0] | scores[1]},
+        "results": _side_by_side(*scores),
         "winning settings": comparison.winners,
         "settings": comparison.settings,
         "data": comparison.data,
         "packages": comparison.packages,
     }
-    for heading, pairs in sections.items():
-        if pairs:
-            text.show(text.table([heading, "A", "B"], [[name, *pair] for name, pair in pairs.items()]))
+    for heading, rows in sections.items():
+        if rows:
+            text.show(text.table([heading, *labels], [[name, *values] for name, values in rows.items()]))
             echo()
     for diff in comparison.code.values():
         echo(diff)
     same = [name for name in ("settings", "data", "packages", "code") if not getattr(comparison, name)]
-    echo((f"The same: {', '.join(same)}.\n" if same else "") + comparison.verdict)
+    if comparison.verdict:
+        echo((f"The same: {', '.join(same)}.\n" if same else "") + comparison.verdict)
 
 
-def _differing(*sides: dict[str, Any]) -> Pairs:
-    first, second = sides
-    return {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
+def _label(place: int) -> str:
+    """A to Z, and then A2 and so on."""
+    rounds, letter = divmod(place, len(string.ascii_uppercase))
+    return string.ascii_uppercase[letter] + (str(rounds + 1) if rounds else "")
 
 
-def _flat_settings(side: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key. If only this side has a search, the search's defaults are left out."""
-    flat = keys.flatten(side)
-    if side.get("search") and not other.get("search"):
-        defaults = keys.flatten(Search().dump() | {"algorithm": None}, "search.")
-        return {key: value for key, value in flat.items() if value != defaults.get(key)}
-    return flat
+def _side_by_side(*sides: dict[str, Any]) -> Differences:
+    return {key: tuple(side.get(key) for side in sides) for key in itertools.chain(*sides)}
+
+
+def _differing(*sides: dict[str, Any]) -> Differences:
+    return {key: values for key, values in _side_by_side(*sides).items() if any(one != values[0] for one in values)}
+
+
+def _other_settings(written: list[dict[str, Any]]) -> Differences:
+    """If some have no search, the others' searches leave out their defaults."""
+    all_search = all(side.get("search") for side in written)
+    defaults = {} if all_search else keys.flatten(Search().dump() | {"algorithm": None}, "search.")
+    flat = map(keys.flatten, written)
+    return _differing(*({key: value for key, value in side.items() if value != defaults.get(key)} for side in flat))
 
 
 def _data(folder: Folder) -> dict[str, Any]:
@@ -101,8 +124,8 @@ def _data(folder: Folder) -> dict[str, Any]:
     return {key: part if isinstance(part, int) else "".join(part)[:12] for key, part in found.items()}
 
 
-def _other_data(folders: list[Folder]) -> Pairs:
-    """Differences in data that no setting names, where both folders have a record of it."""
+def _other_data(folders: list[Folder]) -> Differences:
+    """Data that no setting names counts only where all folders have a record of it."""
 
     def recorded(folder: Folder) -> dict[str, str]:
         inputs = folder.manifest.get(INPUTS, {})
@@ -113,7 +136,8 @@ def _other_data(folders: list[Folder]) -> Pairs:
             }
         return {key: digest(value)[:12] for key, value in found.items() if value}
 
-    return {key: pair for key, pair in _differing(*map(recorded, folders)).items() if None not in pair}
+    unnamed = {key: values for key, values in _differing(*map(recorded, folders)).items() if None not in values}
+    return _differing(*map(_data, folders)) | unnamed
 
 
 def _packages(folder: Folder) -> dict[str, str]:
@@ -122,7 +146,11 @@ def _packages(folder: Folder) -> dict[str, str]:
 
 def _diff(folders: list[Folder], name: str) -> str:
     places = (folder / f"code/{name}" for folder in folders)
-    first, second = (
+    first, *others = (
         files.read(place).decode(errors="replace").splitlines() if files.exists(place) else [] for place in places
     )
-    return "\n".join(difflib.unified_diff(first, second, f"A/{name}", f"B/{name}", lineterm=""))
+    diffs = (
+        difflib.unified_diff(first, other, f"A/{name}", f"{_label(place)}/{name}", lineterm="")
+        for place, other in enumerate(others, start=1)
+    )
+    return "\n".join(itertools.chain(*diffs))

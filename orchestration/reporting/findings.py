@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from orchestration.config.space import Space
+from orchestration.config.space import Space, within
 from orchestration.console.text import value
 from orchestration.records.summary import Result
 from orchestration.records.trials import Trial
@@ -29,7 +29,7 @@ def edge_warnings(space: Space, params: dict[str, Any]) -> list[str]:
         low, high = min(numbers), max(numbers)
         share = (chosen - low) / (high - low) if values.choice else values.place(chosen)
         is_low, is_high = (chosen == low, chosen == high) if values.choice else (share <= _EDGE, share >= 1 - _EDGE)
-        if (is_low and low != 0) or is_high:  # nothing lies below a rate of 0
+        if 0 <= share <= 1 and ((is_low and low != 0) or is_high):  # nothing lies below a rate of 0
             side = "lower" if is_low else "upper"
             found.append(
                 f"The best {key}, {value(chosen)}, is at the {side} edge of its range, {value(low)} to {value(high)}. "
@@ -55,7 +55,7 @@ def importances(space: Space, ranked: list[Trial]) -> dict[str, float]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study()
     for trial in ranked:
-        chosen_values = {key: chosen for key, chosen in trial.best_params.items() if key in varied}
+        chosen_values = within(varied, {key: one for key, one in trial.best_params.items() if key in varied})
         params = {
             key: listed.index(chosen_values[key]) if (listed := varied[key].choice) else chosen_values[key]
             for key in chosen_values

@@ -5,7 +5,7 @@ import os
 import shlex
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -17,6 +17,7 @@ from orchestration.config.document import absolute
 from orchestration.config.search_checks import ways_to_add_seeds
 from orchestration.config.space import Space, as_settings
 from orchestration.console import terminal, text
+from orchestration.console.status import time_left
 from orchestration.data import files
 from orchestration.errors import InputError, cause_of
 from orchestration.figures import FIGURES, FIGURES_FILE, Figure, Heatmap, Picture
@@ -24,12 +25,15 @@ from orchestration.records import standings
 from orchestration.records.damage import describe_loss
 from orchestration.records.folder import REPORT, Folder, find_folder, storage_root
 from orchestration.records.ledger import Ledger
+from orchestration.records.lock import is_held
 from orchestration.records.summary import Result, inspect, summarise
 from orchestration.records.tracking import catch_up
 from orchestration.records.trials import Trial
 from orchestration.reporting import charts, findings
 
 _BOARD_ROWS, _MOST_ERRORS, _MOST_CURVES = 15, 30, 6
+_RELOAD_SECONDS = 10
+_MOST_TIME_ON_WRITING = 0.2
 
 
 def report(
@@ -41,14 +45,28 @@ def report(
 ) -> str:
     """Writes `report.html` into the folder, and from there to MLflow; or writes only to `out`. Returns where."""
     found = find_folder(os.fspath(folder), storage_root(storage))
-    target = absolute(os.fspath(out)) if out else found / REPORT
-    if out and files.exists(target) and not _is_a_report(target):
-        raise InputError(f"{files.without_credentials(target)} exists, and isn't a report. Choose another --out.")
-    page = render(found)
-    with files.storage_errors():
-        files.write(target, page.encode(), durable=False)
+    written = _write(found, out)
     if not out:
         catch_up(found, warn)
+    return written
+
+
+def watch_report(folder: str, out: str | None, storage: str | None) -> Iterator[str]:
+    """Writes the report again and again, until the experiment's command has ended. The page reloads itself."""
+    found = find_folder(folder, storage_root(storage))
+    while is_held(found):
+        began = time.monotonic()
+        yield _write(found, out, reloads=True)
+        time.sleep(max(_RELOAD_SECONDS / 2, (time.monotonic() - began) / _MOST_TIME_ON_WRITING))
+
+
+def _write(folder: Folder, out: str | os.PathLike[str] | None, reloads: bool = False) -> str:
+    target = absolute(os.fspath(out)) if out else folder / REPORT
+    if out and files.exists(target) and not _is_a_report(target):
+        raise InputError(f"{files.without_credentials(target)} exists, and isn't a report. Choose another --out.")
+    page = render(folder, reloads)
+    with files.storage_errors():
+        files.write(target, page.encode(), durable=False)
     return files.without_credentials(target)
 
 
@@ -59,7 +77,7 @@ def _is_a_report(location: str) -> bool:
         return b'<meta name="generator" content="orchestration">' in file.read(1000)
 
 
-def render(folder: Folder) -> str:
+def render(folder: Folder, reloads: bool = False) -> str:
     ledger, settings = inspect(folder), folder.read_settings()
     result, ranked = summarise(folder, ledger), ledger.ranked()
     loss = None if ledger.state == "running" else describe_loss(folder, ledger)
@@ -89,6 +107,8 @@ def render(folder: Folder) -> str:
         .render(
             result=result,
             text=text,
+            reload_seconds=_RELOAD_SECONDS if reloads else None,
+            time_left=time_left(folder, ledger) if ledger.state == "running" else None,
             tally=text.tally(ledger),
             spent=ledger.budget and text.spent(ledger),
             written=time.strftime("%Y-%m-%d %H:%M %Z"),
@@ -98,7 +118,7 @@ def render(folder: Folder) -> str:
                 *folder.manifest.get("warnings", ()),
                 *_warnings(result, ledger, space, settings),
             ],
-            command=_command(folder, result),
+            command=_command(folder, result, ledger),
             headings=headings,
             rows=rows,
             ranked=len(ranked),
@@ -187,12 +207,14 @@ def _warnings(result: Result, ledger: Ledger, space: Space, settings: dict[str, 
     return found + findings.edge_warnings(space, agreed)
 
 
-def _command(folder: Folder, result: Result) -> str:
+def _command(folder: Folder, result: Result, ledger: Ledger) -> str:
     # A command may read files beside its script, which the folder has no copy of.
     file = shlex.quote(folder.manifest["file"] if folder.runner == "command" else folder.shown("experiment.yaml"))
     if result.best and result.best.schedule:  # its settings came about along the way
         return f"orchestrate sweep {file} --fresh"
     params = as_settings(folder.read_space(), result.best.params) if result.best else {}
+    if (best := ledger.best) and best.first_weights:
+        params["trainer.pretrained"] = folder.shown(best.first_weights[best.lead.id.replicate])
     return " ".join(filter(None, ["orchestrate run", file, text.as_overrides(params), "--fresh"]))
 
 

@@ -14,7 +14,7 @@ from orchestration.records.intervals import Sample, against_best
 from orchestration.records.ledger import Ledger
 from orchestration.records.provenance import SPLITS
 
-Pairs = dict[str, tuple[Any, Any]]
+Pairs = dict[str, tuple[Any, ...]]
 _DECIDE_THE_SPLITS = (
     "data.val",
     "data.test",
@@ -27,26 +27,28 @@ _DECIDE_THE_SCORE = ("data.target", "data.task", "data.classes", "data.columns",
 _OTHER_ROWS = "Warning: the data or its splits differ, so the scores are not on the same rows"
 
 
-def judge(folders: list[Folder], ledgers: list[Ledger], settings: Pairs, data: Pairs) -> tuple[bool, str]:
+def judge(
+    folders: list[Folder], ledgers: list[Ledger], settings: Pairs, data: Pairs, labels: list[str]
+) -> tuple[bool, str]:
     """Whether the splits are shown to be the same, and the verdict. `settings` and `data` list what differs."""
     if any(folder.runner != "trainable" for folder in folders):
         if _have_same_data(folders, data, False) is False:
             return False, f"{_OTHER_ROWS} and can't be compared."
         doubt = "Your code chooses its own held-out data. If that is the same on both sides:"
-        return False, f"{doubt} {_outcome(ledgers, settings, False, is_paired=False)}"
+        return False, f"{doubt} {_outcome(ledgers, labels, settings, False, is_paired=False)}"
     if two_trainables := "trainable" in settings:  # a key that only one of them has says nothing about the other
         own_keys = [set(keys.flatten(folder.read_settings())) for folder in folders]
         settings = {key: pair for key, pair in settings.items() if all(key in side_keys for side_keys in own_keys)}
     same_data = _have_same_data(folders, data, two_trainables)
     same_rows = _hold_out_same_rows(folders, settings, data)
     if same_data and same_rows:
-        return True, f"The splits are the same. {_outcome(ledgers, settings, two_trainables, is_paired=True)}"
+        return True, f"The splits are the same. {_outcome(ledgers, labels, settings, two_trainables, is_paired=True)}"
     if same_data is None and same_rows:
         doubt = "The same row numbers are held out, but each trainable makes its own data. This holds if that is alike:"
-        return False, f"{doubt} {_outcome(ledgers, settings, two_trainables, is_paired=True)}"
+        return False, f"{doubt} {_outcome(ledgers, labels, settings, two_trainables, is_paired=True)}"
     if same_data and two_trainables and not any(key.startswith("replicates.") for key in _splitting(settings)):
         doubt = "Warning: the two trainables split the same data differently, which may explain a small difference."
-        return False, f"{doubt} {_outcome(ledgers, settings, two_trainables, is_paired=False)}"
+        return False, f"{doubt} {_outcome(ledgers, labels, settings, two_trainables, is_paired=False)}"
     return False, f"{_OTHER_ROWS} and can't be compared."
 
 
@@ -82,7 +84,7 @@ def _splitting(settings: Pairs) -> list[str]:
     ]
 
 
-def _outcome(ledgers: list[Ledger], settings: Pairs, two_trainables: bool, is_paired: bool) -> str:
+def _outcome(ledgers: list[Ledger], labels: list[str], settings: Pairs, two_trainables: bool, is_paired: bool) -> str:
     winners = [ledger.best for ledger in ledgers if ledger.best]
     if len(winners) < 2:
         return "There aren't two results yet."
@@ -96,7 +98,7 @@ def _outcome(ledgers: list[Ledger], settings: Pairs, two_trainables: bool, is_pa
         return f"Warning: {differing[0]} differs, so {goal.metric} means something else on each side."
     caveats = [
         f" The objectives differ: {name} was picked by {side_goal.metric}."
-        for name, side_goal in zip("AB", goals, strict=True)
+        for name, side_goal in zip(labels, goals, strict=True)
         if side_goal != goal
     ]
     if two_trainables and goal.deciding_keys:
@@ -105,17 +107,18 @@ def _outcome(ledgers: list[Ledger], settings: Pairs, two_trainables: bool, is_pa
         Sample.of([goal.cost(one.best.metrics[goal.metric]) for one in winner.replicates if one.best], ledger.design)
         for winner, ledger in zip(winners, ledgers, strict=True)
     ]
+    both = " and ".join(labels)
     ahead, behind = sorted(range(2), key=lambda side: samples[side].mean)
     scores = " against ".join(text.value(winners[side].best_metrics[goal.metric]) for side in (ahead, behind))
     if min(len(sample.scores) for sample in samples) < 2:
-        lead = f"{'AB'[ahead]} is ahead" if samples[0].mean != samples[1].mean else "A and B are equal"
+        lead = f"{labels[ahead]} is ahead" if samples[0].mean != samples[1].mean else f"{both} are equal"
         outcome = f"{lead} ({scores}). Without replicates on both sides, a difference may be luck"
     else:
         rivals = sum(len(ledger.ranked()) for ledger in ledgers)  # each winner was picked from among its trials
         [standing] = against_best(samples[ahead], [samples[behind]], rivals, is_paired)
         outcome = {
-            "worse": f"{'AB'[ahead]} is better, at 95% confidence",
-            "probably worse": f"{'AB'[ahead]} is probably better, but the replicates vary too much to be sure",
-            "can't tell": "A and B can't be told apart",
+            "worse": f"{labels[ahead]} is better, at 95% confidence",
+            "probably worse": f"{labels[ahead]} is probably better, but the replicates vary too much to be sure",
+            "can't tell": f"{both} can't be told apart",
         }[standing] + f" ({scores})"
     return f"On {goal.metric}, {outcome}.{''.join(caveats)}"

@@ -23,7 +23,8 @@ from orchestration.search.run_queue import RunQueue, Waiting
 from orchestration.search.scheduling import choose_scheduling
 from orchestration.search.shared_prefixes import SharedPrefixes, can_share
 from orchestration.search.signals import StopSignal
-from orchestration.trial.messages import REFIT, Assignment, Report, RunId, RunReport, RunSpec, Task
+from orchestration.search.steering import Steering
+from orchestration.trial.messages import Assignment, Report, RunId, RunReport, RunSpec, Task
 
 _SEEDS_IGNORED = (
     "A trial's replicates all gave the same numbers, so its interval says nothing. If your code sets a seed of its "
@@ -64,12 +65,15 @@ class Coordinator:
         limit = search.trial_limit(sum(bool(trial.origin) for trial in ledger.trials.values())) if search else 1
         if search and (search.trials or 0) > limit and not search.budget:
             progress.say(f"The space has only {limit:,} points, and none is trained twice.")
+        limit += sum(bool(trial.added) for trial in ledger.trials.values())
         self.scheduling = choose_scheduling(plan, recorder, progress, limit, is_local)
         limit = max(limit, self.scheduling.population_end)
         recorder.record("opened", trials=max(limit, len(ledger.trials)), budget=search and search.budget)
         self.sharing = SharedPrefixes(plan, recorder) if can_share(plan) else None
         self.queue = RunQueue(plan, ledger, self.scheduling, self.sharing, limit, progress.say_once)
         self._requeue(self._review(number for number, trial in ledger.trials.items() if not trial.has_ended))
+        self.steering = Steering(self)
+        self.steering.take_requests(is_opening=True)
         recorder.commit()
 
     @property
@@ -77,12 +81,19 @@ class Coordinator:
         return self.time_budget is not None and self.ledger.seconds_at(time.time()) >= self.time_budget
 
     def should_stop(self, assignment: Assignment) -> bool:
-        return bool(self.signal.number or self.fatal or (self.out_of_time and assignment.task == "train"))
+        """Stopping one trial ends its cohort's assignment. The others go back into the queue."""
+        if self.is_ending or assignment.task != "train":
+            return self.is_ending
+        return self.out_of_time or any(self.ledger.trials[one.run.trial].was_stopped for one in assignment.members)
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.signal.number or self.fatal)
 
     @property
     def work_left(self) -> int:
         """How many more assignments there could be, if each had one member. Moves on to the next stage when idle."""
-        if self.signal.number or self.fatal:
+        if self.is_ending:
             return 0
         if not self.final.has_begun:
             if not (self.active or self.queue or self.out_of_time or self.retrained):
@@ -159,12 +170,23 @@ class Coordinator:
         if not report.last:
             staying = tuple(member for member in assignment.members if member.run not in leaving)
             self.active[number] = replace(assignment, members=staying)
-        self._requeue(changed | {run.trial for run in (members if report.last else leaving)})
+        gone = members if report.last else leaving
+        if unfinished := [
+            run for run in gone if not (self.ledger[run].has_ended or self.ledger.trials[run.trial].has_ended)
+        ]:
+            self.recorder.record("left", runs=unfinished)  # so that `status` can tell who waits for a worker
+        self._requeue(changed | {run.trial for run in gone})
         return leaving
+
+    def reconsider(self, number: int) -> None:
+        """Call this after a change to a trial that no report has brought."""
+        self._requeue(self._review([number]))
 
     def tick(self) -> None:
         """A backend calls this once it is ready, and often from then on."""
         self.scheduling.tick()
+        with files.storage_errors():
+            self.steering.take_requests()
         self.progress.tick()
 
     def close(self, crash: str | None = None) -> None:
@@ -248,9 +270,8 @@ class Coordinator:
 
     def _settings(self, replicate: RunRecord, params: dict[str, Any]) -> dict[str, Any]:
         settings = self.plan.runner.settings_of(params, replicate.id.replicate, replicate.halvings)
-        if replicate.id.replicate != REFIT:
-            return settings
-        return refit_settings(settings, self.ledger.trials[replicate.id.trial].best_share)
+        trial = self.ledger.trials[replicate.id.trial]
+        return refit_settings(settings, trial.best_share) if replicate is trial.refit else settings
 
     def _spec_for(self, waiting: Waiting) -> RunSpec | None:
         run = waiting.run
@@ -259,7 +280,7 @@ class Coordinator:
             self.scheduling.start(trial)
         if self.sharing and self.sharing.branch(run):
             self.progress.say_once("Trials that begin alike train that part once, and branch from its checkpoint.")
-            self._requeue(self._review([run.trial]))
+            self.reconsider(run.trial)
             self.queue.remove([run])
         if not self._may_train(run):
             return None
@@ -267,10 +288,12 @@ class Coordinator:
             replicate = self.ledger[run]
             if replicate.validations and not replicate.checkpoints:
                 self.progress.say_once("A trial that has given no checkpoint starts again from its beginning.")
-            return RunSpec(run, self._settings(replicate, trial.params), self.recorder.retention.to_resume(replicate))
+            settings, weights = self._settings(replicate, trial.params), trial.first_weights
+            first_weights = weights[run.replicate % len(weights)] if weights else None
+            return RunSpec(run, settings, self.recorder.retention.to_resume(replicate), first_weights)
         except InputError as error:  # values that are fine alone, but not together
             self._take_run_report(RunReport(run, ended="failed", error=str(error)))
-            self._requeue(self._review([run.trial]))
+            self.reconsider(run.trial)
             return None
 
     def _new_trial(self, number: int, params: dict[str, Any]) -> Trial:

@@ -78,6 +78,7 @@ class RunQueue:
 
         self.waiting: OrderedDict[RunId, Waiting] = OrderedDict()
         self.is_open = True
+        self.trial_limit = trial_limit
         self.unsuggested = deque(number for number in range(trial_limit) if number not in ledger.trials)
         if sharing and not self.is_adaptive:  # before retention removes what they could go on from
             self._suggest(_LOOKAHEAD, may_wait=True)
@@ -89,6 +90,12 @@ class RunQueue:
     def _upcoming(self) -> int:
         """How many new trials could be suggested now."""
         return int(min(len(self.unsuggested), self.scheduling.room))
+
+    def reserve_number(self) -> int:
+        """For a trial that the user adds. The search gets as many trials as before."""
+        self.unsuggested.append(self.trial_limit)
+        self.trial_limit += 1
+        return self.unsuggested.popleft()
 
     def put_back(self, runs: list[RunId]) -> None:
         """They go to the front of the queue."""

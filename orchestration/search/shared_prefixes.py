@@ -52,8 +52,8 @@ class SharedPrefixes:
         }
 
         for number in sorted(self.ledger.trials):
-            for replicate in self.ledger.trials[number].replicates:
-                self.add(replicate.id, self.ledger.trials[number].first_params)
+            for replicate in () if (trial := self.ledger.trials[number]).added else trial.replicates:
+                self.add(replicate.id, trial.first_params)
         recorder.retention.pinned = self._pinned
 
     def add(self, run: RunId, params: dict[str, Any]) -> None:

@@ -8,6 +8,10 @@ from typing import Any, Self
 
 class StopSignal:
     number: int | None = None
+    was_requested = False  # by `orchestrate stop`, so that no signal is to be passed on
+
+    def request(self) -> None:
+        self.was_requested, self.number = not self.number, self.number or signal.SIGTERM
 
     def __enter__(self) -> Self:
         self._earlier = self.listen()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from orchestration.config.space import point_key
+from orchestration.config.space import point_key, within
 from orchestration.config.values import Named
 from orchestration.records.ledger import Ledger
 from orchestration.records.trials import Trial
@@ -19,12 +19,12 @@ class Suggestions:
     def __init__(
         self, plan: SearchPlan, ledger: Ledger, trial_id: Callable[[int], str], model: ScoreModel | None
     ) -> None:
-        self.ledger, self.trial_id = ledger, trial_id
+        self.ledger, self.trial_id, self.space = ledger, trial_id, plan.space
         self.searcher = make_searcher(plan, trial_id, model)
         search = plan.experiment.search
         # With promotion most trials stay paused until the end, so the searcher learns each one's first rung.
         self.learns_at = search.scheduler.grace_period if search and search.scheduler.promote else None
-        self.seen = {point_key(trial.first_params) for trial in ledger.trials.values()}
+        self.seen: set[str] = set()
         self.told: set[int] = set()  # the trials whose final score the searcher has had
 
         priors = ledger.priors or []
@@ -36,7 +36,7 @@ class Suggestions:
             self.searcher.accept(-index, params)
             self.searcher.learn(-index, costs)
         for number in sorted(ledger.trials):
-            self.searcher.accept(number, (trial := ledger.trials[number]).first_params)
+            self.accept(number, (trial := ledger.trials[number]).first_params)
             if trial.has_ended or self._is_at_rung(trial):
                 self.learn(trial)
 
@@ -49,6 +49,11 @@ class Suggestions:
             return None
         self.seen.add(point_key(params))
         return params
+
+    def accept(self, number: int, params: Params) -> None:
+        """Takes in a trial from before a resume, or one that the user has added."""
+        self.seen.add(point_key(params))
+        self.searcher.accept(number, within(self.space, params))
 
     def observe(self, trial: Trial, result: dict[str, Any]) -> None:
         """Takes in one validation."""

@@ -199,12 +199,12 @@ class TuneScheduling(Scheduling):
                 )
 
     def _controller_for(self, trial: Trial) -> Controller:
-        """A trial that is trained again, after a failure or a lost checkpoint, trains to its end unscheduled."""
+        """A trial that was added by hand, or is trained again after a loss or failure, trains to its end."""
         number = trial.number
         is_retrained = number in self.tune_trials and self.tune_trials[number].is_finished()
         if number in self.controller_of and not is_retrained:
             return self.controller_of[number]
-        if self.scheduled and not (is_retrained or trial.origin):
+        if self.scheduled and not (is_retrained or trial.origin or trial.added):
             self._call("add", number)
         else:
             if is_retrained:

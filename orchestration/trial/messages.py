@@ -58,6 +58,7 @@ class RunSpec:
     run: RunId
     settings: dict[str, Any]
     checkpoints: tuple[str, ...] = ()  # to continue from, newest first; relative to the experiment folder
+    first_weights: str | None = None  # another trial's checkpoint to take weights from, likewise
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The driver's loop on Ray: assignments go out to the pool, and reports come back to the coordinator."""
 
+import math
 import signal
 import time
 
@@ -15,7 +16,8 @@ _GRACE_SECONDS = 60.0  # for workers to checkpoint once they are told to stop
 
 def dispatch(coordinator: Coordinator, pool: Pool) -> None:
     broker, recorder = pool.broker, coordinator.recorder
-    told_to_stop: dict[int, float] = {}
+    told_to_stop: set[int] = set()
+    deadline = math.inf
     while True:
         coordinator.tick()
         pool.maintain(max(1, len(coordinator.active) + coordinator.work_left))
@@ -27,12 +29,13 @@ def dispatch(coordinator: Coordinator, pool: Pool) -> None:
             broker.offer.remote(assignment)
         for number, assignment in coordinator.active.items():
             if coordinator.should_stop(assignment) and number not in told_to_stop:
-                told_to_stop[number] = time.monotonic()
+                told_to_stop.add(number)
                 broker.order.remote(number, "stop")
         with files.storage_errors():
             recorder.commit_when_due()
-        waits = [time.monotonic() - told_to_stop[number] for number in coordinator.active if number in told_to_stop]
-        if coordinator.is_done or (max(waits, default=0) > _GRACE_SECONDS and not coordinator.out_of_time):
+        if coordinator.is_ending:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if coordinator.is_done or time.monotonic() > deadline:
             return
 
         coordinator.queue.suggest_ahead(slots)  # while the workers train

@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
+from orchestration.data import files
 from orchestration.errors import ExperimentError, SettingError
 from orchestration.planning.dry_run import try_one_batch
 from orchestration.ranks import Ranks
@@ -119,6 +120,9 @@ class CohortBuilder:
 
     def build(self, member: RunSpec) -> Run:
         experiment, workload = self.workloads.prepare(member.settings)
+        if member.first_weights:  # only now, so that its data is split as every other trial's
+            start = {"pretrained": files.join(self.job.folder, member.first_weights), "resume_from": None}
+            experiment = experiment.model_copy(update={"trainer": experiment.trainer.model_copy(update=start)})
         key, pool = repr((shape_of(experiment.model), experiment.data)), self.reuse.weights
         if key not in self.takes_channels_last:
             run = new_run(member.run, experiment, workload, self.ranks, pool=pool)

@@ -54,7 +54,7 @@ class BudgetScheduling(TuneScheduling):
         for trial in self.ledger.trials.values():
             self.scheduler.take_note(trial)
         for number, trial in self.ledger.trials.items():
-            if not trial.has_ended:
+            if not (trial.has_ended or trial.added):
                 self._admit(controller, number, trial.params)
                 if trial.decision == "paused":
                     controller.pause_trial(self.tune_trials[number], should_checkpoint=False)
