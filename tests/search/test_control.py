@@ -29,8 +29,8 @@ def slow(tmp_path):
     Path("slow.py").write_text(SLOW)
     Path("gates").mkdir()
     Path("slow.yaml").write_text(
-        f"trainable: slow.py:train\nparams: {{gate: '{tmp_path}/gates/x'}}\nobjective: loss\nmlflow: {{enabled: false}}\n"
-        "search: {space: {params.x: {int: [1, 3]}}}\n"
+        f"trainable: slow.py:train\nparams: {{gate: '{tmp_path}/gates/x'}}\nobjective: loss\n"
+        "mlflow: {enabled: false}\nsearch: {space: {params.x: {int: [1, 3]}}}\n"
     )
     return "slow.yaml"
 
@@ -64,11 +64,11 @@ def test_a_running_sweep_is_steered_from_another_process_and_remembers_it(slow, 
             orchestration.clean("slow", yes=True)
         with pytest.raises(InputError, match="Trial 0 has these settings already"):
             orchestration.add("slow", {"params.x": 1})
-        assert command("add", "slow", "params.x=0").stdout == "Added trial 3: params.x=0\n"
+        assert command("add", "slow", "params.x=0").stdout == "Added trial 1: params.x=0\n"
         status = command("status", "slow").stdout
-        assert "Trial 0:    trains" in status and "Trial 3:    waits for a free worker" in status
+        assert "Trial 0:    trains" in status and "Trial 1:    waits for a free worker" in status
         assert orchestration.stop("slow", 0).text.startswith("Trial 0 is stopped")
-        wait_until(lambda: has_reported(3))
+        wait_until(lambda: has_reported(1))
         with start("status", "slow", "--watch") as watcher, start("report", "slow", "--watch") as reporter:
             page = Path(reporter.stdout.readline().split()[1].removesuffix("."))
             assert 'http-equiv="refresh"' in page.read_text()
@@ -81,11 +81,11 @@ def test_a_running_sweep_is_steered_from_another_process_and_remembers_it(slow, 
     result = sweep(slow)
     assert [(row["params.x"], row["state"], row["by_hand"]) for row in trials(result)] == [
         (1, "pruned", "stopped"),
+        (0, "finished", "added"),
         (2, "finished", None),
         (3, "finished", None),
-        (0, "finished", "added"),
     ]
-    assert (result.best.trial, result.state) == (3, "finished")
+    assert (result.best.trial, result.state) == (1, "finished")
     assert "added" in Path(orchestration.report("slow")).read_text()
 
 
@@ -113,12 +113,11 @@ def test_a_stop_from_python_returns_a_result_and_is_not_kept_for_the_next_comman
 )
 def test_every_search_takes_an_added_trial_to_its_end_beside_its_own(toy, request_at, how):
     settings = scripted([5, 4, 3, 2, 1, 0], {"uniform": [0, 1]}, **how)
-    request_at(0, lambda folder: orchestration.add(folder, {"model.free.offset": 7.0}))
-    request_at(2, lambda folder: orchestration.stop(folder, 2))
+    request_at(0, lambda folder: (orchestration.add(folder, {"model.free.offset": 7.0}), orchestration.stop(folder, 0)))
     result = sweep(toy, settings)
     by_hand = {row["by_hand"]: row for row in trials(result)}
     assert (by_hand["added"]["state"], by_hand["added"]["val/loss"]) == ("finished", 7)
-    assert (result.state, by_hand["stopped"]["trial"]) == ("finished", 2)
+    assert (result.state, by_hand["stopped"]["trial"]) == ("finished", 0)
     assert len(trials(result)) == 5 or 2 < result.spent <= how["budget"]
     assert trials(sweep(toy, settings)) == trials(result)
 
