@@ -60,7 +60,7 @@ class Steering:
         self.coordinator.reconsider(number)
         return f"Trial {number} is stopped on request, at step {trial.step}."
 
-    def _add(self, request: Request) -> tuple[str, int]:
+    def _add(self, request: Request) -> tuple[str, int | None]:
         if self.coordinator.scheduling.population_end:
             raise InputError("This sweep's scheduler works on one fixed population, so no trial can be added.")
         donor = None if request.trial is None else self._trial(request.trial)

@@ -1,7 +1,7 @@
 """What would let a model know a validation row's answer without learning anything."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,12 +42,13 @@ def copies_in(table: pa.Table) -> np.ndarray | None:
     return copies if (counts * (counts - 1)).sum() > _BEYOND_CHANCE * chance * len(keys) ** 2 else None
 
 
-def telling_columns(numeric: Any, categorical: Any, target: Any, info: dict[str, Any]) -> Iterator[str]:
+def telling_columns(tensors: Sequence[Any], info: dict[str, Any]) -> Iterator[str]:
     """The columns that alone predict the target almost without error, judged by encoded training rows.
 
     Each row is predicted by its neighbour in the column's order. That finds a copy of the target on any scale, a
     code for each class, and a cell that is filled in only for one class.
     """
+    numeric, categorical, target = tensors
     rows = np.random.RandomState(0).permutation(len(target))[:_MOST_ROWS_TO_COMPARE]
     target, has_classes = np.asarray(target)[rows], "classes" in info
     if not has_classes:  # ranks, so that a few large targets don't decide
@@ -64,7 +65,7 @@ def telling_columns(numeric: Any, categorical: Any, target: Any, info: dict[str,
         steps = np.diff(target[order])[are_neighbours]
         borders = len(np.unique(target)) - 1 if is_ordered else 0
         error = np.count_nonzero(steps) - borders if has_classes else np.square(steps).sum()
-        return 2 * len(steps) >= len(rows) and error <= allowed * len(steps)
+        return bool(2 * len(steps) >= len(rows) and error <= allowed * len(steps))
 
     names = [name for name, fit in info["numeric"].items() for _ in range(1 + fit["flags_missing"])]
     for names_of_kind, values, is_ordered in ((names, numeric, True), (info["categorical"], categorical, False)):

@@ -131,7 +131,7 @@ class Tabular(Trainable):
         return Constant(data) if self._is_encoded_by_us(data) else None
 
     def warnings(self, data: Splits) -> Iterator[str]:
-        if self._is_encoded_by_us(data) and (found := list(telling_columns(*data.train.tensors, info=data.info))):
+        if self._is_encoded_by_us(data) and (found := list(telling_columns(data.train.tensors, data.info))):
             names = ", ".join(f"'{name}'" for name in found[:_MOST_NAMED]) + (
                 " and others" if found[_MOST_NAMED:] else ""
             )

@@ -65,7 +65,7 @@ def evaluate_baseline(run: Run) -> dict[str, float]:
     trainer, device = run.experiment.trainer, run.ranks.device
     if (model := run.trainable.baseline(run.workload.splits)) is None:
         return {}
-    scores = {}
+    scores: dict[str, float] = {}
     for split, most in (("val", trainer.val_batches), ("test", None)):
         by_source = {}
         for name, source in run.workload.sources_with(split).items():
