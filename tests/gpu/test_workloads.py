@@ -13,6 +13,11 @@ def nodes():
     return "communities", {"data.nodes": 100, "data.test": 0, "inference": None}, False
 
 
+def sampled_nodes():
+    experiment, overrides, data = nodes()
+    return experiment, overrides | {"model.neighbours": [4, 3], "trainer.batch_size": 14}, data
+
+
 def with_bce():
     experiment, overrides, data = graphs()
     return experiment, overrides | {"model.loss": "BCELoss", "trainer.precision": "bf16"}, data
@@ -24,9 +29,10 @@ def with_longer_stages():
 
 
 CASES = WORKLOADS | {"`language_model`, with a curriculum": with_longer_stages, "nodes": nodes, "BCELoss": with_bce}
+CASES |= {"sampled nodes": sampled_nodes}
 ACTING = ("actors (`balance`)", "`table_qa`")  # acting reads the model's choices, and publishing reads its weights
 PRETRAINED = ("`language_model`, with answers and LoRA", "`text_classifier`")  # Transformers looks at their inputs
-FUSED = ("your own model", "`tabular`", "`graphs`", "nodes")
+FUSED = ("your own model", "`tabular`", "`graphs`", "nodes", "sampled nodes")
 PATHS = {"`tabular`": "t.csv", "`tabular`, several targets": "t.csv", "`imaging`": "train.csv"}
 PATHS |= dict.fromkeys(PRETRAINED, "t.csv")
 BRIEF = {

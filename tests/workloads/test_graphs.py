@@ -129,7 +129,7 @@ def test_every_network_learns(data, network):
 
 @pytest.mark.parametrize(
     ("data", "model"),
-    [("nodes", {"input_dropout": 0.2}), ("molecules", {"network": "gin"}), ("subjects", {"network": "sage"})],
+    [("nodes", {"input_dropout": 0.2}), ("nodes", {"network": "appnp", "hops": 2, "consistency": 1}), ("molecules", {"network": "gin"}), ("subjects", {"network": "sage"})],
 )
 @pytest.mark.slow
 def test_fused_trials_equal_single_ones(data, model):
@@ -164,9 +164,21 @@ def test_a_continued_run_equals_an_unbroken_one():
     torch.testing.assert_close(last_state(continued)["model"], last_state(unbroken)["model"], rtol=0, atol=0)
 
 
-def test_labels_outside_the_training_split_do_not_reach_the_weights():
+def test_consistency_adds_the_distance_to_sharpened_predictions_to_the_training_loss_only():
+    still = {"model.dropout": 0, "optimizer.lr": 0}
+    plain, consistent = train(write_npz(), still), train("graph.npz", still | {"model.consistency": 3})
+    chances = predicted(plain.folder, "graph.npz").filter(like="probability").to_numpy()
+    distance = np.square(chances - chances**2 / (chances**2).sum(1, keepdims=True)).sum(1).mean()
+
+    added = {name: history(consistent)[4, name] - history(plain)[4, name] for name in ("train/loss", "val/loss")}
+    assert added == pytest.approx({"train/loss": 3 * distance, "val/loss": 0}, rel=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"model.consistency": 1}, {"model.neighbours": 3}], ids=str)
+def test_labels_outside_the_training_split_do_not_reach_the_weights(settings):
     y = citations()["y"]
-    first, second = train(write_npz()), train(write_npz("other.npz", y=np.append(y[:30], y[:29:-1])))
+    other = write_npz("other.npz", y=np.append(y[:30], y[:29:-1]))
+    first, second = train(write_npz(), settings), train(other, settings)
     torch.testing.assert_close(last_state(first)["model"], last_state(second)["model"], rtol=0, atol=0)
     assert first.best.metrics["val/loss"] != second.best.metrics["val/loss"]
 

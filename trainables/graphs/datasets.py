@@ -12,7 +12,8 @@ from torch.utils.data import Dataset
 from orchestration import ClassWeights, InputError, SettingError, Splits
 from trainables.common import columns
 from trainables.common.targets import find_classes, is_classification, require_weighted_rows
-from trainables.graphs import encoding
+from trainables.graphs import encoding, sampling
+from trainables.graphs.blocks import LargeGraph
 from trainables.graphs.collection import Collection, some
 from trainables.graphs.encoding import Info
 from trainables.graphs.settings import GraphSettings
@@ -47,8 +48,11 @@ class GraphRows(Dataset[Batch]):
         return sample | ({} if self.ids is None else {"ids": self.ids[row].as_py()})
 
 
-def collate(samples: list[Batch]) -> Batch:
+def collate(samples: list[Any]) -> Batch:
     """One graph whose parts aren't joined, as PyTorch Geometric batches them, but as a dict, which can be fused."""
+    if isinstance(samples[0], tuple):
+        rows, seeds, target = (torch.from_numpy(np.array(part)) for part in zip(*samples, strict=True))
+        return {"rows": rows, "seeds": seeds, "target": target}
     if "x" not in samples[0]:
         return samples[0]  # all of a split's nodes
     batch: Batch = {}
@@ -66,11 +70,9 @@ def collate(samples: list[Batch]) -> Batch:
 def make_splits(
     found: Collection, settings: GraphSettings, fitted: Info | None, inherited: Info | None
 ) -> tuple[Splits, Batch]:
-    """With them come the encoded graphs. For nodes, a split is one sample, since a step covers the whole graph."""
+    """With them come the encoded graphs. A split of nodes is one sample, unless it trains on sampled neighbours."""
     if found.labels is None:
         raise InputError(f"{found.source}: has no labels. Name them y, or say which they are in data.target.")
-    if settings.balanced_sampling and found.level == "node":
-        raise SettingError("data.balanced_sampling", "draws graphs, and each step has all nodes. Use weighted_loss.")
     if fitted and found.level == "node":
         raise SettingError("sources", "can't go with node classification, which trains on one whole graph.")
     info = dict(fitted or _classes(found, settings))
@@ -92,6 +94,8 @@ def make_splits(
         info |= encoding.fit_scaling(graphs["x"] if found.level == "node" else graphs["x"][nodes], info)
         info |= encoding.scaling_as_before(info, inherited or {})
     graphs["x"] = encoding.scaled(graphs["x"], raw.get("categories"), info)
+    if sampling.is_sampled(settings, found.level, graphs):
+        info["is_sampled"] = True
 
     facts: dict[str, Any] = {
         "info": info,
@@ -105,6 +109,12 @@ def make_splits(
         name: [{"rows": torch.from_numpy(split_rows), "target": targets[split_rows]}]
         for name, split_rows in rows.items()
     }
+    if "is_sampled" in info:
+        facts["train"] = sampling.Roots(torch.from_numpy(rows["train"]), train)
+        return Splits(**facts, labels=train if "classes" in info else None), graphs
+    if settings.balanced_sampling:
+        fix = "Use weighted_loss, or set data.sample_neighbours."
+        raise SettingError("data.balanced_sampling", f"draws graphs, and each step has all nodes. {fix}")
     weights = ClassWeights.of_rows(train, len(info["classes"])) if "classes" in info else None
     return Splits(**facts, class_weights=weights), graphs
 
@@ -124,7 +134,7 @@ def encode_new(found: Collection, info: Info, labelled: bool) -> Any:
     if found.level == "graph":
         return GraphRows(graphs, found.sizes, rows, targets, found.names)
     nodes = {"rows": torch.from_numpy(rows), "target": targets[torch.from_numpy(rows)], "ids": found.names.take(rows)}
-    return [nodes | {"whole": WholeGraph(graphs)}]
+    return [nodes | {"whole": (LargeGraph if "is_sampled" in info or sampling.is_large(graphs) else WholeGraph)(graphs)}]
 
 
 def _classes(found: Collection, settings: GraphSettings) -> Info:
@@ -162,6 +172,8 @@ def _describe(found: Collection, graphs: Batch, info: Info, rows: dict[str, np.n
     sizes = {"graphs": len(found.sizes), "nodes": len(graphs["x"]), "directed edges": edges}
     sizes |= {"features": info["features"], "channels": info["channels"]}
     lines = [f"{found.level} {task}; " + ", ".join(f"{name}: {size:,}" for name, size in sizes.items())]
+    if "is_sampled" in info:
+        lines[0] += "; trained on batches of nodes with sampled neighbours, and scored with all neighbours"
     for name, split_rows in rows.items():
         lines.append(f"{name}: {len(split_rows):,} {found.level}s")
         if classes := info.get("classes"):

@@ -5,11 +5,13 @@ sparse features and dense matrices, fuse, and keep no message for each edge of a
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trainables.graphs.blocks import Block
 from trainables.graphs.sparse import Sparse
 from trainables.graphs.structure import Structure
 
@@ -29,7 +31,7 @@ def sum_channels(values: Tensor) -> Tensor:
 
 
 class Dense(nn.Module):
-    """Ignores the edges. The others build on it, and project before they gather, since layers mostly narrow."""
+    """Ignores the edges. The others build on it, and on a whole graph they project first, since layers mostly narrow."""
 
     def __init__(self, inputs: int, outputs: int, channels: int = 1) -> None:
         super().__init__()
@@ -41,7 +43,12 @@ class Dense(nn.Module):
         projected = x @ self.linear.weight.T if isinstance(x, Sparse) else self.linear(x)
         return projected.unflatten(1, (self.channels, -1))
 
-    def forward(self, x: Features, graphs: Structure) -> Tensor:
+    def project_gathered(self, values: Tensor) -> Tensor:
+        """From [nodes, channels, inputs] to the sum over the channels, with the bias."""
+        weight = self.linear.weight.unflatten(0, (self.channels, -1)).transpose(0, 1).flatten(1)
+        return F.linear(values.flatten(1), weight, self.bias)
+
+    def forward(self, x: Features, graphs: Any) -> Tensor:
         return sum_channels(self.project(x)) + self.bias
 
 
@@ -50,7 +57,9 @@ class Gcn(Dense):
         super().__init__(inputs, outputs, channels)
         nn.init.xavier_uniform_(self.linear.weight)
 
-    def forward(self, x: Features, graphs: Structure) -> Tensor:
+    def forward(self, x: Any, graphs: Structure | Block) -> Tensor:
+        if isinstance(graphs, Block):
+            return self.project_gathered(graphs.smooth(x[:, None]))
         return sum_channels(graphs.smooth(self.project(x))) + self.bias
 
 
@@ -58,10 +67,13 @@ class Sage(Dense):
     def __init__(self, inputs: int, outputs: int, channels: int) -> None:
         super().__init__(inputs, outputs, channels + 1)  # the last is for the node itself
 
-    def forward(self, x: Features, graphs: Structure) -> Tensor:
+    def forward(self, x: Any, graphs: Structure | Block) -> Tensor:
+        degree = torch.where(graphs.degree > 0, graphs.degree, 1)
+        if isinstance(graphs, Block):
+            x = x[:, None]
+            return self.project_gathered(torch.cat([graphs.gather(x) / degree, graphs.of_targets(x)], 1))
         projected = self.project(x)
-        means = graphs.gather(projected[:, :-1]) / torch.where(graphs.degree > 0, graphs.degree, 1)
-        return sum_channels(means) + projected[:, -1] + self.bias
+        return sum_channels(graphs.gather(projected[:, :-1]) / degree) + projected[:, -1] + self.bias
 
 
 class Gin(Dense):
@@ -69,7 +81,10 @@ class Gin(Dense):
         super().__init__(inputs, width, channels)
         self.second = nn.Linear(width, outputs)
 
-    def forward(self, x: Features, graphs: Structure) -> Tensor:
+    def forward(self, x: Any, graphs: Structure | Block) -> Tensor:
+        if isinstance(graphs, Block):
+            x = x[:, None]
+            return self.second(self.project_gathered(graphs.of_targets(x) + graphs.gather(x)).relu())
         projected = self.project(x)
         return self.second((sum_channels(projected + graphs.gather(projected)) + self.bias).relu())
 
@@ -83,7 +98,9 @@ class Gat(nn.Module):
         super().__init__()
         self.attention = GATConv(inputs, outputs // heads, heads, add_self_loops=False, edge_dim=channels)
 
-    def forward(self, x: Tensor, graphs: Structure) -> Tensor:
+    def forward(self, x: Tensor, graphs: Structure | Block) -> Tensor:
+        if isinstance(graphs, Block):
+            return self._on_block(x, graphs)
         # The layer's own way of giving each node one loop, of weight 1, can't be traced for ONNX.
         edge_index, weights = graphs.edges
         kept = (edge_index[0] != edge_index[1]).nonzero()[:, 0]
@@ -91,3 +108,10 @@ class Gat(nn.Module):
         weights = torch.cat([weights[kept], weights.new_ones(x.shape[0], weights.shape[1])])
         torch._check(edge_index.shape[1] > 0)
         return self.attention(x, edge_index, weights if self.attention.edge_dim else None)
+
+    def _on_block(self, x: Tensor, block: Block) -> Tensor:
+        targets, (sources, places, weights) = block.of_targets(x), block.listed(x)
+        places = torch.cat([places, torch.arange(len(targets), device=x.device)])
+        edge_index = torch.stack([torch.arange(len(places), device=x.device), places])
+        weights = F.pad(weights, (0, 0, 0, len(targets)), value=1.0) if self.attention.edge_dim else None
+        return self.attention((torch.cat([sources, targets]), targets), edge_index, weights)

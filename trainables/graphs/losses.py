@@ -72,6 +72,12 @@ class Loss(nn.Module):
         return scores.sigmoid() if isinstance(function, nn.BCELoss) else scores, one_hot
 
 
+def inconsistency(probabilities: Tensor, without_dropout: Tensor) -> Tensor:
+    """The squared distance to sharpened predictions, after GRAND (Feng et al. 2020). It needs no labels."""
+    sharpened = without_dropout.square()  # a temperature of 0.5
+    return (probabilities - sharpened / sharpened.sum(1, keepdim=True)).square().sum(1).mean()
+
+
 def _find(name: str) -> Any:
     if set(name) & {".", ":"}:
         return resolve(_KEY, name)

@@ -1,5 +1,6 @@
 """The networks. Each gives scores for the graphs or the chosen nodes, and has a module named `embedding`."""
 
+import functools
 import itertools
 
 import torch
@@ -7,8 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from orchestration import SettingError
+from trainables.graphs.blocks import Block
 from trainables.graphs.encoding import Info
 from trainables.graphs.layers import Dense, Features, Gat, Gcn, Gin, Sage, drop_out
+from trainables.graphs.neighbourhoods import Neighbourhoods, UpToLastHop
 from trainables.graphs.own_network import OwnNetwork
 from trainables.graphs.settings import NETWORKS, NetworkSettings
 from trainables.graphs.structure import Structure
@@ -48,9 +51,13 @@ class _Stack(nn.Module):
     def hidden(self, graphs: Structure, dropout: float) -> Features:
         is_gat = self.settings.network == "gat"
         x = drop_out(graphs.x if is_gat else graphs.features, self.settings.input_dropout, self.training)
-        for layer, norm in zip(self.layers, self.norms, strict=True):
-            x = F.dropout((F.elu if is_gat else F.relu)(norm(layer(x, graphs))), dropout, self.training)
+        for index in range(len(self.layers)):
+            x = self.activated(index, dropout, x, graphs)
         return x
+
+    def activated(self, index: int, dropout: float, x: Features, graphs: Structure | Block | None = None) -> Tensor:
+        activation = F.elu if self.settings.network == "gat" else F.relu
+        return F.dropout(activation(self.norms[index](self.layers[index](x, graphs))), dropout, self.training)
 
     def diffuse(self, start: Tensor, graphs: Structure) -> Tensor:
         """APPNP's personalised PageRank."""
@@ -65,12 +72,34 @@ class NodeNetwork(_Stack):
         super().__init__(settings, info)
         self.output = self.layer(self.width, outputs, heads=1)
 
-    def forward(self, graphs: Structure, nodes: Tensor) -> Tensor:
+    def forward(self, graphs: Structure | Neighbourhoods, nodes: Tensor) -> Tensor:
+        if isinstance(graphs, Neighbourhoods):
+            embeddings, last_hop = graphs.up_to_last_hop(self, functools.partial(self._up_to_last_hop, graphs))
+            if not self.training:
+                self.embedding(graphs.of_batch(embeddings))
+            return graphs.last_hop(last_hop)
         hidden = self.hidden(graphs, self.settings.dropout)
         if not self.training:
             self.embedding((hidden if isinstance(hidden, Tensor) else graphs.x).index_select(0, nodes))
         scores = self.output(hidden, graphs)
         return (self.diffuse(scores, graphs) if self.settings.network == "appnp" else scores).index_select(0, nodes)
+
+    def _up_to_last_hop(self, near: Neighbourhoods) -> UpToLastHop:
+        settings = self.settings
+        x = F.dropout(near.x, settings.input_dropout, self.training)
+        for index in range(len(self.layers)):
+            layer = functools.partial(self.activated, index, settings.dropout)
+            x = near.by_node(layer, x) if settings.network == "appnp" else near.hop(functools.partial(layer, x))
+        if settings.network != "appnp":
+            return x, functools.partial(self.output, x)
+
+        def diffused(values: Tensor, block: Block) -> Tensor:
+            return torch.lerp(block.smooth(values).to(start.dtype), block.of_targets(start), settings.teleport)
+
+        values = start = near.by_node(functools.partial(self.output, graphs=None), x)[:, None]
+        for _ in range(settings.hops - 1):
+            values = near.hop(functools.partial(diffused, values))
+        return x, lambda block: diffused(values, block).mean(1)
 
 
 class GraphNetwork(_Stack):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from orchestration import SettingError, resolve
 from trainables.graphs.encoding import Info
+from trainables.graphs.neighbourhoods import Neighbourhoods
 from trainables.graphs.settings import NetworkSettings
 from trainables.graphs.structure import Matrices, Structure
 
@@ -71,7 +72,9 @@ class OwnNetwork(nn.Module):
         ):
             raise SettingError(_KEY, f"takes one edge_weight, and the data has {info['channels']}. Take edge_attr.")
 
-    def forward(self, graphs: Structure, nodes: Tensor | None = None) -> Tensor:
+    def forward(self, graphs: Structure | Neighbourhoods, nodes: Tensor | None = None) -> Tensor:
+        if isinstance(graphs, Neighbourhoods):
+            graphs, nodes = graphs.as_edge_list()
         given = {name: _INPUTS[name](graphs) for name in self.inputs}
         if "adj" in given and "x" in given:
             given["x"] = given["x"].unflatten(0, (-1, given["adj"].shape[-1]))

@@ -6,10 +6,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from orchestration import Argument, DataSettings, Location, Named, SettingError, Settings, how_to_install, suggest
+from trainables.graphs.neighbourhoods import tree_size
 
 NETWORKS = ("gcn", "gat", "gin", "sage", "appnp", "connectome")
+_USUAL_NODES_IN_A_TREE = 365
+_MOST_NODES_IN_A_TREE = 20_000
 
 Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+Counts = Annotated[
+    list[PositiveInt], Field(min_length=1), BeforeValidator(lambda counts: [counts] if type(counts) is int else counts)
+]
 
 
 class GraphSettings(DataSettings):
@@ -23,6 +29,7 @@ class GraphSettings(DataSettings):
     weights: Literal["raw", "shift", "abs", "log", "binary", "columns"] = "raw"
     node_features: Literal["auto", "rows", "degree", "constant"] = "auto"
     scaling: Literal["standard", "rows", "none"] = "standard"
+    sample_neighbours: bool | None = None  # by default, if the graph is large
 
 
 class FileSettings(GraphSettings):
@@ -54,6 +61,8 @@ class NetworkSettings(Settings):
     heads: PositiveInt = 4
     hops: PositiveInt = 10
     teleport: float = Field(0.1, ge=0, le=1)
+    neighbours: Counts | None = None  # to draw for each node, at each hop from the batch outwards
+    consistency: float = Field(0.0, ge=0)
     divide_by: Literal["variance", "deviation"] = "variance"
     args: dict[str, Argument] = Field({})  # for a network of the user's own
     loss: Named | None = None
@@ -77,4 +86,24 @@ class NetworkSettings(Settings):
             raise ValueError(f"shares each width of hidden among {self.heads} heads, so make them multiples of that")
         if self.network == "connectome" and len(self.hidden) != 2:
             raise ValueError("needs two widths in hidden for the connectome model: the convolution's and the head's")
+        if self.neighbours:
+            self.neighbours_by_hop()
         return self
+
+    def neighbours_by_hop(self) -> list[int]:
+        given, is_appnp = self.neighbours, self.network == "appnp"
+        if self.network in NETWORKS:
+            hops = self.hops if is_appnp else len(self.hidden) + 1
+        elif not (hops := len(given or ())):
+            fix = "Give a number for each hop, such as [10, 10]; or set data.sample_neighbours to false."
+            raise SettingError("model.neighbours", f"is needed to sample for a network of your own. {fix}")
+        usual = max((count for count in range(2, 11) if tree_size([count] * hops) <= _USUAL_NODES_IN_A_TREE), default=1)
+        # APPNP's hops are linear, so random walks estimate them without bias.
+        given = given or ([16, 1][:hops] if is_appnp else [usual])
+        if len(given) > hops:
+            raise SettingError("model.neighbours", f"has {len(given)} numbers, and the network makes {hops} hops.")
+        counts = given + given[-1:] * (hops - len(given))
+        if tree_size(counts) > _MOST_NODES_IN_A_TREE:
+            problem = f"would draw over {_MOST_NODES_IN_A_TREE:,} nodes for each one in a batch, in {hops} hops."
+            raise SettingError("model.neighbours", f"{problem} Lower the later numbers, as in [10, 5, 1].")
+        return counts

@@ -31,7 +31,7 @@ class Sparse:
         return _Product.apply(dense.to(self.values.dtype), self.values, self.pattern)
 
 
-def _sums(dense: Tensor, places: Tensor, starts: Tensor, values: Tensor) -> Tensor:
+def weighted_sums(dense: Tensor, places: Tensor, starts: Tensor, values: Tensor) -> Tensor:
     # On a CPU, this kernel is up to three times as fast as a product with a CSR tensor.
     table = dense.detach().contiguous()
     return F.embedding_bag(places, table, starts, mode="sum", per_sample_weights=values, include_last_offset=True)
@@ -40,7 +40,7 @@ def _sums(dense: Tensor, places: Tensor, starts: Tensor, values: Tensor) -> Tens
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(dense: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
-        return _sums(dense, pattern.columns, pattern.row_starts, values.contiguous())
+        return weighted_sums(dense, pattern.columns, pattern.row_starts, values.contiguous())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -50,7 +50,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         pattern = ctx.pattern
         values = ctx.values.index_select(0, pattern.by_column)
-        return _sums(gradient, pattern.rows, pattern.column_starts, values), None, None
+        return weighted_sums(gradient, pattern.rows, pattern.column_starts, values), None, None
 
     @staticmethod
     def vmap(info: Any, dims: Any, dense: Tensor, values: Tensor, pattern: Pattern) -> tuple[Tensor, int]:

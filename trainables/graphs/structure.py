@@ -52,11 +52,11 @@ class Structure(ABC):
 
     def smooth(self, values: Tensor) -> Tensor:
         """Kipf and Welling's D^-1/2 A D^-1/2, with a loop added where a node has none."""
-        values = values * self._scale
-        return torch.addcmul(self.gather(values), values, self.lacks_loop) * self._scale
+        values = values * self.scale
+        return torch.addcmul(self.gather(values), values, self.lacks_loop) * self.scale
 
     @cached_property
-    def _scale(self) -> Tensor:
+    def scale(self) -> Tensor:
         return (self.degree + self.lacks_loop).rsqrt()
 
 

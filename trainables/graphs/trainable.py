@@ -11,17 +11,21 @@ from orchestration import (
     Figure,
     Graph,
     Output,
+    SettingError,
     Splits,
     Trainable,
     class_columns,
     confusion_matrix,
     digest,
 )
+from orchestration.training.model.modes import evaluating
 from trainables.common.by_name import Weights, moved_by_name
-from trainables.graphs import datasets, serving
+from trainables.graphs import datasets, sampling, serving
+from trainables.graphs.blocks import LargeGraph
 from trainables.graphs.collection import Collection, from_arrays
 from trainables.graphs.encoding import Info, feature_names
-from trainables.graphs.losses import Loss
+from trainables.graphs.losses import Loss, inconsistency
+from trainables.graphs.neighbourhoods import AllNeighbours, Memo, SampledTrees
 from trainables.graphs.networks import build_network
 from trainables.graphs.reading import read_graphs
 from trainables.graphs.settings import FileSettings, GraphSettings, NetworkSettings
@@ -31,6 +35,10 @@ from trainables.graphs.structure import Batch, Compressed, WholeGraph, structure
 class Graphs(Trainable):
     Data: ClassVar[type[GraphSettings]] = FileSettings
     Model = NetworkSettings
+
+    @classmethod
+    def defaults(cls, data: GraphSettings, model: NetworkSettings) -> Mapping[str, Any]:
+        return {"data.sample_neighbours": True} if model.neighbours else {}
 
     def graphs(self, settings: Any) -> Any:
         """Override this for graphs from code: a list of dicts, or of PyTorch Geometric's `Data`."""
@@ -44,14 +52,21 @@ class Graphs(Trainable):
         if found.level == "graph":
             return splits
         # It stays out of the batches, so that fused trials share it even if their batches differ.
-        self.whole = WholeGraph(graphs)
+        self.whole = (LargeGraph if "is_sampled" in splits.info else WholeGraph)(graphs)
         if found is given:
             return splits
         return replace(splits, contents=digest([digest(part.numpy().tobytes()) for part in graphs.values()]))
 
+    def default_batch_size(self, data: Splits) -> int | None:
+        return sampling.batch_size(data.info["features"]) if "is_sampled" in data.info else None
+
     def model(self, settings: NetworkSettings, data: Splits) -> nn.Module:
         self.settings, self.level, self.labels = settings, data.info["level"], data.info.get("labels")
         self.criterion = Loss(settings.loss, data.info, data.loss_weights)
+        if "is_sampled" in data.info:
+            self.neighbours, self.memo = settings.neighbours_by_hop(), Memo()
+        if settings.consistency and (self.level == "graph" or not self.labels or "is_sampled" in data.info):
+            raise SettingError("model.consistency", "is for classes of nodes, without sampled neighbours.")
         return build_network(settings, data.info)
 
     def adapt(self, weights: Weights, model: nn.Module, old: Info, new: Info) -> Weights:
@@ -64,18 +79,37 @@ class Graphs(Trainable):
         wider = functools.partial(build_network, self.settings, new | {"classes": [*classes, ""]})
         return moved_by_name(weights, model, wider, old["classes"], classes)
 
-    def collate(self, samples: list[Batch]) -> Batch:
+    def collate(self, samples: list[Any]) -> Batch:
         return datasets.collate(samples)
 
     def scores(self, model: nn.Module, batch: Batch) -> Tensor:
         if self.level == "graph":
             return model(structure_of(batch))
-        return model(Compressed(batch.get("whole") or self.whole), batch["rows"])
+        whole, rows = batch.get("whole") or self.whole, batch["rows"]
+        if isinstance(whole, WholeGraph):
+            return model(Compressed(whole), rows)
+        if "seeds" not in batch:
+            return model(AllNeighbours(whole, rows), rows)
+        if model.training:
+            return model(SampledTrees(whole, rows, batch["seeds"], self.neighbours), rows)
+        return model(AllNeighbours(whole, rows, self.memo), rows)  # the training split is scored in batches
 
     def loss(self, model: nn.Module, batch: Batch) -> Output:
+        if model.training and self.settings.consistency:
+            return self._loss_with_consistency(model, batch)
         scores = self.scores(model, batch)
         loss, weight = self.criterion(scores, batch["target"])
         return Output(loss, scores, batch["target"], weight)
+
+    def _loss_with_consistency(self, model: nn.Module, batch: Batch) -> Output:
+        everyone = {"rows": torch.arange(len(self.ids), device=batch["rows"].device)}
+        with evaluating(model):
+            without_dropout = self.criterion.prediction(self.scores(model, everyone))
+        all_scores = self.scores(model, everyone)
+        scores = all_scores.index_select(0, batch["rows"])
+        loss, weight = self.criterion(scores, batch["target"])
+        penalty = inconsistency(self.criterion.prediction(all_scores), without_dropout)
+        return Output(loss + self.settings.consistency * penalty, scores, batch["target"], weight)
 
     def evaluate(self, model: nn.Module, batch: Batch) -> Output:
         output = self.loss(model, batch)
