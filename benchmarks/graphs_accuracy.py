@@ -9,7 +9,7 @@ import tempfile
 
 import orchestration
 
-TARGETS = [("cora", "run", 0.81), ("cora", "sweep", 0.83), ("mutag", "run", 0.82), ("connectomes", "run", 0.9)]
+TARGETS = [("cora", "run", 0.81), ("cora", "sweep", 0.84), ("mutag", "run", 0.82), ("connectomes", "run", 0.9)]
 
 
 def main() -> None:

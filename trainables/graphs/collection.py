@@ -82,7 +82,9 @@ def _checked(graph: Any, where: str, level: Level) -> dict[str, np.ndarray]:
             value = graph.get(name) if isinstance(graph, Mapping) else getattr(graph, name, None)
             if value is not None:
                 try:
-                    return np.asarray(np.asarray(value), np.float64 if numeric and name != "x" else None)
+                    array = np.asarray(value)
+                    is_usable = name == "x" or (name in ("edge_index", "edges") and array.dtype.kind == "i")
+                    return array.astype(np.float64, copy=False) if numeric and not is_usable else array
                 except TypeError, ValueError:
                     raise InputError(f"{where}: {name} should be an array of numbers.") from None
         return None
@@ -131,7 +133,7 @@ def _edges(ends: np.ndarray | None, size: int | None, where: str) -> tuple[np.nd
         edge = wrong.any(0).argmax()
         node = ends[wrong[:, edge].argmax(), edge]
         raise InputError(f"{where}: edge {edge} ends at {node:.12g}, but the nodes are numbered 0 to {size - 1}.")
-    return ends.astype(np.int64), size
+    return ends.astype(np.int64, copy=False), size
 
 
 def _labels(labels: np.ndarray, count: int, where: str) -> np.ndarray:
@@ -169,12 +171,24 @@ def _split(given: Any, size: int, where: str) -> np.ndarray | None:
 def tidy_edges(edges: np.ndarray, weights: np.ndarray | None, directed: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each edge once, ordered by target. Repeated weights add up, and a missing reverse takes its edge's weight."""
     size = int(edges.max(initial=0)) + 1
-    keys, places = np.unique(edges[1] * size + edges[0], return_inverse=True)
+    keys = edges[1] * size + edges[0]
     if weights is None:
+        keys = _distinct(keys if directed else np.concatenate([keys, edges[0] * size + edges[1]]))
         weights = np.ones((len(keys), 1), np.float32)
     else:
+        keys, places = np.unique(keys, return_inverse=True)
         weights = np.stack([np.bincount(places, channel, len(keys)) for channel in weights.T], 1).astype(np.float32)
-    if not directed:
-        keys, firsts = np.unique(np.concatenate([keys, keys % size * size + keys // size]), return_index=True)
-        weights = np.concatenate([weights, weights])[firsts]
-    return np.stack([keys % size, keys // size]), weights
+        if not directed:
+            keys, firsts = np.unique(np.concatenate([keys, keys % size * size + keys // size]), return_index=True)
+            weights = np.concatenate([weights, weights])[firsts]
+    tidied = np.empty((2, len(keys)), np.int64)
+    np.divmod(keys, size, out=(tidied[1], tidied[0]))
+    return tidied, weights
+
+
+def _distinct(keys: np.ndarray) -> np.ndarray:
+    """Sorts in place. On millions of edges, `np.unique` takes several times as long, and as much memory."""
+    keys.sort()
+    is_first = np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return keys[is_first]

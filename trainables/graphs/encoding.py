@@ -112,9 +112,10 @@ def fit_scaling(x: Tensor, info: Info) -> Info:
     """Features within -1 to 1 stay as they are, and so bags of words stay sparse."""
     mean, scale = torch.zeros(x.shape[1]), torch.ones(x.shape[1])
     if info["scaling"] == "standard" and (is_large := (x.abs() > 1).any(0)).any():
-        large = x[:, is_large]
-        mean[is_large] = large.nanmean(0)
-        spread = (large - mean[is_large]).square().nanmean(0).sqrt()
+        large = x[:, is_large]  # the only copy: `nanmean` would make several
+        counts = len(large) - torch.from_numpy(large.isnan().numpy().sum(0))
+        mean[is_large] = large.nansum(0) / counts
+        spread = (large.sub_(mean[is_large]).square_().nansum(0) / counts).sqrt()
         scale[is_large] = torch.where(spread > 1e-6 * mean[is_large].abs(), spread, 1)
     return {"mean": mean, "scale": scale, "features": x.shape[1] + sum(map(len, info["categories"].values()))}
 

@@ -1,4 +1,5 @@
 import functools
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -55,7 +56,8 @@ class Graphs(Trainable):
         self.whole = (LargeGraph if "is_sampled" in splits.info else WholeGraph)(graphs)
         if found is given:
             return splits
-        return replace(splits, contents=digest([digest(part.numpy().tobytes()) for part in graphs.values()]))
+        parts = (hashlib.sha256(part.contiguous().numpy()).hexdigest() for part in graphs.values())
+        return replace(splits, contents=digest(list(parts)))
 
     def default_batch_size(self, data: Splits) -> int | None:
         return sampling.batch_size(data.info["features"]) if "is_sampled" in data.info else None
