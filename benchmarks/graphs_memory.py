@@ -1,6 +1,6 @@
 """Time, peak memory and accuracy on a large random graph, with sampled neighbours and in full batches.
 
-python benchmarks/graphs_memory.py [--nodes 1000000] [--networks gcn gat] [--width 64] [--sides sampled full] [--steps N]
+python benchmarks/graphs_memory.py [--nodes 1000000] [--networks gcn gat] [--width 64] [--sides sampled] [--steps N]
 
 Each figure is for a whole `orchestrate run --local` or `orchestrate predict`, on one thread.
 """
@@ -18,7 +18,7 @@ CLASSES, FEATURES = 8, 32
 
 
 def write_graph(path: str, nodes: int) -> None:
-    """Ten edges for each node, of which 70% stay in its class. A few nodes are hubs, and a node's features say little."""
+    """Ten edges for each node, of which 70% stay in its class. A few nodes are hubs. Features alone say little."""
     generator, edges = np.random.default_rng(0), 10 * nodes
     y, sources = np.arange(nodes) % CLASSES, generator.integers(0, nodes, edges)
     classes = np.where(generator.random(edges) < 0.7, y[sources], generator.integers(0, CLASSES, edges))

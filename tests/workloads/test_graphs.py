@@ -129,7 +129,12 @@ def test_every_network_learns(data, network):
 
 @pytest.mark.parametrize(
     ("data", "model"),
-    [("nodes", {"input_dropout": 0.2}), ("nodes", {"network": "appnp", "hops": 2, "consistency": 1}), ("molecules", {"network": "gin"}), ("subjects", {"network": "sage"})],
+    [
+        ("nodes", {"input_dropout": 0.2}),
+        ("nodes", {"network": "appnp", "hops": 2, "consistency": 1}),
+        ("molecules", {"network": "gin"}),
+        ("subjects", {"network": "sage"}),
+    ],
 )
 @pytest.mark.slow
 def test_fused_trials_equal_single_ones(data, model):

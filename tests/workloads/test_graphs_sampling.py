@@ -72,7 +72,9 @@ def test_trees_with_room_for_all_neighbours_give_the_gradients_of_the_full_batch
     torch.testing.assert_close((sampled, gradients[0]), (full, gradients[1]), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("settings", "neighbours"), [({"hidden": []}, [4]), ({"network": "appnp", "hops": 3}, [3, 1, 1])])
+@pytest.mark.parametrize(
+    ("settings", "neighbours"), [({"hidden": []}, [4]), ({"network": "appnp", "hops": 3}, [3, 1, 1])]
+)
 @torch.no_grad()
 def test_a_hubs_sampled_scores_are_right_on_average(settings, neighbours):
     graph, network, hub = awkward_graph(30, 1), network_for(**settings), torch.zeros(20_000, dtype=torch.int64)
@@ -118,7 +120,12 @@ def test_a_continued_run_equals_an_unbroken_one_and_epochs_draw_anew(monkeypatch
 
 @pytest.mark.slow
 def test_two_workers_train_as_one_does():
-    settings = SAMPLED | {"model.dropout": 0, "optimizer.name": "SGD", "trainer.batch_size": 7, "data.weighted_loss": True}
+    settings = SAMPLED | {
+        "model.dropout": 0,
+        "optimizer.name": "SGD",
+        "trainer.batch_size": 7,
+        "data.weighted_loss": True,
+    }
     one = train(write_npz(), settings | {"storage": "one"})
     two = train("graph.npz", settings | {"resources.workers": 2}, local=False)
     assert trials(two)[0]["workers"] == 2
@@ -147,7 +154,9 @@ def test_every_split_and_new_data_are_scored_as_the_full_batch_scores_them(model
         assert ours == pytest.approx(expected, abs=1e-5)
     assert sampled.best.metrics["val/loss"] == pytest.approx(full.best.metrics["val/loss"])
     watched = pd.read_parquet(max(Path(sampled.folder).glob("artifacts/*/predictions/*")))
-    np.testing.assert_allclose(watched["probability_0"], predicted(full.folder, "graph.npz")["probability_0"][:30], atol=1e-6)
+    np.testing.assert_allclose(
+        watched["probability_0"], predicted(full.folder, "graph.npz")["probability_0"][:30], atol=1e-6
+    )
     new = write_npz("new.npz", **citations(45, seed=1) | {"y": None})
     pd.testing.assert_frame_equal(predicted(sampled.folder, new), predicted(full.folder, new), atol=1e-6)
 

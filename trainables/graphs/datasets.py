@@ -134,7 +134,9 @@ def encode_new(found: Collection, info: Info, labelled: bool) -> Any:
     if found.level == "graph":
         return GraphRows(graphs, found.sizes, rows, targets, found.names)
     nodes = {"rows": torch.from_numpy(rows), "target": targets[torch.from_numpy(rows)], "ids": found.names.take(rows)}
-    return [nodes | {"whole": (LargeGraph if "is_sampled" in info or sampling.is_large(graphs) else WholeGraph)(graphs)}]
+    return [
+        nodes | {"whole": (LargeGraph if "is_sampled" in info or sampling.is_large(graphs) else WholeGraph)(graphs)}
+    ]
 
 
 def _classes(found: Collection, settings: GraphSettings) -> Info:

@@ -31,7 +31,7 @@ def sum_channels(values: Tensor) -> Tensor:
 
 
 class Dense(nn.Module):
-    """Ignores the edges. The others build on it, and on a whole graph they project first, since layers mostly narrow."""
+    """Ignores the edges. The others build on it. On a whole graph they project first, since layers mostly narrow."""
 
     def __init__(self, inputs: int, outputs: int, channels: int = 1) -> None:
         super().__init__()
