@@ -13,7 +13,12 @@ import numpy as np
 import peers
 import torch
 from torch.nn import functional as F
-from torch_geometric.nn.models import GCN
+
+from orchestration import torchscript
+
+torchscript.restore_class_decorators()  # or PyTorch Geometric won't import
+
+from torch_geometric.nn.models import GCN  # noqa: E402
 
 
 def load(work: dict[str, Any]) -> list[torch.Tensor]:

@@ -18,6 +18,11 @@ def sampled_nodes():
     return experiment, overrides | {"model.neighbours": [4, 3], "trainer.batch_size": 14}, data
 
 
+def consistent_nodes():
+    experiment, overrides, data = nodes()
+    return experiment, overrides | {"model.consistency": 1}, data
+
+
 def with_bce():
     experiment, overrides, data = graphs()
     return experiment, overrides | {"model.loss": "BCELoss", "trainer.precision": "bf16"}, data
@@ -29,7 +34,7 @@ def with_longer_stages():
 
 
 CASES = WORKLOADS | {"`language_model`, with a curriculum": with_longer_stages, "nodes": nodes, "BCELoss": with_bce}
-CASES |= {"sampled nodes": sampled_nodes}
+CASES |= {"sampled nodes": sampled_nodes, "consistent nodes": consistent_nodes}
 ACTING = ("actors (`balance`)", "`table_qa`")  # acting reads the model's choices, and publishing reads its weights
 PRETRAINED = ("`language_model`, with answers and LoRA", "`text_classifier`")  # Transformers looks at their inputs
 FUSED = ("your own model", "`tabular`", "`graphs`", "nodes", "sampled nodes")

@@ -167,6 +167,13 @@ def test_regression_with_all_neighbours_in_one_batch_trains_as_the_full_batch_do
     assert_same_training(train("graph.npz", settings | {"model.neighbours": 20}), full, 1e-4)
 
 
+@pytest.mark.parametrize("network", ["sage", "gat", "appnp"])
+def test_samples_and_blocks_work_in_bf16(network):
+    settings = SAMPLED | {"model.network": network, "model.hops": 2, "trainer.epochs": 2}
+    exact, reduced = train(write_npz(), settings), train("graph.npz", settings | {"trainer.precision": "bf16"})
+    assert reduced.best.metrics["val/loss"] == pytest.approx(exact.best.metrics["val/loss"], rel=0.05)
+
+
 def test_the_example_learns_from_samples():
     settings = {"mlflow.enabled": False, "data.sample_neighbours": True, "data.balanced_sampling": True}
     assert run("communities", settings | {"trainer.epochs": 50}).best.metrics["test/accuracy"] > 0.9
