@@ -175,7 +175,7 @@ def test_consistency_adds_the_distance_to_sharpened_predictions_to_the_training_
     chances = predicted(plain.folder, "graph.npz").filter(like="probability").to_numpy()
     distance = np.square(chances - chances**2 / (chances**2).sum(1, keepdims=True)).sum(1).mean()
 
-    added = {name: history(consistent)[4, name] - history(plain)[4, name] for name in ("train/loss", "val/loss")}
+    added = {name: history(consistent, 0)[4, name] - history(plain, 0)[4, name] for name in ("train/loss", "val/loss")}
     assert added == pytest.approx({"train/loss": 3 * distance, "val/loss": 0}, rel=1e-3)
 
 

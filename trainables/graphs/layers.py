@@ -113,5 +113,6 @@ class Gat(nn.Module):
         targets, (sources, places, weights) = block.of_targets(x), block.listed(x)
         places = torch.cat([places, torch.arange(len(targets), device=x.device)])
         edge_index = torch.stack([torch.arange(len(places), device=x.device), places])
-        weights = F.pad(weights, (0, 0, 0, len(targets)), value=1.0) if self.attention.edge_dim else None
-        return self.attention((torch.cat([sources, targets]), targets), edge_index, weights)
+        weights = F.pad(weights, (0, 0, 0, len(targets)), value=1.0)
+        ends = torch.cat([sources, targets]), targets
+        return self.attention(ends, edge_index, weights if self.attention.edge_dim else None)
