@@ -45,9 +45,10 @@ class Timeline:
     @classmethod
     def of(cls, experiment: Experiment, stage_steps: list[StageSteps]) -> Timeline:
         trainer, checkpoint, inference = experiment.trainer, experiment.checkpoint, experiment.inference
+        total = min(stage_steps[-1].end, trainer.steps or stage_steps[-1].end)
         return cls(
             tuple(stage_steps),
-            min(stage_steps[-1].end, trainer.steps or stage_steps[-1].end),
+            max(1, round(total * share)) if (share := experiment.refit_share) else total,
             _every(trainer.validate_every, stage_steps, at_ends=True),
             _every(trainer.log_every, stage_steps),
             _every(None if checkpoint.every.unit == "seconds" else checkpoint.every, stage_steps),

@@ -73,9 +73,8 @@ def test_a_refit_equals_a_run_without_validation_data_up_to_the_winners_best_epo
     result = sweep(TABLE, rates | more | REFIT)
     assert (result.folder, result.best, plain.refit) == (plain.folder, plain.best, None)
 
-    whole = {"data.val": 0, "objective": "train/loss", "checkpoint.numbered": "1 step", "storage": "other"}
-    alone = run(TABLE, whole | result.best.params)
     step = result.refit.step
+    alone = run(TABLE, {"data.val": 0, "objective": "train/loss", "trainer.steps": step} | result.best.params)
     assert more or step == result.best.step // 8 * 10 < 40
     expected = weights(f"{alone.folder}/checkpoints/trial-0000/step-{step:07d}.pt")
     torch.testing.assert_close(weights(result.refit.checkpoint), expected, rtol=0, atol=0)

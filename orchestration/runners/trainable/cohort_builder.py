@@ -138,8 +138,6 @@ class CohortBuilder:
     def start(self, member: RunSpec) -> Run:
         run = self.build(member)
         resuming.start(run, self.job, member.checkpoints)
-        if share := run.experiment.refit_share:  # its schedule is still the whole run's, as the winner's was
-            run.timeline = replace(run.timeline, total=max(1, round(share * run.timeline.total)))
         if self.job.step_limit:
             run.timeline = replace(run.timeline, total=min(run.timeline.total, run.progress.step + self.job.step_limit))
         return run
