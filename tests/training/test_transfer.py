@@ -240,6 +240,7 @@ def test_heads_keep_their_classes_and_their_scale(table, exported, network, caps
             data__target=["other"],
             data__drop=["label", "price"],
             tasks__freeze="heads",
+            **network,
         )
 
 
