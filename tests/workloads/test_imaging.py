@@ -22,6 +22,7 @@ from orchestration import ClassWeights, InputError, Splits
 from orchestration.figures import FIGURES, FIGURES_FILE
 from trainables.imaging import Imaging
 from trainables.imaging.losses import Loss
+from trainables.imaging.muon import Muon
 from trainables.imaging.networks import Network
 
 # Stored back to front, with two axes swapped and thick slices.
@@ -131,6 +132,7 @@ def test_regression_of_several_values_from_patches_is_on_their_own_scale():
 def test_an_interrupted_run_equals_an_unbroken_one_with_any_loader_workers(monkeypatch):
     segmentation_set()
     file, keys = experiment(**NOISY, **SWITCHES, model__dropout=0.1, checkpoint__every="3 steps")
+    keys["optimizer.name"] = "trainables.imaging.muon.Muon"
     unbroken, step = run(file, keys | {"storage": "unbroken"}), Imaging.step
 
     def interrupted(self, model, update):
@@ -181,10 +183,12 @@ def test_losses_equal_monais_and_the_weighted_dice_formula():
 
 
 @pytest.mark.parametrize("patch", [[17, 9], [17, 16, 3]])
-@pytest.mark.parametrize("name", ["unet", "resunet", "attention_unet", "segresnet", "unetr", "resnet18", "densenet121"])
+@pytest.mark.parametrize(
+    "name", ["unet", "resunet", "attention_unet", "segresnet", "unetr", "resnet18", "densenet121", "vgg11"]
+)
 @pytest.mark.slow
 def test_each_network_trains_on_one_patch_and_scores_images_of_any_size_each_on_its_own(name, patch):
-    segments = "net1" not in name
+    segments = "1" not in name
     small = {"network_args": {"hidden_size": 24, "mlp_dim": 8}} if name == "unetr" else {}
     info = info_for("segmentation" if segments else "classification", patch)
     network = Network(Imaging.Model(network=name, **TINY, **small), info)
@@ -194,6 +198,43 @@ def test_each_network_trains_on_one_patch_and_scores_images_of_any_size_each_on_
         scores = network.eval().whole(images)
         torch.testing.assert_close(scores[2], network.whole(images[2:])[0], rtol=1e-3, atol=1e-3)
     assert [own.shape for own in scores] == [(3, *image.shape[1:] * segments) for image in images]
+
+
+@pytest.mark.parametrize("name", ["unet", "segresnet", "attention_unet", "resnet10", "vgg11"])
+def test_a_network_can_have_no_norm(name):
+    info = info_for("classification" if "1" in name else "segmentation", [16, 16])
+    network = Network(Imaging.Model(network=name, norm="none", **TINY), info)
+    assert not [module for module in network.modules() if "Norm" in type(module).__name__]
+    assert network(torch.randn(1, 2, 16, 16)).isfinite().all()
+
+
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_mirrored_scores_are_the_mean_over_flips(task):
+    plain, mirrored = (Network(Imaging.Model(mirror=axes, **TINY), info_for(task, [8, 8])) for axes in ([], [0, 1]))
+    mirrored.load_state_dict(plain.state_dict())
+    image, flips = torch.randn(2, 11, 9), [[], [1], [2], [1, 2]]
+    with torch.no_grad():
+        each = [plain.eval().whole([image.flip(flip)])[0].flip(flip * (task == "segmentation")) for flip in flips]
+        torch.testing.assert_close(mirrored.eval().whole([image])[0], torch.stack(each).mean(0))
+    with pytest.raises(InputError, match="axes from 0 to 1"):
+        Network(Imaging.Model(mirror=2), info_for(task, [8, 8]))
+
+
+def test_muon_steps_as_torchs_muon_on_kernels_and_as_adamw_on_the_rest():
+    torch.manual_seed(0)
+    kernel, bias = torch.randn(16, 4, 3, 3).to(memory_format=torch.channels_last), torch.randn(16)
+    ours, theirs = [kernel.clone(), bias.clone()], [kernel.flatten(1).clone(), bias.clone()]
+    rates = {"lr": 0.1, "weight_decay": 0.1}
+    muon = torch.optim.Muon(theirs[:1], **rates, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    optimizers = Muon(ours, **rates), muon, torch.optim.AdamW(theirs[1:], **rates)
+    for _ in range(3):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = own.grad.reshape(other.shape).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours[0].flatten(1), theirs[0], atol=0.01, rtol=0)  # torch's works in bf16
+    torch.testing.assert_close(ours[1], theirs[1])
 
 
 def test_a_network_from_the_users_own_file_trains_in_mixed_precision():

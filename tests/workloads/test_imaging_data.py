@@ -158,6 +158,15 @@ def test_normalising_fits_only_the_training_split_and_intensity_steps_match_nump
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_a_fixed_mean_and_spread_apply_to_each_channel():
+    pixels = np.dstack([scan(seed, (12, 14))[0] for seed in range(3)])
+    write_manifest("train.csv", [["s", save("a.png", pixels), save("mask.png", scan(0, (12, 14))[1])]])
+    for scale, expected in [({"std": 255}, pixels / 255), ({"mean": [1, 2, 3], "std": 2}, (pixels - [1, 2, 3]) / 2)]:
+        found = load(val=0, normalise=scale, patch_size=[12, 14]).train[0][0]
+        np.testing.assert_allclose(found.permute(1, 2, 0), expected, rtol=1e-6)
+    assert "data.normalise.mean: has 2 numbers, for 3 channels" in refusal(val=0, normalise={"mean": [1, 2]})
+
+
 def test_voxel_weights_are_the_hand_calculation_on_training_masks_with_joined_and_absent_classes():
     segmentation_set(labels=(4, 2))
     splits = load(val=0.5, classes=[0, 9, "2||4"])

@@ -46,7 +46,10 @@ class Entry:
 
 def cached(cases: list[Case], contents: list[str], info: dict[str, Any]) -> list[Entry]:
     """`contents` has a digest of each case's files. Whoever comes first prepares them, and the rest wait."""
-    recipe = [_FORMAT, *(info.get(key) for key in ("preparation", "channels", "labels", "members"))]
+    recipe = [
+        _FORMAT,
+        *(info.get(key) for key in ("preparation", "channels", "labels", "members", "ignores_spacing_errors")),
+    ]
     (folder := imaging_cache() / digest(recipe)).mkdir(exist_ok=True)
     folder.touch()
     entries = [

@@ -9,13 +9,14 @@ import pyarrow as pa
 import torch
 
 from orchestration import ClassWeights, InputError, SettingError, Splits, digest, is_table, split_rows
+from orchestration.data import rules
 from trainables.common.targets import require_weighted_rows
 from trainables.imaging import preflight, targets
 from trainables.imaging.cache import Entry, cached
 from trainables.imaging.datasets import Images, Patches
-from trainables.imaging.images import Source
 from trainables.imaging.manifest import Case, Manifest, manifest_of_files, named, read_manifest
-from trainables.imaging.settings import Columns, ImageSettings, Preparation
+from trainables.imaging.settings import Columns, FixedScale, ImageSettings, Preparation
+from trainables.imaging.sources import Source
 from trainables.imaging.survey import Facts, Surveyed, survey
 
 Info = dict[str, Any]
@@ -40,6 +41,8 @@ def load_splits(
     if fitted:  # what the file sets stays, and is refused if it differs from the first source's
         chosen_by_us = (key for key in ("normalise", "resize") if getattr(settings, key) in (None, "auto"))
         info["preparation"] |= {key: fitted["preparation"][key] for key in chosen_by_us}
+    if settings.spacing and rules.current().apply_latest():
+        info["ignores_spacing_errors"] = True
 
     contents = {name: [_contents(row) for row in surveyed] for name, surveyed in surveys.items()}
     entries = {name: cached(manifest.cases, contents[name], info) for name, manifest in manifests.items()}
@@ -89,7 +92,7 @@ def read_new(location: str, info: Info, labelled: bool) -> Images:
         return _new_images(read_manifest(location, columns, columns), info)
     if labelled:
         raise InputError("Scoring needs labels, so the data should be a manifest.")
-    return _new_images(manifest_of_files(location, columns), info)
+    return _new_images(manifest_of_files(location, columns, info["dimensions"]), info)
 
 
 def request_schema(info: Info) -> pa.Schema:
@@ -192,6 +195,9 @@ def _median(shapes: list[list[int]]) -> list[int]:
 def _preparation(settings: ImageSettings, info: Info, images: list[Any]) -> dict[str, Any]:
     steps, dimensions = settings.dump(include=set(Preparation.model_fields)), info["dimensions"]
     steps |= {key: per_axis(f"data.{key}", steps[key], dimensions) for key in ("spacing", "resize") if steps[key]}
+    for name, values in settings.normalise if isinstance(settings.normalise, FixedScale) else ():
+        if len(values) not in (1, channels := sum(info["channels"])):
+            raise SettingError(f"data.normalise.{name}", f"has {len(values)} numbers, for {channels} channels.")
     if steps["normalise"] == "auto":
         # A scanner's units change from volume to volume, but a picture's brightness and colour mean something.
         steps["normalise"] = "zscore" if images[0].affine else "dataset"

@@ -1,9 +1,11 @@
 """A manifest's columns and rows."""
 
+import functools
 import posixpath
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,12 +14,14 @@ import pyarrow as pa
 from pyarrow import fs
 
 from orchestration import InputError, find_column, locate, read_table
-from trainables.imaging.images import ENDINGS, Source
+from trainables.imaging.images import needing_the_extra
 from trainables.imaging.settings import Columns
+from trainables.imaging.sources import Source, listing
 
 _MASK = "label|mask|segmentation|ground_?truth"
 _CHANNEL = "channel|modality|image"
 _SUBJECT = "subject|patient|participant|pid|^sub_id"
+_ROWS_TRIED = 20
 _FIX = "Rename the columns, or say what they hold in data.columns."
 
 
@@ -45,8 +49,9 @@ def read_manifest(location: str, declared: Columns, trained: Columns | None = No
     filesystem, path = locate(location)
     name = posixpath.basename(path)
     headers = read_table(location, text=True)
+    holds_files = functools.partial(_holds_files, headers, filesystem, posixpath.dirname(path))
     try:
-        columns = _like(headers, trained) if trained else _roles(headers, declared)
+        columns = _like(headers, trained) if trained else _roles(headers, declared, holds_files)
     except LookupError as error:
         raise InputError(f"{name} {error.args[0]}") from None
     channels, values = columns.channels or [], columns.values or []
@@ -56,10 +61,7 @@ def read_manifest(location: str, declared: Columns, trained: Columns | None = No
     folder = _base_folder(filesystem, posixpath.dirname(path), relative)
 
     def source(column: str | None, row: int) -> Source | None:
-        if not column or not (cell := cells[column][row]):
-            return None
-        cell_filesystem, place = locate(cell) if "://" in cell else (filesystem, _joined(folder, cell))
-        return Source(place, cell_filesystem)
+        return _source(cell, filesystem, folder) if column and (cell := cells[column][row]) else None
 
     cases = [
         Case(
@@ -75,18 +77,33 @@ def read_manifest(location: str, declared: Columns, trained: Columns | None = No
     return Manifest(named(cases), columns, [column for column in table.column_names if column not in used])
 
 
-def manifest_of_files(location: str, trained: Columns) -> Manifest:
+def manifest_of_files(location: str, trained: Columns, dimensions: int) -> Manifest:
     """One image, or every image in a folder."""
     filesystem, path = locate(location)
     if len(trained.channels or ()) > 1:
         raise InputError(f"The model takes {', '.join(trained.channels or ())}, so it needs a manifest of those.")
-    paths = [path]
-    if not filesystem.get_file_info(path).is_file:
-        entries = filesystem.get_file_info(fs.FileSelector(path))
-        paths = sorted(e.path for e in entries if e.path.lower().endswith(ENDINGS) and e.base_name[0] != ".")
-    return Manifest(
-        named([Case(posixpath.basename(path), "", [Source(path, filesystem)]) for path in paths]), trained, []
-    )
+    given = Source(path.rstrip("/"), filesystem)
+    sources = _images_in(given, dimensions) if given.is_folder() else [given]
+    return Manifest(named([Case(posixpath.basename(source.path), "", [source]) for source in sources]), trained, [])
+
+
+def _images_in(folder: Source, dimensions: int) -> list[Source]:
+    """For a model of volumes, a folder of DICOM slices is one image: this folder, or any just below it."""
+    assert folder.filesystem
+    images, dicom_files = [], []
+    for entry in listing(folder.filesystem, folder.path):
+        source = Source(entry.path, folder.filesystem)
+        if not entry.is_file:
+            images += [source] if dimensions == 3 and source.holds_dicom() else []
+        elif source.is_dicom():
+            dicom_files += [source] if entry.base_name.upper() != "DICOMDIR" else []
+        elif source.ending:
+            images.append(source)
+    if dimensions == 3 and dicom_files:
+        with needing_the_extra():
+            from trainables.imaging import dicom
+        dicom_files = [folder] if dicom.is_slice(dicom_files[0]) else dicom_files
+    return sorted([*images, *dicom_files], key=lambda source: source.path)
 
 
 def named(cases: list[Case]) -> list[Case]:
@@ -97,6 +114,11 @@ def named(cases: list[Case]) -> list[Case]:
     for row, case in enumerate(cases, start=1):
         case.name += f"~{row}" if counts[case.name.casefold()] > 1 else ""
     return cases
+
+
+def _source(cell: str, filesystem: fs.FileSystem, folder: str) -> Source:
+    filesystem, path = locate(cell) if "://" in cell else (filesystem, _joined(folder, cell))
+    return Source(path.rstrip("/"), filesystem)
 
 
 def _joined(folder: str, cell: str) -> str:
@@ -133,8 +155,22 @@ def _role(header: str) -> str | None:
     return next((role for role, pattern in patterns.items() if re.search(pattern, words)), None)
 
 
-def _holds_files(column: pa.ChunkedArray) -> bool:
-    return any(re.search(r"\.[A-Za-z][A-Za-z0-9]{1,4}$", cell or "") for cell in column.to_pylist())
+def _holds_files(table: pa.Table, filesystem: fs.FileSystem, folder: str, header: str) -> bool:
+    """By the cells' endings; or since DICOM often has none, by what they name."""
+    cells = list(filter(None, table[header].to_pylist()))
+    if any(re.search(r"\.[A-Za-z][A-Za-z0-9]{1,4}$", cell) for cell in cells):
+        return True
+    if re.search(r"(?i)id$", header):
+        return False
+    rows = [row for row in table.slice(0, _ROWS_TRIED).to_pylist() if row[header]]
+    # A class or a modality may be the name of the folder that the row's images are in.
+    paths = [row[header] for row in rows if not any(_is_below(cell, row[header]) for cell in row.values())]
+    folder = _base_folder(filesystem, folder, [path for path in paths if not posixpath.isabs(path)])
+    return any(_source(path, filesystem, folder).holds_dicom() for path in paths)
+
+
+def _is_below(path: str | None, folder: str) -> bool:
+    return f"/{folder.strip('/')}/" in f"/{path or ''}".replace("\\", "/").rstrip("/")
 
 
 def _subject(headers: list[str]) -> str | None:
@@ -149,13 +185,13 @@ def _subject(headers: list[str]) -> str | None:
     return None
 
 
-def _roles(table: pa.Table, declared: Columns) -> Columns:
+def _roles(table: pa.Table, declared: Columns, holds_files: Callable[[str], bool]) -> Columns:
     given = _spelt(table, declared)
     taken = {given.subject, given.mask, *(given.channels or ()), *(given.values or ())}
     free = [header for header in table.column_names if header not in taken]
 
     def having(role: str, files: bool) -> list[str]:
-        return [header for header in free if _role(header) == role and _holds_files(table[header]) == files]
+        return [header for header in free if _role(header) == role and holds_files(header) == files]
 
     # `Modality` may just say "MR", but a `Channel_1` without files is a mistake to report.
     inputs = [h for h in free if h in having("channels", files=True) or h.lower().startswith("channel")]

@@ -1,6 +1,7 @@
 """MONAI's networks by name, or any by dotted path, for inputs of any size."""
 
 import inspect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,9 +18,11 @@ from orchestration import SettingError, resolve, suggest
 from trainables.imaging.backbones import Pretrained
 from trainables.imaging.data import per_axis
 from trainables.imaging.datasets import padded
-from trainables.imaging.settings import DENSENETS, RESNETS, SEGMENTERS, NetworkSettings
+from trainables.imaging.settings import CLASSIFIERS, DENSENETS, RESNETS, SEGMENTERS, VGGS, NetworkSettings
+from trainables.imaging.vgg import vgg
 
 VOXELS_AT_ONCE = 2**20  # in one pass without gradients
+_NO_NORM = ""  # as MONAI spells it
 
 
 class Design(NamedTuple):
@@ -38,16 +41,18 @@ class Network(nn.Module):
         kind, arguments, multiple, smallest, norm = _design(settings, info)
         self.takes_any_size, self.multiple = bool(multiple), multiple or [1] * len(self.patch)
         self.smallest = smallest or [2 * step if step > 1 else 1 for step in self.multiple]
+        if any(axis >= info["dimensions"] for axis in settings.mirror):
+            raise SettingError("model.mirror", f"should list axes from 0 to {info['dimensions'] - 1}.")
         if "img_size" in arguments and self.window != self.patch:
             raise SettingError("model.window", f"has to be the patch size for {settings.network}; take it out.")
         try:
             self.layers = kind(**arguments | settings.network_args)
         except (TypeError, ValueError) as error:
             raise SettingError("model.network", f"{kind.__name__} refused its arguments: {error}") from None
-        for name, module in list(self.layers.named_modules()) if norm and norm[0] != "batch" else ():
+        for name, module in list(self.layers.named_modules()) if norm is not None and norm[:1] != ("batch",) else ():
             if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
                 chosen_norm = (
-                    (norm[0], {"num_groups": math.gcd(8, module.num_features)}) if norm[0] == "group" else norm
+                    (norm[0], {"num_groups": math.gcd(8, module.num_features)}) if norm[:1] == ("group",) else norm
                 )
                 self.layers.set_submodule(name, get_norm_layer(chosen_norm, len(self.patch), module.num_features))
 
@@ -58,6 +63,16 @@ class Network(nn.Module):
         return (scores[:, :, *map(slice, shape)] if self.segments else scores).float()
 
     def whole(self, images: list[Tensor]) -> list[Tensor]:
+        """Each image's scores, averaged over its mirror images."""
+        axes = sorted({1 + axis for axis in self.settings.mirror})
+        flips = [flip for count in range(1, len(axes) + 1) for flip in itertools.combinations(axes, count)]
+        sums = self._windowed(images)
+        for flip in flips:
+            for total, scores in zip(sums, self._windowed([image.flip(flip) for image in images]), strict=True):
+                total += scores.flip(flip) if self.segments else scores
+        return [total / (1 + len(flips)) for total in sums] if flips else sums
+
+    def _windowed(self, images: list[Tensor]) -> list[Tensor]:
         """Each image's scores: blended from sliding windows, or for a class or value, their mean."""
         by_shape = defaultdict(list)
         for index, image in enumerate(images):
@@ -105,13 +120,14 @@ def _design(settings: NetworkSettings, info: dict[str, Any]) -> Design:
         kind = resolve("model.network", name)
         offered = sizes | resnet_sizes | {"img_size": patch}
         return Design(kind, {key: offered[key] for key in inspect.signature(kind).parameters if key in offered})
-    known = SEGMENTERS if segments else (*RESNETS, *DENSENETS)
+    known = SEGMENTERS if segments else CLASSIFIERS
     if name not in known:
         raise SettingError("model.network", f"'{name}' is not a network for {info['task']}. {suggest('', known)}")
 
     filters, dropout = settings.filters, settings.dropout
     chosen = ("instance" if segments else "batch") if settings.norm == "auto" else settings.norm
-    norm = (chosen, {"num_groups": math.gcd(8, filters)} if chosen == "group" else {"affine": True})
+    norm: Any = (chosen, {"num_groups": math.gcd(8, filters)} if chosen == "group" else {"affine": True})
+    norm = _NO_NORM if chosen == "none" else norm
     widths = [min(filters * 2**level, max(320, filters)) for level in range(settings.depth)]
     if name in ("unet", "resunet", "attention_unet"):
         # An axis stops being halved once it is short, so that thin volumes keep their slices.
@@ -134,6 +150,9 @@ def _design(settings: NetworkSettings, info: dict[str, Any]) -> Design:
     if name in DENSENETS:
         layers = {"init_features": filters, "growth_rate": max(1, filters // 2), "dropout_prob": dropout}
         return Design(getattr(nets, DENSENETS[name]), sizes | layers, smallest=[64, 32, 32][: len(patch)], norm=norm)
+    if name in VGGS:
+        layers = {"blocks": VGGS[name], "filters": filters, "norm": norm, "dropout": dropout}
+        return Design(vgg, sizes | layers, smallest=[17, 1, 1][: len(patch)])
     if dropout:
         raise SettingError("model.dropout", f"can't be set for {name}, which has none.")
     block, counts = RESNETS[name]

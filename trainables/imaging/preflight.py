@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from orchestration import InputError
-from trainables.imaging.images import JPEG
 from trainables.imaging.manifest import Case, Manifest
+from trainables.imaging.sources import JPEG
 from trainables.imaging.survey import Facts, Surveyed
 from trainables.imaging.targets import class_name, is_number
 
@@ -62,13 +62,15 @@ def _unlike_each_other(files: dict[str, Facts | str]) -> Iterator[tuple[str, str
     readable = [(name, facts) for name, facts in files.items() if not isinstance(facts, str)]
     for name, facts in readable[1:]:
         first_name, first = readable[0]
+        if first.is_dicom_slice and facts.affine is None:  # as `prepare` turns it
+            facts = facts._replace(shape=facts.shape[::-1], affine=first.affine)
         if facts.shape != first.shape:
             yield name, f"has the shape {facts.shape}, and {first_name} has {first.shape}"
         elif (facts.affine is None) != (first.affine is None):
-            yield name, f"only one of it and {first_name} is NIfTI, so their axes can't be matched"
+            yield name, f"only one of it and {first_name} has a geometry, so their axes can't be matched"
         elif facts.affine and first.affine:
             # By how far a corner can move, against half a voxel.
-            moved = np.abs(np.subtract(facts.affine, first.affine))[:3] @ [*first.shape, 1, 1][:4]
+            moved = np.abs(np.subtract(facts.affine, first.affine))[:3] @ [*[*first.shape, 0][:3], 1]
             if moved.max() > np.linalg.norm(np.array(first.affine)[:3, :3], axis=0).min() / 2:
                 yield name, f"has another origin, spacing or direction than {first_name}"
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from orchestration import InputError
-from trainables.imaging.images import MOST_VALUES, Source, Unreadable, read_image
+from trainables.imaging.images import Image, read_image
 from trainables.imaging.manifest import Case
-from trainables.imaging.settings import Preparation
+from trainables.imaging.settings import FixedScale, Preparation
+from trainables.imaging.sources import MOST_VALUES, Source, Unreadable
 
 Prepared = dict[str, Tensor]
 _CENTRES = 1000  # voxels of each class that a patch may be centred on
@@ -53,19 +54,24 @@ class Placement(NamedTuple):
 def prepare(case: Case, info: dict[str, Any]) -> Prepared:
     """A mask holds each voxel's place in `info["labels"]`. If its grid has changed, `truth` is the original."""
     steps = Preparation(**info["preparation"])
-    images = [_read(case, source) for source in case.channels]
+    first = _read(case, case.channels[0])
+    images = [first, *(_read(case, source, first) for source in case.channels[1:])]
     channels = [
         np.broadcast_to(image.voxels, (count, *image.voxels.shape[1:]))
         for image, count in zip(images, info["channels"], strict=True)
     ]
-    image = torch.from_numpy(np.concatenate(channels, dtype=np.float32))
-    shape, spacing = list(image.shape[1:]), images[0].spacing
+    # In one layout, so that sums over it round alike for any format.
+    image = torch.from_numpy(np.concatenate(channels, dtype=np.float32)).contiguous()
+    shape, spacing = list(image.shape[1:]), first.spacing
     crops = steps.crop and image.any()
     start, stop = generate_spatial_bounding_box(image, lambda x: x != 0) if crops else ([0] * len(shape), shape)
     placement = Placement(shape, start, stop, spacing)
     size = steps.resize or placement.size
     if steps.spacing:
-        size = np.maximum(1, np.round(np.multiply(size, spacing) / steps.spacing)).astype(int).tolist()
+        exact = np.multiply(size, spacing) / steps.spacing
+        # Formats store a spacing with different errors, which mustn't decide whether 62.5 voxels are 62 or 63.
+        exact = exact.round(2) if info.get("ignores_spacing_errors") else exact
+        size = np.maximum(1, exact.round()).astype(int).tolist()
     if np.prod(size, dtype=float) * len(image) > MOST_VALUES:
         raise InputError(f"{case.where}: resampling would make it {size}. Check data.spacing and data.resize.")
 
@@ -80,7 +86,7 @@ def prepare(case: Case, info: dict[str, Any]) -> Prepared:
         "spacing": torch.tensor(spacing),
     }
     if case.mask:
-        truth = _places(_read(case, case.mask, is_mask=True).voxels[0], info["labels"])
+        truth = _places(_read(case, case.mask, first, is_mask=True).voxels[0], info["labels"])
         mask = truth[placement.box]
         mask = mask if size == placement.size else F.interpolate(mask[None, None], size, mode="nearest-exact")[0, 0]
         prepared |= {"mask": mask, **_census(mask, info["members"])}
@@ -88,12 +94,14 @@ def prepare(case: Case, info: dict[str, Any]) -> Prepared:
     return {name: tensor.contiguous() for name, tensor in prepared.items()}
 
 
-def _read(case: Case, source: Source | None, is_mask: bool = False) -> Any:
+def _read(case: Case, source: Source | None, beside: Image | None = None, is_mask: bool = False) -> Image:
     assert source
     try:
-        return read_image(source, is_mask)
+        image = read_image(source, is_mask)
     except Unreadable as problem:
         raise InputError(f"{case.where}: {source.path} {problem}.") from None
+    is_turned = beside and beside.is_dicom_slice and image.affine is None
+    return Image(image.voxels.swapaxes(1, 2)) if is_turned else image
 
 
 def _intensities(image: Tensor, steps: Preparation) -> Tensor:
@@ -105,6 +113,9 @@ def _intensities(image: Tensor, steps: Preparation) -> Tensor:
         image = torch.stack(
             [channel.clamp(*np.percentile(channel, steps.clip_percentiles).tolist()) for channel in image]
         )
+    if isinstance(steps.normalise, FixedScale):
+        mean, std = (torch.tensor(values).view(-1, *[1] * (image.dim() - 1)) for _, values in steps.normalise)
+        return (image - mean) / std
     if steps.normalise == "rescale":
         return _plain(ScaleIntensity(channel_wise=True)(image))
     if steps.normalise.startswith("zscore"):

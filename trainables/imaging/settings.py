@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -17,7 +18,7 @@ from pydantic import (
 from orchestration import Argument, DataSettings, Location, NameOrFolder, Settings, suggest
 
 Task = Literal["segmentation", "classification", "regression"]
-Normalisation = Literal["dataset", "zscore", "zscore_nonzero", "zscore_positive", "rescale", "none"]
+Normalisation = Literal["auto", "dataset", "zscore", "zscore_nonzero", "zscore_positive", "rescale", "none"]
 
 RESNETS = {
     "resnet10": ("basic", [1, 1, 1, 1]),
@@ -28,6 +29,8 @@ RESNETS = {
     "resnet152": ("bottleneck", [3, 8, 36, 3]),
 }
 DENSENETS = {f"densenet{layers}": f"DenseNet{layers}" for layers in (121, 169, 201, 264)}
+VGGS = {"vgg11": [1, 1, 2, 2, 2], "vgg13": [2, 2, 2, 2, 2], "vgg16": [2, 2, 3, 3, 3], "vgg19": [2, 2, 4, 4, 4]}
+CLASSIFIERS = (*RESNETS, *DENSENETS, *VGGS)
 SEGMENTERS = ("unet", "resunet", "attention_unet", "segresnet", "unetr")
 # Each task's losses, with their terms. The first is its default.
 LOSSES: dict[str, dict[str, tuple[str, ...]]] = {
@@ -64,6 +67,13 @@ class Columns(Settings):
     values: Names | None = None
 
 
+class FixedScale(Settings):
+    """What to subtract, and then to divide by: one number, or one for each channel."""
+
+    mean: Annotated[list[float], _ONE_OR_MANY] = Field([0.0])
+    std: Annotated[list[PositiveFloat], _ONE_OR_MANY] = Field([1.0])
+
+
 class Preparation(Settings):
     """What is done once to each image, in this order."""
 
@@ -71,7 +81,7 @@ class Preparation(Settings):
     threshold: Bounds | None = None  # what lies outside becomes zero
     clip: Bounds | None = None
     clip_percentiles: Annotated[tuple[Percent, Percent], AfterValidator(_rising)] | None = None
-    normalise: Normalisation | Literal["auto"] = "auto"
+    normalise: Normalisation | FixedScale = "auto"
     spacing: Spacing | None = None
     resize: Size | None = None
 
@@ -128,7 +138,7 @@ class NetworkSettings(Settings):
     network: str = "auto"
     filters: PositiveInt = 16  # in the first layer
     depth: int = Field(4, ge=3, le=8)  # the levels of a U-Net
-    norm: Literal["auto", "instance", "batch", "group"] = "auto"
+    norm: Literal["auto", "instance", "batch", "group", "none"] = "auto"
     dropout: float = Field(0.0, ge=0, lt=1)
     network_args: dict[str, Argument] = Field({})
     loss: str = "auto"
@@ -136,6 +146,7 @@ class NetworkSettings(Settings):
     window: Size | None = None
     overlap: float = Field(0.25, ge=0, lt=1)
     blend: Literal["gaussian", "constant"] = "gaussian"
+    mirror: Annotated[list[NonNegativeInt], _ONE_OR_MANY] = Field([])  # scores are averaged over flips of these axes
     hausdorff: bool = False
     backbone: NameOrFolder | None = None  # a pretrained timm model, in place of a network
     revision: str | None = None
@@ -159,7 +170,7 @@ class NetworkSettings(Settings):
     @classmethod
     def _known_or_code(cls, name: str, field: ValidationInfo) -> str:
         losses = [loss for losses in LOSSES.values() for loss in losses]
-        known = ["auto", *(losses if field.field_name == "loss" else [*SEGMENTERS, *RESNETS, *DENSENETS])]
+        known = ["auto", *(losses if field.field_name == "loss" else [*SEGMENTERS, *CLASSIFIERS])]
         if not set(name) & {".", ":"} and (name := name.lower()) not in known:
             raise ValueError(f"'{name}' is unknown. {suggest(name, known)} Or give a dotted path")
         return name

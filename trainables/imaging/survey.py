@@ -1,7 +1,6 @@
 """Facts about every file of a manifest. A file that hasn't changed is read for them only once."""
 
 import contextlib
-import hashlib
 import json
 import os
 import time
@@ -14,8 +13,9 @@ import numpy as np
 from pyarrow import fs
 
 from orchestration import cache_folder, digest, drafting
-from trainables.imaging.images import Source, Unreadable, read_image
+from trainables.imaging.images import read_image
 from trainables.imaging.manifest import Case
+from trainables.imaging.sources import Source, Unreadable
 
 MOST_LABELS = 256
 _FORMAT = 2
@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     shape: list[int]
     affine: list[list[float]] | None
     labels: list[int]  # a mask's
+    is_dicom_slice: bool = False
 
 
 class Surveyed(NamedTuple):
@@ -66,6 +67,8 @@ def survey(cases: list[Case], has_masks: bool, remember_as: str | None = None) -
             examined = Facts(*known[stamp]) if stamp in known else _examine(source, is_mask)
         except Unreadable as problem:
             return f"{source.path} {problem}"
+        except OSError as error:
+            return f"{source.path} can't be read: {error}"
         if stamp:
             found[stamp] = examined
         return examined
@@ -83,29 +86,27 @@ def survey(cases: list[Case], has_masks: bool, remember_as: str | None = None) -
 
 
 def _stamp(source: Source, is_mask: bool) -> str | None:
+    """What changes whenever one of the image's files does, or None if that isn't certain."""
     if source.filesystem is None:
         return None
-    try:
-        entry = source.filesystem.get_file_info(source.path)
-    except (OSError, ValueError) as error:
-        raise Unreadable(f"can't be reached: {error}") from None
-    if not entry.is_file:
-        raise Unreadable("does not exist" if entry.type == fs.FileType.NotFound else "is a folder")
-    # A copy can keep the modification time of its original, but not the time of the last change.
-    is_local = isinstance(source.filesystem, fs.LocalFileSystem)
-    changed = os.stat(source.path).st_ctime_ns if is_local else entry.mtime_ns or time.time_ns()
-    is_settled = time.time() - changed / 1e9 > _SETTLED_SECONDS
-    return f"{source.path} {entry.size} {entry.mtime_ns} {changed} {is_mask}" if is_settled else None
+    is_local, stamps = isinstance(source.filesystem, fs.LocalFileSystem), []
+    for entry in source.files():
+        # A copy can keep the modification time of its original, but not the time of the last change.
+        changed = os.stat(entry.path).st_ctime_ns if is_local else entry.mtime_ns or time.time_ns()
+        if time.time() - changed / 1e9 <= _SETTLED_SECONDS:
+            return None
+        stamps.append(f"{entry.path} {entry.size} {entry.mtime_ns} {changed} {is_mask}")
+    return stamps[0] if len(stamps) == 1 else digest(stamps)
 
 
 def _examine(source: Source, is_mask: bool) -> Facts:
-    voxels, affine = read_image(source, is_mask)
+    with source.on_disk() as local:
+        voxels, affine, is_dicom_slice, _ = read_image(local, is_mask)
+        content = local.digest()
     if voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
         raise Unreadable("has values that are NaN or infinite")
-    with source.on_disk() as path, open(path, "rb") as file:
-        content = hashlib.file_digest(file, "sha256").hexdigest()
-    labels = _labels(voxels) if is_mask else []
-    return Facts(content, len(voxels), list(voxels.shape[1:]), None if affine is None else affine.tolist(), labels)
+    geometry, labels = None if affine is None else affine.tolist(), _labels(voxels) if is_mask else []
+    return Facts(content, len(voxels), list(voxels.shape[1:]), geometry, labels, is_dicom_slice)
 
 
 def _labels(voxels: np.ndarray) -> list[int]:

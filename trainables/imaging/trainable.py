@@ -13,8 +13,8 @@ from trainables.common.by_name import Weights, moved_by_name
 from trainables.common.metrics import classification_metrics
 from trainables.imaging.data import load_splits, read_new, read_request, request_schema
 from trainables.imaging.datasets import Whole
-from trainables.imaging.images import mask_file
 from trainables.imaging.losses import Loss
+from trainables.imaging.mask_files import mask_file
 from trainables.imaging.metrics import MaskScores, value_metrics
 from trainables.imaging.networks import VOXELS_AT_ONCE, Network
 from trainables.imaging.outputs import OneWindow, Outputs
