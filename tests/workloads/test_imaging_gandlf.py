@@ -8,6 +8,7 @@ from support import command, run, series
 
 from orchestration import InputError
 from orchestration.cli.examples import convert_gandlf
+from orchestration.config import gandlf, keys, yaml_text
 from orchestration.config.document import read_document
 
 SEGMENTATION = """
@@ -76,16 +77,83 @@ def test_a_segmentation_config_carries_over_and_lists_the_rest():
 @pytest.mark.parametrize(("layer", "loss", "metric"), [("logits", "cel", "accuracy"), ("None", "{mse: {}}", "rmse")])
 def test_the_last_layer_tells_classification_from_regression(layer, loss, metric):
     Path("config.yaml").write_text(
-        f"model: {{architecture: vgg16, base_filters: 4, final_layer: {layer}, class_list: [0, 1]}}\n"
+        f"model: {{architecture: efficientnetB0, base_filters: 4, final_layer: {layer}, class_list: [0, 1]}}\n"
         f"loss_function: {loss}\npatch_size: [8, 8, 1]\nnum_epochs: 1\nbatch_size: 40\nscheduler: plateau\n"
         "nested_training: {testing: 1, validation: 2}\n"
     )
     assert any(
-        line.startswith("model.architecture: there is no 'vgg16'") for line in convert_gandlf(Path("config.yaml"))
+        line.startswith("model.architecture: there is no 'efficientnetb0'")
+        for line in convert_gandlf(Path("config.yaml"))
     )
     value_set([0, 1] * 4)
     result = run("experiment.yaml", {"mlflow.enabled": False})
     assert series(result, f"val/{metric}", replicate=1)
+
+
+PICTURES = """
+model: {architecture: vgg11, base_filters: 8, batch_norm: False, final_layer: None, class_list: '[*range(0,2,1)]', amp: on}
+metrics: [f1, hausdorff]
+patch_size: 12
+loss_function: cel
+opt: sgd
+scheduler: {type: triangle, step_size: 0.0002}
+nested_training: {testing: 1, validation: 1, stratified: False}
+data_preprocessing: [normalize_div_by_255, normalize, {clip: {max: 9}}, {clamp: {max: 5}}, {resize: [12, 12]}]
+data_augmentation: [flip, swap]
+"""
+
+
+def leaves(values, prefix=""):
+    for name, value in values.items():
+        yield from leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
+@pytest.mark.parametrize("text", [SEGMENTATION, PICTURES], ids=["segmentation", "pictures"])
+def test_every_setting_changes_the_experiment_or_is_named(text):
+    values = yaml_text.parse(text, "config.yaml")[0]
+    for section in ("data_preprocessing", "data_augmentation", "metrics"):
+        if isinstance(entries := values[section], list):
+            pairs = (entry.items() if isinstance(entry, dict) else [(entry, None)] for entry in entries)
+            values[section] = {name: arguments for pair in pairs for name, arguments in pair}
+    settings, lines = gandlf.convert(values)
+    assert settings == gandlf.convert(yaml_text.parse(text, "config.yaml")[0])[0]
+    named = {line.partition(":")[0] for line in lines}
+    for key, value in leaves(values):
+        if isinstance(value, bool) or value in ("yes", "on"):
+            other = not value
+        else:
+            other = value + 2 if isinstance(value, int | float) else [7, 7, 7] if isinstance(value, list) else "other"
+        changed, changed_lines = gandlf.convert(keys.with_values(values, {key: other}))
+        is_named_if_changed = any(line.startswith(f"{key}:") for line in changed_lines)
+        assert key in named or changed != settings or (value is None and is_named_if_changed), key
+
+
+def test_a_vgg_trains_on_pictures_divided_by_255():
+    Path("config.yaml").write_text(PICTURES)
+    named = {line.partition(":")[0] for line in convert_gandlf(Path("config.yaml"))}
+    assert named == {
+        *("model.base_filters", "model.final_layer", "model.amp", "metrics.f1", "metrics.hausdorff"),
+        *("scheduler.step_size", "nested_training.validation", "nested_training.stratified"),
+        *("data_preprocessing.normalize", "data_preprocessing.clamp.max", "data_augmentation.swap"),
+    }
+    values = read_document("experiment.yaml").values
+    assert values["model"] == {
+        "network": "vgg11",
+        "filters": 64,
+        "dropout": 0.5,
+        "norm": "none",
+        "loss": "cross_entropy",
+    }
+    assert values["data"]["normalise"] == {"mean": 0, "std": 255} and values["data"]["classes"] == [0, 1]
+    assert values["optimizer"]["name"] == "SGD" and values["lr_scheduler"] == {"name": "triangle"}
+    value_set([0, 1] * 4)
+    small = {"model.filters": 2, "trainer.steps": 2, "trainer.precision": "fp32", "mlflow.enabled": False}
+    assert series(run("experiment.yaml", small), "val/accuracy")
+
+
+def test_differential_privacy_is_refused_by_name():
+    with pytest.raises(InputError, match="differential_privacy isn't supported"):
+        gandlf.convert({"model": {}, "differential_privacy": {"epsilon": 1}})
 
 
 @pytest.mark.parametrize("text", ["", "trainable: tabular\nmodel: {}", "model: {}\npatience: long"])
