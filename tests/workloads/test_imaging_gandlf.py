@@ -91,7 +91,8 @@ def test_the_last_layer_tells_classification_from_regression(layer, loss, metric
 
 
 PICTURES = """
-model: {architecture: vgg11, base_filters: 8, batch_norm: False, final_layer: None, class_list: '[*range(0,2,1)]', amp: on}
+model: {architecture: vgg11, base_filters: 8, batch_norm: False, final_layer: None, amp: on,
+        class_list: '[*range(0,2,1)]'}
 metrics: [f1, hausdorff]
 patch_size: 12
 loss_function: cel

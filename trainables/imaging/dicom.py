@@ -75,17 +75,12 @@ class Series(NamedTuple):
 
 def read(source: Source, is_mask: bool) -> Series:
     with _damage_named():
-        files = _series(source, with_pixels=True)
+        files = _series(source)
         frames, affine = _in_order(files)
         require_small(float(len(frames)) * files[0].Rows * files[0].Columns * files[0].get("SamplesPerPixel", 1))
         stored = {id(file): _stored_values(file, is_mask) for file in files}
         slices = [_real_values(stored[id(frame.file)][frame.number], frame, is_mask) for frame in frames]
         return Series(np.stack(slices).transpose(2, 1, 0, 3), affine, frames[0].pixel_spacing())
-
-
-def affine_of(source: Source) -> np.ndarray | None:
-    with _damage_named():
-        return _in_order(_series(source, with_pixels=False))[1]
 
 
 def is_slice(source: Source) -> bool:
@@ -112,15 +107,15 @@ def _frame_count(file: Dataset) -> int:
     return int(file.get("NumberOfFrames") or 1)
 
 
-def _series(source: Source, with_pixels: bool) -> list[Dataset]:
+def _series(source: Source) -> list[Dataset]:
     """The files that hold images. Reports, structure sets and a DICOMDIR may lie among them."""
     files, others = [], set()
     for entry in source.files():
         if not Source(entry.path, source.filesystem).is_dicom():
             continue
-        file = pydicom.dcmread(entry.path, stop_before_pixels=not with_pixels, force=True)
+        file = pydicom.dcmread(entry.path, force=True)
         kind = file.file_meta.get("MediaStorageSOPClassUID") or file.get("SOPClassUID")
-        if "Rows" in file and (not with_pixels or any(keyword in file for keyword in _PIXEL_DATA)):
+        if "Rows" in file and any(keyword in file for keyword in _PIXEL_DATA):
             if kind == uid.SegmentationStorage or "MOSAIC" in (file.get("ImageType") or ()):
                 what = "segmentation (SEG)" if kind == uid.SegmentationStorage else "mosaic"
                 raise Unreadable(f"is a DICOM {what}, which isn't supported; convert it to NIfTI or NRRD")

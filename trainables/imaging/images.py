@@ -47,8 +47,13 @@ class Image(NamedTuple):
 
     voxels: np.ndarray  # channels first
     affine: np.ndarray | None = None  # a picture has none
-    is_dicom_slice: bool = False  # its axes are known to be a picture's columns and rows
+    dicom_affine: np.ndarray | None = None  # of its columns, rows and slices, kept since a series is slow to read
     pixel_spacing: tuple[float, float] = (1.0, 1.0)  # a picture's
+
+    @property
+    def is_dicom_slice(self) -> bool:
+        """Then its axes are known to be a picture's columns and rows."""
+        return self.dicom_affine is not None and self.voxels.ndim == 3
 
     @property
     def spacing(self) -> list[float]:
@@ -119,7 +124,7 @@ def _read_dicom(source: Source, is_mask: bool) -> Image:
     voxels, affine, pixel_spacing = dicom.read(source, is_mask)
     if affine is None:  # a radiograph or an ultrasound picture
         return _picture(voxels.swapaxes(0, 1))._replace(pixel_spacing=pixel_spacing)
-    return _oriented(voxels, from_lps(affine))._replace(is_dicom_slice=voxels.shape[2] == 1)
+    return _oriented(voxels, from_lps(affine))._replace(dicom_affine=from_lps(affine))
 
 
 def _read_picture(path: str, is_mask: bool) -> Image:

@@ -7,9 +7,10 @@ from typing import Any
 import nibabel
 import numpy as np
 import PIL.Image
+from numpy.typing import ArrayLike
 
 from trainables.imaging.images import from_lps, to_ras
-from trainables.imaging.sources import METAIMAGE, MGH, NIFTI, NRRD, PICTURES, TIFF, Source
+from trainables.imaging.sources import METAIMAGE, MGH, NIFTI, NRRD, TIFF, Source
 
 _NIFTI_GEOMETRY = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
@@ -17,25 +18,24 @@ _NIFTI_GEOMETRY = (
 )
 
 
-def mask_file(mask: np.ndarray, like: Source) -> tuple[str, bytes]:
+def mask_file(mask: np.ndarray, like: Source, dicom_affine: ArrayLike | None = None) -> tuple[str, bytes]:
     """The file's ending and content. `mask` has the axes that `read_image` gives for `like`."""
     mask = mask.astype(np.uint8 if mask.min() >= 0 and mask.max() < 2**8 else np.int32)
-    if like.ending in PICTURES:
-        return _picture_file(mask, like.ending in TIFF)
+    if dicom_affine is not None:
+        return _series_file(mask, np.asarray(dicom_affine))
+    if like.ending not in (*NIFTI, *MGH, *NRRD, *METAIMAGE):
+        return _picture_file(mask, is_tiff=like.ending in TIFF or mask.ndim == 3)
     with like.on_disk() as local:
         if like.ending in (*NIFTI, *MGH):
             return _nibabel_file(mask, nibabel.load(local.path))
-        if like.ending in (*NRRD, *METAIMAGE):
-            from trainables.imaging import itk_files
+        from trainables.imaging import itk_files
 
-            header = itk_files.read_header(local)
-            return itk_files.file_like(_as_stored(mask, from_lps(itk_files.affine_of(header))), header)
-        from trainables.imaging import dicom
+        header = itk_files.read_header(local)
+        return itk_files.file_like(_as_stored(mask, from_lps(itk_files.affine_of(header))), header)
 
-        if (affine := dicom.affine_of(local)) is None:
-            return _picture_file(mask, is_tiff=mask.ndim == 3)
-    # DICOM's own kinds of mask need the patient's details, so a series gets NIfTI.
-    affine = from_lps(affine)
+
+def _series_file(mask: np.ndarray, affine: np.ndarray) -> tuple[str, bytes]:
+    """DICOM's own kinds of mask need the patient's details, so a series gets NIfTI."""
     written = nibabel.Nifti1Image(np.atleast_3d(_as_stored(mask, affine)), affine)
     written.set_sform(affine, "scanner")
     written.set_qform(affine, "scanner")

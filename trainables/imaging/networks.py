@@ -50,7 +50,8 @@ class Network(nn.Module):
         except (TypeError, ValueError) as error:
             raise SettingError("model.network", f"{kind.__name__} refused its arguments: {error}") from None
         for name, module in list(self.layers.named_modules()) if norm is not None and norm[:1] != ("batch",) else ():
-            if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
+            is_unwanted = norm == _NO_NORM and isinstance(module, nn.InstanceNorm2d | nn.InstanceNorm3d)
+            if is_unwanted or isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
                 chosen_norm = (
                     (norm[0], {"num_groups": math.gcd(8, module.num_features)}) if norm[:1] == ("group",) else norm
                 )

@@ -26,11 +26,13 @@ class Placement(NamedTuple):
     start: list[int]
     stop: list[int]
     spacing: list[float]
+    dicom_affine: list[list[float]] | None = None
 
     @classmethod
     def of(cls, prepared: Prepared) -> Placement:
         shape, start, stop = prepared["box"].tolist()
-        return cls(shape, start, stop, prepared["spacing"].tolist())
+        affine = prepared["dicom_affine"].tolist() if "dicom_affine" in prepared else None
+        return cls(shape, start, stop, prepared["spacing"].tolist(), affine)
 
     @property
     def box(self) -> tuple[slice, ...]:
@@ -85,6 +87,8 @@ def prepare(case: Case, info: dict[str, Any]) -> Prepared:
         "box": torch.tensor([shape, start, stop]),
         "spacing": torch.tensor(spacing),
     }
+    if first.dicom_affine is not None:
+        prepared["dicom_affine"] = torch.from_numpy(first.dicom_affine)
     if case.mask:
         truth = _places(_read(case, case.mask, first, is_mask=True).voxels[0], info["labels"])
         mask = truth[placement.box]
@@ -97,7 +101,7 @@ def prepare(case: Case, info: dict[str, Any]) -> Prepared:
 def _read(case: Case, source: Source | None, beside: Image | None = None, is_mask: bool = False) -> Image:
     assert source
     try:
-        image = read_image(source, is_mask)
+        image = source.image or read_image(source, is_mask)
     except Unreadable as problem:
         raise InputError(f"{case.where}: {source.path} {problem}.") from None
     is_turned = beside and beside.is_dicom_slice and image.affine is None

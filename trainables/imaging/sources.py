@@ -8,8 +8,9 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import PIL.Image
 from pyarrow import fs
@@ -40,13 +41,14 @@ def require_small(values: float) -> None:
         raise Unreadable(f"has {values:,.0f} values; the limit is {MOST_VALUES:,}")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Source:
     """A file or folder in a file system, or a file that came in a request."""
 
     path: str
     filesystem: fs.FileSystem | None = None
     content: bytes = b""
+    image: Any = field(default=None, compare=False, repr=False)  # if it was kept when it was checked
 
     @classmethod
     def sent(cls, content: bytes) -> Source:

@@ -13,13 +13,14 @@ import numpy as np
 from pyarrow import fs
 
 from orchestration import cache_folder, digest, drafting
-from trainables.imaging.images import read_image
+from trainables.imaging.images import Image, read_image
 from trainables.imaging.manifest import Case
 from trainables.imaging.sources import Source, Unreadable
 
 MOST_LABELS = 256
 _FORMAT = 2
 _SETTLED_SECONDS = 2  # a file that was changed more recently may change again with the same time stamp
+_BYTES_KEPT = 2**29
 _THREADS = min(8, os.cpu_count() or 1)
 A = TypeVar("A")
 B = TypeVar("B")
@@ -53,18 +54,28 @@ def in_threads[A, B](function: Callable[[A], B], items: Iterable[A]) -> list[B]:
 
 
 def survey(cases: list[Case], has_masks: bool, remember_as: str | None = None) -> list[Surveyed]:
+    """Data that isn't to be remembered is about to be used once, so its first images are kept in memory for that."""
+    room = 0 if remember_as else _BYTES_KEPT
     memo = remember_as and imaging_cache() / f"{digest([remember_as, _FORMAT])}.json"
     known: dict[str, list[Any]] = {}
     found: dict[str, Facts] = {}
     with contextlib.suppress(OSError, ValueError):
         known = json.loads(memo.read_bytes()) if memo else {}
 
+    def examine(source: Source, is_mask: bool) -> Facts:
+        nonlocal room
+        with source.on_disk() as local:
+            image, content = read_image(local, is_mask), local.digest()
+        if (room := room - image.voxels.nbytes) >= 0:
+            source.image = image._replace(voxels=np.array(image.voxels))  # a mapped file would stay open
+        return _facts_of(image, content, is_mask)
+
     def facts(source: Source | None, is_mask: bool) -> Facts | str:
         if source is None:
             return "is empty"
         try:
             stamp = _stamp(source, is_mask)
-            examined = Facts(*known[stamp]) if stamp in known else _examine(source, is_mask)
+            examined = Facts(*known[stamp]) if stamp in known else examine(source, is_mask)
         except Unreadable as problem:
             return f"{source.path} {problem}"
         except OSError as error:
@@ -99,14 +110,12 @@ def _stamp(source: Source, is_mask: bool) -> str | None:
     return stamps[0] if len(stamps) == 1 else digest(stamps)
 
 
-def _examine(source: Source, is_mask: bool) -> Facts:
-    with source.on_disk() as local:
-        voxels, affine, is_dicom_slice, _ = read_image(local, is_mask)
-        content = local.digest()
+def _facts_of(image: Image, content: str, is_mask: bool) -> Facts:
+    voxels, affine = image.voxels, image.affine
     if voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
         raise Unreadable("has values that are NaN or infinite")
     geometry, labels = None if affine is None else affine.tolist(), _labels(voxels) if is_mask else []
-    return Facts(content, len(voxels), list(voxels.shape[1:]), geometry, labels, is_dicom_slice)
+    return Facts(content, len(voxels), list(voxels.shape[1:]), geometry, labels, image.is_dicom_slice)
 
 
 def _labels(voxels: np.ndarray) -> list[int]:

@@ -130,7 +130,7 @@ class Imaging(Trainable):
     def _file(self, scores: Tensor, sample: Whole) -> File:
         labels, source = self.outputs.labels[self.outputs.mask(scores, sample).int()], sample.case.channels[0]
         assert source
-        ending, content = mask_file(labels.cpu().numpy(), like=source)
+        ending, content = mask_file(labels.cpu().numpy(), source, sample.placement.dicom_affine)
         return File(sample.case.name + ending, content)
 
 
