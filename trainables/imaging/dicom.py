@@ -109,7 +109,8 @@ def _frame_count(file: Dataset) -> int:
 
 def _series(source: Source) -> list[Dataset]:
     """The files that hold images. Reports, structure sets and a DICOMDIR may lie among them."""
-    files, others = [], set()
+    files: list[Dataset] = []
+    others = set()
     for entry in source.files():
         if not Source(entry.path, source.filesystem).is_dicom():
             continue
