@@ -13,8 +13,8 @@ from trainables.common.by_name import Weights, moved_by_name
 from trainables.common.metrics import classification_metrics
 from trainables.imaging.data import load_splits, read_new, read_request, request_schema
 from trainables.imaging.datasets import Whole
-from trainables.imaging.images import mask_file
 from trainables.imaging.losses import Loss
+from trainables.imaging.mask_files import mask_file
 from trainables.imaging.metrics import MaskScores, value_metrics
 from trainables.imaging.networks import VOXELS_AT_ONCE, Network
 from trainables.imaging.outputs import OneWindow, Outputs
@@ -130,7 +130,7 @@ class Imaging(Trainable):
     def _file(self, scores: Tensor, sample: Whole) -> File:
         labels, source = self.outputs.labels[self.outputs.mask(scores, sample).int()], sample.case.channels[0]
         assert source
-        ending, content = mask_file(labels.cpu().numpy(), like=source)
+        ending, content = mask_file(labels.cpu().numpy(), source, sample.placement.dicom_affine)
         return File(sample.case.name + ending, content)
 
 
