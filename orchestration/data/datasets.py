@@ -14,7 +14,7 @@ from orchestration.data.attributes import contents_of
 from orchestration.data.columns import Columns, as_columns
 from orchestration.data.imbalance import ClassWeights
 from orchestration.data.order import Shuffler
-from orchestration.data.splits import refitting, split_rows
+from orchestration.data.splits import note_as_trained_on, refitting, split_rows
 from orchestration.data.streams.sequential import Sequential
 from orchestration.data.streams.stream import Stream
 from orchestration.errors import InputError, SettingError
@@ -66,7 +66,8 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         if isinstance(getattr(settings, name), str):
             fix = f"Read it in data(), and return Splits(train, {name}=...)."
             raise SettingError(f"data.{name}", f"is a file, which the trainable didn't read. {fix}")
-    wanted = settings.model_copy(update={name: 0.0 for name in datasets if name != "train"})
+    not_drawn = [*(name for name in datasets if name != "train"), *(["val"] if refitting.get() else [])]
+    wanted = settings.model_copy(update=dict.fromkeys(not_drawn, 0.0))
     labels = _as_labels(given.labels, len(datasets["train"]))
     categories = _as_categories(given.categories, len(datasets["train"]))
     classes = 0 if labels is None else max(int(labels.max()) + 1, len(given.info.get("classes", ())))
@@ -74,7 +75,7 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         dataset.contents for dataset in datasets.values() if isinstance(dataset, Stream)
     )
     if isinstance(datasets["train"], Stream):
-        datasets |= datasets["train"].split(wanted.model_copy(update={"val": 0.0}) if refitting.get() else wanted)
+        datasets |= datasets["train"].split(wanted)
     elif ("val" not in datasets or wanted.test) and not isinstance(datasets["train"], Sequential):
         whole = datasets["train"]
         carved = split_rows(len(whole), wanted, labels, given.groups, contents=contents_of(whole))
@@ -93,6 +94,7 @@ def as_splits(returned: Any, settings: DataSettings) -> Splits:
         if settings.balanced_sampling or isinstance(filled["train"], Stream | Sequential):
             kind = "a balanced sampling" if settings.balanced_sampling else "streamed training data"
             raise SettingError("refit", f"can't add separate validation data to {kind}. Make data.val a share.")
+        note_as_trained_on(len(filled["val"]), contents_of(filled["val"]))
         filled |= {"train": _concatenated(filled["train"], filled["val"]), "val": None}
         labels = categories = None
     penalty = weights.penalty.float() if weights and settings.weighted_loss else None

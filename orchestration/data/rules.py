@@ -4,6 +4,7 @@ Version 2:
 - reads months, quarters and weeks as dates, divides cells at spaces, and refuses more first rows that look like data;
 - holds out a share of the rows where version 1 took a share of the groups;
 - in `tabular`, centres a column with extreme outliers on its median;
+- in `imaging`, rounds a resampled size alike for every file format;
 - in `table_qa`, sorts the rows of a tables.jsonl by their numbers, and refuses test questions that are validated on.
 """
 

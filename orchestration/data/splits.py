@@ -184,6 +184,11 @@ def split_rows(
     return found[-1].rows
 
 
+def note_as_trained_on(count: int, contents: Iterable[Any]) -> None:
+    """For rows that a refit adds, so that a run which starts from it doesn't hold them out."""
+    split_rows(count, DataSettings(val=0.0), contents=contents)
+
+
 @contextmanager
 def watching_splits(imposed: SplitRows | None = None) -> Iterator[list[Population]]:
     """Collects what is split inside, which shows whether a trainable's own code has followed the settings.

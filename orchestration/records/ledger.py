@@ -47,7 +47,6 @@ class Ledger:
         self.priors: list[tuple[dict[str, Any], list[float]]] | None = None  # an earlier sweep's settings and costs
         self.side_files: dict[str, list[str]] = {}  # the files beside a checkpoint that belong to it
         self.figures_checkpoint: str | None = None  # the checkpoint that the saved figures are of
-        self.baseline: dict[str, float] = {}  # the scores of a model that ignores its input, on that run's rows
         self.seconds = 0.0  # with workers at work, over all commands
         self.answers: set[str] = set()  # the requests that have had one
         self.opened_at = 0.0, 0.0  # `seconds` and `share_done`, as the latest command began
@@ -90,7 +89,7 @@ class Ledger:
         elif kind == "heads":
             self.side_files[event["checkpoint"]] = event["heads"]
         elif kind == "figures":
-            self.figures_checkpoint, self.baseline = event["checkpoint"], event.get("baseline", {})
+            self.figures_checkpoint = event["checkpoint"]
         elif kind != "read":  # that is for a later command, which compares the files
             self._apply_to_trial(kind, event)
 
@@ -200,6 +199,8 @@ class Ledger:
             trial.confirmations += [RunRecord(RunId(number, index)) for index in fresh]
         elif kind == "test":
             replicate.test = Row(*event["row"])
+        elif kind == "baseline":
+            replicate.baseline = Row(*event["row"]).metrics
         self._sum_up(trial)
 
     def _sum_up(self, trial: Trial) -> None:

@@ -85,6 +85,16 @@ def tested(ledger: Ledger) -> list[dict[str, float]]:
     return [one.test.metrics for one in chosen if one.test] if all(one.is_tested for one in chosen) else []
 
 
+def on_each_fold(ledger: Ledger) -> list[RunRecord]:
+    """One run of the winner for each split of the data."""
+    return best.replicates[: ledger.design.splits] if (best := ledger.best) else []
+
+
+def baseline(ledger: Ledger) -> dict[str, float]:
+    """The means over the folds. Empty until all are there."""
+    return mean_metrics([run.baseline or {} for run in on_each_fold(ledger)])
+
+
 def winning_metrics(ledger: Ledger, best: Trial) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
     """Validation and test means, and their intervals."""
     means, intervals = {}, {}

@@ -121,7 +121,7 @@ def summarise(folder: Folder, ledger: Ledger) -> Result:
         budget=ledger.budget,
         spent=round(ledger.spending.total, 3),
         refit=refit,
-        baseline=finite(ledger.baseline) if best else {},
+        baseline=finite(standings.baseline(ledger)) if best else {},
     )
 
 

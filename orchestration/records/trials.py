@@ -65,6 +65,7 @@ class RunRecord:
     artifacts: list[str] = field(default_factory=list)
     logged: dict[str, dict[str, str]] = field(default_factory=dict)  # its own MLflow "params" and "tags"
     test: Row | None = None
+    baseline: dict[str, float] | None = None  # the scores of a model that ignores its input, on this run's rows
     error: str | None = None
     diverged: bool = False
     shared_steps: int = 0  # that another trial trained for it

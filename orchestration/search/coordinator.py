@@ -24,7 +24,7 @@ from orchestration.search.scheduling import choose_scheduling
 from orchestration.search.shared_prefixes import SharedPrefixes, can_share
 from orchestration.search.signals import StopSignal
 from orchestration.search.steering import Steering
-from orchestration.trial.messages import Assignment, Report, RunId, RunReport, RunSpec, Task
+from orchestration.trial.messages import FINAL_TASKS, Assignment, Report, RunId, RunReport, RunSpec, Task
 
 _SEEDS_IGNORED = (
     "A trial's replicates all gave the same numbers, so its interval says nothing. If your code sets a seed of its "
@@ -142,7 +142,7 @@ class Coordinator:
             self.recorder.record("read", files=report.files_read)
         if report.last:
             del self.active[number]
-        if assignment.task in ("test", "figures"):
+        if assignment.task in FINAL_TASKS:
             self._take_scores(assignment, report)
             return []
         if report.lockstep:
@@ -338,9 +338,8 @@ class Coordinator:
             if assignment.task == "test":
                 self.fatal = f"Scoring the test data failed: {cause_of(error)}"
         elif report.runs and assignment.task == "figures":
-            baseline = run_report.rows[0].metrics if run_report.rows else {}
-            self.recorder.record("figures", checkpoint=member.checkpoints[0], baseline=baseline)
+            self.recorder.record("figures", checkpoint=member.checkpoints[0])
         elif run_report.rows:
-            self.recorder.record("test", **member.run._asdict(), row=run_report.rows[0])
+            self.recorder.record(assignment.task, **member.run._asdict(), row=run_report.rows[0])
         elif report.last:
-            self.final.tasks.append(("test" if assignment.task == "test" else "figures", self.ledger[member.run]))
+            self.final.tasks.append((assignment.task, self.ledger[member.run]))

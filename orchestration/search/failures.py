@@ -57,6 +57,8 @@ class Failures:
         if 2 * counts["failed"] > ended:
             last = [trial.error or "" for trial in self.ledger.trials.values() if trial.state == "failed"][-1]
             return (f"{counts['failed']} of {ended} trials failed: " if ended > 1 else "") + cause_of(last)
+        if not self.ledger.best and any(trial.was_stopped for trial in self.ledger.trials.values()):
+            return "There is no result, since no trial was validated before it was stopped."
         if not self.ledger.best:
             return "The time budget ran out before any trial was validated. Raise search.time."
         return None

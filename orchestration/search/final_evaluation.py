@@ -1,15 +1,11 @@
 """What follows the search: confirmation on fresh seeds, the refit, the test data, and the winner's figures."""
 
-from typing import Literal
-
 from orchestration.errors import cause_of
 from orchestration.records import standings
 from orchestration.records.recorder import Recorder
 from orchestration.records.trials import RunRecord
 from orchestration.search.plan import SearchPlan
-from orchestration.trial.messages import RunId
-
-Task = tuple[Literal["test", "figures"], RunRecord]
+from orchestration.trial.messages import RunId, Task
 
 
 class FinalEvaluation:
@@ -17,14 +13,17 @@ class FinalEvaluation:
         self.search, self.refits = plan.experiment.search, plan.experiment.refit
         self.recorder, self.ledger = recorder, recorder.ledger
         self.has_test_data, self.has_figures = (task in plan.runner.final_tasks for task in ("test", "figures"))
+        self.has_baseline = "baseline" in plan.runner.final_tasks
         self.has_begun = False
-        self.tasks: list[Task] = []
+        self.tasks: list[tuple[Task, RunRecord]] = []
 
     def begin(self) -> list[RunId]:
         """Fills `tasks`, and returns the runs that are still to be trained."""
         self.has_begun = True
         ledger = self.ledger
         self.tasks = [("test", run) for run in standings.selected(ledger) if self.has_test_data and not run.is_tested]
+        if self.has_baseline:
+            self.tasks += [("baseline", run) for run in standings.on_each_fold(ledger) if run.baseline is None]
         if (
             self.has_figures
             and (best := ledger.best)

@@ -3,14 +3,20 @@
 import contextlib
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestration.data.cells import typed
+from orchestration.errors import InputError
 
 
 def as_table(frame: Any, schema: pa.Schema) -> pa.Table:
     kinds = dict(zip(schema.names, schema.types, strict=True))
+    if isinstance(frame, np.ndarray) and not frame.dtype.names:
+        if frame.shape[1:] != (len(kinds),):
+            raise InputError(f"The array has shape {frame.shape}, and needs a column for each of {', '.join(kinds)}.")
+        frame = dict(zip(kinds, frame.T, strict=True))
     return pa.table({str(name): _as_kind(_column(frame[name]), kinds.get(str(name)), str(name)) for name in frame})
 
 

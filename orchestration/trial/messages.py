@@ -8,7 +8,8 @@ COPIED = "-from-"  # in the name of a checkpoint that was taken over from anothe
 FROZEN = "frozen-"  # begins the name of a side file of frozen weights
 REFIT = -1  # as a replicate's number: the winner's training on training and validation data, which is its last run
 
-Task = Literal["train", "confirm", "test", "figures"]
+Task = Literal["train", "confirm", "test", "baseline", "figures"]
+FINAL_TASKS = ("test", "baseline", "figures")  # these train nothing
 
 
 def checkpoint_folder(trial: int) -> str:

@@ -80,7 +80,7 @@ class RunnerPlan(ABC):
     may_use_ray = False  # even with `--local`
     fold_sizes: Sequence[int] = ()  # each fold's training rows; only folds of one size can be fused
     validations: int | None = None  # in a whole run, if that is known beforehand
-    final_tasks: Sequence[str] = ()  # "test" and "figures", for assignments on the winner's best checkpoint
+    final_tasks: Sequence[str] = ()  # those of FINAL_TASKS that it can do, for the winner
     roles: tuple[str, ...] = ()  # a helper process for each, as `resources` names them
     shared_data: Any = None  # loaded by the driver, so that workers need not load it again
     shared_bytes: float = math.inf

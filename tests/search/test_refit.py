@@ -42,6 +42,20 @@ class Own(orchestration.Trainable):
             print("rows", sorted(map(int, batch)))
             assert len(batch) == 6 or not os.path.exists("broken"), "no room"
         return model(batch).square().mean()
+class Same(Own):
+    def data(self, settings):
+        return orchestration.Splits(Rows(0, 6), Rows(6, 9), Rows(6, 9))
+class Twice(Own):
+    def data(self, settings):
+        rows = orchestration.split_rows(20, settings.model_copy(update={"test": 0.0}))
+        return orchestration.Splits(*(torch.utils.data.Subset(Rows(0, 20), part) for part in rows[:2]))
+class Picky(Own):
+    def data(self, settings):
+        assert len(orchestration.split_rows(20, settings).val)
+        return super().data(settings)
+class Whole(Own):
+    def data(self, settings):
+        return orchestration.Splits(Rows(0, 1), Rows(1, 2) if len(orchestration.split_rows(9, settings).val) else None)
 class Wider(Own):
     def data(self, settings):
         return orchestration.Splits(Rows(0, 6), Rows(6, 9, width=2))
@@ -54,6 +68,7 @@ def table():
     frame = pd.DataFrame({"x": generator.normal(size=200), "z": generator.normal(size=200)})
     frame["y"] = np.where(frame.x + generator.normal(size=200) > 0, "high", "low")
     frame.to_csv("all.csv", index=False)
+    frame[:50].to_csv("part.csv", index=False)
     Path("own.py").write_text(OWN)
     return frame
 
@@ -99,6 +114,8 @@ def test_the_refit_is_the_model_to_use_and_is_never_scored_on_rows_that_it_has_t
     assert orchestration.evaluate(result.folder).checkpoints == [result.best.checkpoint]
     with pytest.raises(InputError, match="which the refit has trained on"):
         orchestration.evaluate(result.folder, data="val.csv")
+    with pytest.raises(InputError, match="rows that it knows"):
+        run(TABLE, {"data.path": "val.csv", "trainer.pretrained": result.refit.checkpoint})
     assert "trained on training and validation data" in Path(orchestration.report(result.folder)).read_text()
 
 
@@ -127,6 +144,10 @@ def test_a_trainables_own_validation_data_is_added_and_a_failed_refit_is_tried_a
     assert [line for line in capsys.readouterr().out.splitlines() if "rows" in line] == [f"rows {list(range(9))}"]
 
 
+def test_a_whole_graph_that_is_one_sample_is_not_split_again():
+    assert run(own("Whole")).refit.step == 1
+
+
 def test_a_sweep_that_takes_over_another_leaves_its_refit_behind():
     first = sweep(TABLE, search({"optimizer.lr": [0.02]}) | REFIT)
     second = sweep(TABLE, search({"optimizer.lr": [1e-5, 0.02]}, start_from=first.folder))
@@ -147,6 +168,10 @@ def test_a_model_that_starts_from_a_refit_is_not_validated_on_its_rows():
         (TABLE, {"replicates.test_folds": 2}, "test_folds"),
         (TABLE, {"data.val": 0, "objective": "train/loss"}, "no validation data"),
         (TABLE, {"data.val": "all.csv", "data.balanced_sampling": True}, "balanced sampling"),
+        (TABLE, {"data.path": "part.csv", "data.val": "all.csv", "data.test": "all.csv"}, "75% of the test data"),
+        (own("Same"), {}, "100% of the test data"),
+        (own("Twice"), {"data.test": 0.2}, "other test rows"),
+        (own("Picky"), {}, "gives no validation rows"),
         (own("Wider"), {}, "of another kind"),
         ({"command": "python own.py", "objective": "loss"}, {}, ""),
     ],

@@ -113,12 +113,31 @@ def test_the_baseline_is_scikit_learns_and_stands_beside_the_winner(capsys):
     assert ["no better than a constant guess" in page for page in pages] == [False, True]
 
 
+def test_with_folds_the_baseline_is_their_mean():
+    table = experiment(mixed(), target="size")
+    each = [run(table, {"trainer.steps": 1, "data.val": {"fold": fold, "of": 2}}).baseline for fold in range(2)]
+    both = run(table, {"trainer.steps": 1, "replicates": {"folds": 2, "seeds": 2}}).baseline
+    assert both["val/rmse"] == pytest.approx(np.mean([one["val/rmse"] for one in each]))
+
+
+def test_an_array_is_predicted_like_its_dataframe():
+    frame = mixed()
+    model = orchestration.load(run(experiment(frame), {"trainer.steps": 1}).folder)
+    features = frame.drop(columns="target")
+    assert model.predict(features.to_numpy()).equals(model.predict(features))
+    with pytest.raises(InputError, match="a column for each of size, soil, depth"):
+        model.predict(frame.to_numpy())
+
+
 @pytest.mark.parametrize(
     ("target", "make"),
     [
         ("target", lambda frame: frame.target.map({"iris": "<b>", "rose": "r"})),
         ("target", lambda frame: (frame.target == "iris") * 10 + frame["size"].clip(0, 5)),
         ("target", lambda frame: frame["size"].where(frame.target == "iris")),
+        ("target", lambda frame: frame.target.where(frame.index % 10 > 0)),
+        ("target", lambda frame: ("note " + frame.index.astype(str)).where(frame.target == "rose")),
+        ("size", lambda frame: frame["size"].where(frame.index % 10 > 0)),
         ("size", lambda frame: np.log(frame["size"]).round(2)),
     ],
 )

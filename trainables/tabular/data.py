@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 from orchestration import InputError, SettingError, Splits, Tasks, find_columns, split_rows
 from orchestration.data import rules
 from orchestration.data.cells import with_dates
+from orchestration.data.splits import note_as_trained_on, refitting
 from trainables.common import columns
 from trainables.common.targets import find_classes, is_classification, require_weighted_rows
 from trainables.tabular.giveaways import copies_in, is_identifier
@@ -98,6 +99,8 @@ def encode_splits(
         if isinstance(location := getattr(settings, name), str):
             other = _read_like(location, [*features, *targets], settings, has_several)
             parts[name] = other, columns.encode_features(other, shared, location), np.arange(len(other)), location
+            if name == "val" and refitting.get():  # by the file's own values, as `contents` above
+                note_as_trained_on(len(other), [other[column] for column in known_by if column in features])
 
     tasks, left_out = {}, {name: role for name, role in doubtful.items() if name not in features}
     for target in targets:

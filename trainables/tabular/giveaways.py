@@ -59,15 +59,23 @@ def telling_columns(tensors: Sequence[Any], info: dict[str, Any]) -> Iterator[st
         return
     allowed = by_chance * _SHARE_OF_ERROR_LEFT["classes" if has_classes else "numbers"]
 
-    def tells(column: np.ndarray, is_ordered: bool) -> bool:
-        order = column.argsort(kind="stable")
-        are_neighbours = is_ordered | (np.diff(column[order]) == 0)
-        steps = np.diff(target[order])[are_neighbours]
+    def tells(column: np.ndarray, is_ordered: bool, among: Any = slice(None)) -> bool:
+        order = column[among].argsort(kind="stable")
+        are_neighbours = is_ordered | (np.diff(column[among][order]) == 0)
+        steps = np.diff(target[among][order])[are_neighbours]
         borders = len(np.unique(target)) - 1 if is_ordered else 0
         error = np.count_nonzero(steps) - borders if has_classes else np.square(steps).sum()
         return bool(2 * len(steps) >= len(rows) and error <= allowed * len(steps))
 
-    names = [name for name, fit in info["numeric"].items() for _ in range(1 + fit["flags_missing"])]
-    for names_of_kind, values, is_ordered in ((names, numeric, True), (info["categorical"], categorical, False)):
-        by_column = zip(names_of_kind, np.asarray(values)[rows].T, strict=True)
-        yield from dict.fromkeys(name for name, column in by_column if tells(column, is_ordered))
+    def gives_away(column: np.ndarray, is_ordered: bool, is_filled: np.ndarray) -> bool:
+        """By its values, or by where it has any."""
+        return tells(column, is_ordered, is_filled) or (not is_filled.all() and tells(is_filled.astype(int), False))
+
+    numbers = iter(np.asarray(numeric)[rows].T)
+    for name, fit in info["numeric"].items():
+        column = next(numbers)
+        if gives_away(column, True, next(numbers) == 0 if fit["flags_missing"] else np.ones(len(rows), bool)):
+            yield name
+    for name, codes in zip(info["categorical"], np.asarray(categorical)[rows].T, strict=True):
+        if gives_away(codes, False, codes > 0):
+            yield name

@@ -21,9 +21,8 @@ class TrainablePlan(RunnerPlan):
         self.roles = plan.roles
         self.shared_data, self.shared_bytes = workload, workload.nbytes
         self.final_tasks = ["test"] if workload.sources_with("test") else []
-        has_figures = workload.overrides("figures") or workload.overrides("baseline")
-        if workload.splits.val is not None and not workload.tasks and has_figures:
-            self.final_tasks.append("figures")
+        if workload.splits.val is not None and not workload.tasks:
+            self.final_tasks += filter(workload.overrides, ("baseline", "figures"))
         if best := plan.inherited:
             side_files = checkpoints.side_files_of(best.checkpoint)
             self.inherited = InheritedBest(best.step, best.metrics, best.checkpoint, side_files)

@@ -32,7 +32,7 @@ from orchestration.training.model.modes import torch_settings
 from orchestration.training.profiling import stopwatch, traced
 from orchestration.training.reuse.worker import Reuse
 from orchestration.training.run import Run
-from orchestration.trial.messages import Assignment, Fusion, Report, RunReport, RunSpec
+from orchestration.trial.messages import FINAL_TASKS, Assignment, Fusion, Report, RunReport, RunSpec
 from orchestration.trial.runner import Runner, WorkerContext
 from orchestration.trial.session import Files, Session, process_facts
 
@@ -88,7 +88,7 @@ class TrainableRunner(Runner):
             nullcontext() if is_built_in else self.files_read.watching(),
         ):
             reporter = Reporter(self.job, self.writer, session, take_artifacts, self.files_read)
-            if assignment.task in ("test", "figures"):
+            if assignment.task in FINAL_TASKS:
                 self._score_or_draw(first, assignment.task, reporter)
                 return
             cohort, fusion = self.builder.build_cohort(assignment, session.send)
@@ -125,8 +125,8 @@ class TrainableRunner(Runner):
         run.load(run.read_checkpoint(location := files.join(self.job.folder, member.checkpoints[0])), location)
         if task == "test":
             run.log(evaluate(run, "test", self.job.step_limit))
-        elif scores := evaluate_baseline(run):
-            run.log(scores)
+        elif task == "baseline":
+            run.log(evaluate_baseline(run))
         drawn: Files = (
             {FIGURES_FILE: observations.figures(run)}
             if task == "figures" and (run.sharded or not self.ranks.rank)
