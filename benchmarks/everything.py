@@ -23,7 +23,8 @@ def tabular(scale):
     frame = pd.DataFrame(RANDOM.normal(size=(40_000 * scale, 23)).round(4)).add_prefix("x")
     frame["town"] = "town " + RANDOM.integers(30, size=len(frame)).astype(str).astype(object)
     frame.assign(label=(frame.x0 * frame.x1 > 0).astype(int)).to_csv("table.csv", index=False)
-    return {"trainable": "tabular", "data": {"path": "table.csv", "target": "label"}}, "table.csv"
+    data = {"path": "table.csv", "target": "label"}
+    return {"trainable": "tabular", "data": data, "model": {"network": "mlp"}}, "table.csv"
 
 
 def graphs(scale):
@@ -68,7 +69,7 @@ def actors(scale):
 def table_qa(scale):
     row = 'which team has the most wins?,"team,wins\nReds,{}\nBlues,40"\n'
     Path("asked.csv").write_text("question,table\n" + "".join(map(row.format, range(200 * scale))))
-    return {"trainable": "table_qa", "data": {"generate": 300 * scale}}, "asked.csv"
+    return {"trainable": "table_qa", "data": {"generate": 300 * scale}, "model": {"method": "mapo"}}, "asked.csv"
 
 
 WORKLOADS = {make.__name__: make for make in (tabular, graphs, imaging, language_model, graphlog, actors, table_qa)}
