@@ -1,4 +1,4 @@
-"""Whole commands of `imaging` beside imaging_plain.py, on 15 generated volumes and on 150.
+"""Whole commands of `imaging` beside imaging_plain.py, on 10 generated volumes and on 100.
 
 python benchmarks/imaging_times.py [--local]
 """
@@ -16,7 +16,7 @@ import pydicom
 from measuring import measure
 
 PLAIN = str(Path(__file__).absolute().with_name("imaging_plain.py"))
-COUNTS, SHAPE, RATES = (15, 150), (40, 48, 32), [0.002, 0.004, 0.008, 0.016]
+COUNTS, SHAPE, RATES = (10, 100), (40, 48, 32), [0.002, 0.004, 0.008, 0.016]
 EXPERIMENT = f"""
 trainable: imaging
 data: {{train: train.csv, val: val.csv, patch_size: 24, augment: {{flip: 1}}}}
@@ -79,16 +79,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--local", action="store_true", help="train without Ray")
     flags = ["--local"] if parser.parse_args().local else []
-    rows = {}
+    print("| command | volumes | ours | MONAI |\n|---|---|---|---|")
     for count in COUNTS:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             write_volumes(count)
-            for name, *pair in timed_pairs(flags):
-                rows.setdefault(name, []).extend(f"{side.seconds:.1f} s" for side in pair)
-    print("| command |", " | ".join(f"{count} volumes: ours | MONAI" for count in COUNTS), "|")
-    print("|---" * (1 + 2 * len(COUNTS)) + "|")
-    for name, cells in rows.items():
-        print(f"| {name} | {' | '.join(cells)} |")
+            for name, ours, plain in timed_pairs(flags):
+                print(f"| {name} | {count} | {ours.seconds:.1f} s | {plain.seconds:.1f} s |", flush=True)
 
 
 if __name__ == "__main__":
