@@ -4,13 +4,14 @@ import sys
 import time
 from collections.abc import Iterator
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group
 from rich.live import Live
+from rich.table import Table
 from rich.text import Text
 
 from orchestration.config.search import Search
 from orchestration.console import text
-from orchestration.console.terminal import printable
+from orchestration.console.terminal import echo, printable
 from orchestration.records import requests
 from orchestration.records.folder import Folder
 from orchestration.records.journal import JournalReader
@@ -26,7 +27,10 @@ _SECONDS_BETWEEN_PRINTS = 30.0  # in a log
 
 
 def show_status(folder: Folder, ledger: Ledger) -> None:
-    text.show(_status(folder, ledger))
+    boards, lines = _status(folder, ledger)
+    for board in boards:
+        text.show(board)
+    echo(lines)  # not wrapped, so that a path can be copied
 
 
 def watch_status(folder: Folder) -> None:
@@ -37,7 +41,8 @@ def watch_status(folder: Folder) -> None:
             for event in history:
                 ledger.apply(event)
             if sys.stdout.isatty():
-                live.update(_status(folder, ledger), refresh=True)
+                boards, lines = _status(folder, ledger)
+                live.update(Group(*boards, Text(printable(lines))), refresh=True)
             elif time.monotonic() - printed_at > _SECONDS_BETWEEN_PRINTS:
                 printed_at = time.monotonic()
                 show_status(folder, ledger)
@@ -45,13 +50,12 @@ def watch_status(folder: Folder) -> None:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _status(folder: Folder, ledger: Ledger) -> RenderableType:
+def _status(folder: Folder, ledger: Ledger) -> tuple[list[Table], str]:
     result = summarise(folder, ledger)
     lines = [text.conclusion(result, ledger, folder.read_space()), *_requests(folder)]
-    parts: list[RenderableType] = [text.leaderboard(ledger, _MOST_TRIALS)] if result.best else []
     if ledger.state == "running":
         lines += [*_unfinished(ledger), f"Time left:  {time_left(folder, ledger)}"]
-    return Group(*parts, Text(printable("\n".join(lines))))
+    return [text.leaderboard(ledger, _MOST_TRIALS)] if result.best else [], "\n".join(lines)
 
 
 def _requests(folder: Folder) -> Iterator[str]:

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -58,7 +58,7 @@ def as_html(headings: list[str], rows: list[list[Any]]) -> str:
     return f"<table><tr>{line('th', headings)}</tr>{''.join(f'<tr>{line("td", row)}</tr>' for row in rows)}</table>"
 
 
-def show(grid: RenderableType) -> None:
+def show(grid: Table) -> None:
     """Prints a table. In a log it takes whatever width it needs."""
     Console(width=None if sys.stdout.isatty() else 10_000, force_jupyter=False).print(grid)
 
